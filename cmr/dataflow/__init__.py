@@ -1,0 +1,1 @@
+"""The parts from which MapReduce and GridBatch build their stages."""

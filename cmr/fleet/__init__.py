@@ -1,0 +1,1 @@
+"""Making, checking and removing AWS resources: the workspace and its cloud workers."""

@@ -1,0 +1,1 @@
+"""Datasets of Python records, and MapReduce over them."""

@@ -1,0 +1,1 @@
+"""Queues, ledger and store: three small interfaces, embedded and on AWS."""

@@ -1,0 +1,1 @@
+"""The services of a workspace on AWS: SQS, DynamoDB and S3."""

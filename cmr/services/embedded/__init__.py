@@ -1,0 +1,1 @@
+"""The services of a workspace that is a folder: SQLite and plain files."""

@@ -1,0 +1,103 @@
+"""The store on a local file system."""
+
+import os
+import shutil
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from cmr.errors import AccessError, ChangedError, MissingError, ServiceError
+from cmr.services.interfaces import Entry, Span, Store
+
+
+class FolderStore(Store):
+    def put(self, url: str, data: bytes) -> None:
+        with _translated(url):
+            _replace(url, lambda draft: Path(draft).write_bytes(data))
+
+    def get(self, span: Span) -> bytes:
+        with _translated(span.url), open(span.url, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            stop = size if span.stop is None else min(span.stop, size)
+            file.seek(span.start)
+            data = file.read(max(stop - span.start, 0))
+            # Check last, to catch a writer that began while we read.
+            if span.version not in (None, _entry(span.url, os.fstat(file.fileno())).version):
+                raise ChangedError(f"{span.url} changed after the job listed it. Run it again.")
+            return data
+
+    def stat(self, url: str) -> Entry | None:
+        with suppress(MissingError), _translated(url):
+            status = os.stat(url)
+            return _entry(url, status) if stat.S_ISREG(status.st_mode) else None
+        return None
+
+    def walk(self, folder: str) -> Iterator[Entry]:
+        return self._walk(folder.rstrip("/") or "/", frozenset())
+
+    def _walk(self, folder: str, ancestors: frozenset[str]) -> Iterator[Entry]:
+        real = os.path.realpath(folder)
+        if real in ancestors:  # A link to a folder above it would never end.
+            return
+        children = []
+        with suppress(MissingError), _translated(folder):
+            children = list(os.scandir(folder))
+        for child in children:
+            if child.is_dir():
+                yield from self._walk(child.path, ancestors | {real})
+            elif entry := self.stat(child.path):
+                yield entry
+
+    def copy(self, source: str, target: str) -> None:
+        def link_or_copy(draft: str) -> None:
+            try:
+                os.link(source, draft)
+            except OSError:  # Another file system, or one without hard links.
+                shutil.copyfile(source, draft)
+
+        with _translated(source):
+            _replace(target, link_or_copy)
+
+    def delete(self, urls: Sequence[str]) -> None:
+        for url in urls:
+            with suppress(MissingError), _translated(url):
+                os.unlink(url)
+
+    def delete_version(self, entry: Entry) -> None:
+        found = self.stat(entry.url)
+        if found and found.version == entry.version:
+            self.delete([entry.url])
+
+    def delete_folder(self, folder: str) -> None:
+        # Others may be deleting or writing here too. What is left falls to gc.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _entry(url: str, status: os.stat_result) -> Entry:
+    version = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
+    return Entry(url, status.st_size, version, status.st_mtime)
+
+
+def _replace(path: str, write: Callable[[str], object]) -> None:
+    folder = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
+    draft = f"{folder}/.draft-{os.urandom(8).hex()}"
+    try:
+        write(draft)
+        os.replace(draft, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+@contextmanager
+def _translated(url: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise MissingError(f"{url} does not exist.") from None
+    except PermissionError as error:
+        raise AccessError(f"{error.filename or url}: permission denied.") from None
+    except OSError as error:
+        raise ServiceError(f"{error.filename or url}: {error.strerror}.") from None

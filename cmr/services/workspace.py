@@ -1,0 +1,67 @@
+"""A workspace: where jobs, tables and workers meet."""
+
+import asyncio
+import os
+import random
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass, field
+
+from cmr.errors import MissingError, UsageError
+from cmr.services.embedded.sqlite import Database, SqliteLedger, SqliteQueues
+from cmr.services.interfaces import Ledger, Queues, Span, Store, is_remote
+from cmr.services.records import Record
+from cmr.services.routing import RoutingStore, absolute
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Everything outside itself that the protocol touches, so that a test can replace it all."""
+
+    url: str
+    queues: Queues
+    ledger: Ledger
+    store: Store
+    now: Callable[[], float] = time.time
+    random: random.Random = field(default_factory=random.SystemRandom)
+
+    def new_id(self) -> str:
+        return f"{self.random.getrandbits(48):012x}"
+
+
+class Marker(Record):
+    """The file that makes a folder or a prefix a workspace."""
+
+    region: str | None = None
+
+
+def marker_url(workspace_url: str) -> str:
+    return f"{workspace_url}/workspace.json"
+
+
+@asynccontextmanager
+async def open_workspace(location: str) -> AsyncIterator[Workspace]:
+    """A folder becomes a workspace when first used. One on AWS is made by `cmr init`."""
+    url = absolute(location)
+    store = RoutingStore()
+    marker = await asyncio.to_thread(_read_marker, store, url)
+    if is_remote(url):
+        # Imported here because it takes 0.6 s, which an embedded run must not pay.
+        from cmr.services.aws.connect import connect
+
+        async with connect(url, marker.region) as (queues, ledger):
+            yield Workspace(url, queues, ledger, store)
+    else:
+        with closing(Database(os.path.join(url, "workspace.sqlite"))) as database:
+            yield Workspace(url, SqliteQueues(database), SqliteLedger(database), store)
+
+
+def _read_marker(store: Store, url: str) -> Marker:
+    try:
+        return Marker.load(store.get(Span(marker_url(url))))
+    except MissingError:
+        if is_remote(url):
+            raise UsageError(f"{url} is not a workspace yet. Run: cmr init {url}") from None
+    store.put(marker_url(url), Marker().dump().encode())
+    return Marker()

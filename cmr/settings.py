@@ -1,0 +1,81 @@
+"""Settings. Each is a keyword of `configure` and an environment variable `CMR_<NAME>`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
+
+from cmr.errors import UsageError
+
+_CGROUP_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_TASKS_SHARE_OF_MEMORY = 0.6
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    workspace: str = Field(default=".cmr", min_length=1)
+    slots: int | None = Field(default=None, ge=0)
+    split_bytes: ByteSize | None = Field(default=None, gt=0)
+    memory_bytes: ByteSize | None = Field(default=None, gt=0)
+    lease_seconds: float = Field(default=30, gt=0, le=3600)
+    task_seconds: float | None = Field(default=None, gt=0)
+    max_bad_records: int = Field(default=0, ge=0)
+
+    @property
+    def local_slots(self) -> int:
+        return host_cores() if self.slots is None else self.slots
+
+    @property
+    def budget_bytes(self) -> int:
+        """The memory of one slot on this host."""
+        if self.memory_bytes:
+            return int(self.memory_bytes)
+        shared_by = max(self.local_slots, host_cores())
+        return int(_host_memory_bytes() * _TASKS_SHARE_OF_MEMORY / shared_by)
+
+
+_configured: dict[str, Any] = {}
+
+
+def configure(**settings: Any) -> None:
+    """Change settings for the jobs that this process starts. `None` undoes a change."""
+    given = {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in (_configured | settings).items()
+        if value is not None or name not in Settings.model_fields
+    }
+    _resolve(given)
+    _configured.clear()
+    _configured.update(given)
+
+
+def current_settings() -> Settings:
+    return _resolve(_configured)
+
+
+def _resolve(given: dict[str, Any]) -> Settings:
+    variables = {name: os.environ.get(f"CMR_{name.upper()}") for name in Settings.model_fields}
+    try:
+        return Settings(**{name: text for name, text in variables.items() if text} | given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        if name not in Settings.model_fields:
+            known = ", ".join(Settings.model_fields)
+            raise UsageError(f"There is no setting {name!r}. The settings are {known}.") from None
+        source = name if name in given else f"CMR_{name.upper()}"
+        raise UsageError(f"{source}={problem['input']!r}: {problem['msg']}.") from None
+
+
+def host_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _host_memory_bytes() -> int:
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = _CGROUP_MEMORY_LIMIT.read_text().strip() if _CGROUP_MEMORY_LIMIT.exists() else ""
+    return min(physical, int(limit)) if limit.isdigit() else physical

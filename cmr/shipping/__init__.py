@@ -1,0 +1,1 @@
+"""How a user's functions, and the modules they need, reach a worker."""

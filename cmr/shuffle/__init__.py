@@ -1,0 +1,1 @@
+"""The one shuffle. It moves frames."""

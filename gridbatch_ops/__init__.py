@@ -1,0 +1,1 @@
+"""GridBatch: table operators that compile into Cloud MapReduce jobs."""

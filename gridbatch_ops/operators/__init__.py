@@ -1,0 +1,1 @@
+"""Each operator, and how it compiles into stages."""

@@ -1,0 +1,1 @@
+"""Stored tables: Parquet files under a versioned manifest."""

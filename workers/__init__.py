@@ -1,0 +1,1 @@
+"""Programs that boot a worker on each kind of host."""
