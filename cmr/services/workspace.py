@@ -2,11 +2,11 @@
 
 import asyncio
 import os
-import random
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
+from random import Random, SystemRandom
 
 from cmr.errors import MissingError, UsageError
 from cmr.services.embedded.sqlite import Database, SqliteLedger, SqliteQueues
@@ -24,7 +24,7 @@ class Workspace:
     ledger: Ledger
     store: Store
     now: Callable[[], float] = time.time
-    random: random.Random = field(default_factory=random.SystemRandom)
+    random: Random = field(default_factory=SystemRandom)
 
     def new_id(self) -> str:
         return f"{self.random.getrandbits(48):012x}"

@@ -152,7 +152,9 @@ class SqliteLedger:
 
     async def get(self, keys: Sequence[Key]) -> list[str | None]:
         select = "SELECT value FROM rows WHERE grp = ? AND name = ?"
-        return [found[0][0] if (found := self._database.run(select, *key)) else None for key in keys]
+        return [
+            found[0][0] if (found := self._database.run(select, *key)) else None for key in keys
+        ]
 
     async def swap(self, key: Key, old: str | None, new: str) -> bool:
         if old is None:
