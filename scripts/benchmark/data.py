@@ -1,0 +1,153 @@
+"""Seeded inputs. Runs in the peers' environment, with a folder, a scale and the inputs' names."""
+
+import shutil
+import subprocess
+import sys
+import zlib
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+FILES = 8
+VOCABULARY = 250_000
+LETTERS = b"abcdefghijklmnopqrstuvwxyz"
+HEX = b"0123456789abcdef"
+PRINTABLE = bytes(range(33, 127))
+
+
+def strings(random, count, width, alphabet):
+    picks = random.integers(len(alphabet), size=count * width, dtype=np.uint8)
+    characters = np.frombuffer(alphabet, np.uint8)[picks]
+    return pl.Series(characters.view(f"S{width}")).cast(pl.String)
+
+
+@cache
+def vocabulary():
+    """Distinct words of about six letters, and the running total of their Zipf frequencies."""
+    random = np.random.default_rng(0)
+    stems = pl.DataFrame({"stem": strings(random, 2 * VOCABULARY, 9, LETTERS)})
+    cut = pl.col("stem").str.head(pl.Series(random.integers(4, 9, stems.height)))
+    weights = 1 / np.arange(1, VOCABULARY + 1)
+    distinct = stems.select(cut.unique(maintain_order=True).head(VOCABULARY)).to_series()
+    return distinct, np.cumsum(weights / weights.sum())
+
+
+def sentences(random, count, length):
+    distinct, frequencies = vocabulary()
+    picks = np.searchsorted(frequencies[:-1], random.random(count * length))
+    return distinct.gather(picks).reshape((count, length)).arr.join(" ")
+
+
+def formatted(template, *columns):
+    """One line of text for each row. The template has a `%` for each column."""
+    parts = [pl.lit(text) for text in template.split("%")]
+    values = [pl.lit(pl.Series(column)).cast(pl.String) for column in columns]
+    pieces = [piece for pair in zip(parts, values, strict=False) for piece in pair]
+    return pl.select(pl.concat_str(*pieces, parts[-1]).alias("line"))
+
+
+def words(random, ids, total):
+    return formatted("%", sentences(random, len(ids), 10))
+
+
+def documents(random, ids, total):
+    return formatted("%\t%", ids, sentences(random, len(ids), 60))
+
+
+def logs(random, ids, total):
+    seconds = 1_700_000_000 + ids * 86_400 // total
+    users, pages = random.integers(total // 20, size=len(ids)), random.integers(5000, size=len(ids))
+    return formatted("% user% GET /pages/% 200", seconds, users, pages)
+
+
+def baskets(random, ids, total):
+    item = '{"sku":%,"cents":%,"count":%}'
+    template = (
+        '{"place":{"country":"country%","city":"city%"},"client":{"name":"app%","version":[%,%]},'
+        f'"tags":["tag%","tag%"],"items":[{item},{item}]}}'
+    )
+    bounds = [20, 50, 4, 3, 4, 100, 100, *[100_000, 10_000, 5] * 2]
+    return formatted(template, *(random.integers(bound, size=len(ids)) for bound in bounds))
+
+
+def scans(random, ids, total):
+    """One scan in 1,000 repeats any barcode, and one in 10,000 strays from its container."""
+    count = len(ids)
+    items = np.where(random.random(count) < 0.001, random.integers(total, size=count), ids)
+    # An odd multiplier scrambles the numbers and keeps them distinct.
+    barcodes = items.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return pl.DataFrame(
+        {
+            "barcode": pl.Series(barcodes).cast(pl.String).str.zfill(20),
+            "position": ids,
+            "container": ids // 100 + 2 * (random.random(count) < 0.0001),
+            "source": random.integers(100, size=count),
+            "weight": random.integers(10_000, size=count),
+            "label": strings(random, count, 118, HEX),
+        }
+    )
+
+
+def records(random, ids, total):
+    keys, payloads = (strings(random, len(ids), width, PRINTABLE) for width in (10, 90))
+    return pl.DataFrame({"key": keys, "payload": payloads})
+
+
+def payments(random, ids, total):
+    """Half of the payments belong to account 0."""
+    accounts = random.integers(total // 5, size=len(ids)) * (random.random(len(ids)) < 0.5)
+    return pl.DataFrame({"account": accounts, "cents": random.integers(10_000, size=len(ids))})
+
+
+def accounts(random, ids, total):
+    return pl.DataFrame({"account": ids, "segment": random.integers(20, size=len(ids))})
+
+
+# Each input's generator, and its rows at scale 1.
+GENERATORS = {
+    "words": (words, 4_800_000),
+    "documents": (documents, 200_000),
+    "logs": (logs, 8_000_000),
+    "baskets": (baskets, 1_000_000),
+    "scans": (scans, 8_000_000),
+    "records": (records, 10_000_000),
+    "payments": (payments, 20_000_000),
+    "accounts": (accounts, 4_000_000),
+}
+
+
+def write_generated(folder, name, generator, rows, files=FILES):
+    for number, ids in enumerate(np.array_split(np.arange(rows), files)):
+        frame = generator(np.random.default_rng([zlib.crc32(name.encode()), number]), ids, rows)
+        if frame.columns == ["line"]:
+            frame.write_csv(folder / f"{number}.txt", include_header=False, quote_style="never")
+        else:
+            frame.write_parquet(folder / f"{number}.parquet", compression="snappy")
+
+
+def write_tpch(folder, table, scale):
+    program = Path(sys.executable).with_name("tpchgen-cli")
+    options = [f"--scale-factor={3 * scale}", f"--tables={table}", f"--parts={FILES}", "--quiet"]
+    subprocess.run([program, "parquet", *options, f"--output-dir={folder.parent}"], check=True)
+
+
+def generate(root, scale, name):
+    # An input gets its name last, so that an interrupted run leaves nothing that looks finished.
+    folder = root / "unfinished" / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    if name == "note":
+        write_generated(folder, name, words, rows=200, files=2)
+    elif name in GENERATORS:
+        generator, rows = GENERATORS[name]
+        write_generated(folder, name, generator, max(round(rows * scale), 10 * FILES))
+    else:
+        write_tpch(folder, name, scale)
+    folder.rename(root / name)
+
+
+if __name__ == "__main__":
+    for input_name in sys.argv[3:]:
+        generate(Path(sys.argv[1]), float(sys.argv[2]), input_name)

@@ -1,0 +1,114 @@
+"""What a careful user of a peer writes for one partition, because it beats the peer's own way.
+
+Rows still move between partitions through the peer's shuffle.
+"""
+
+import io
+import os
+import pickle
+from collections import defaultdict
+from pathlib import Path
+
+from scripts.benchmark.programs import RULE_COLUMNS, RULES, violation
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+PARTITIONS = 4 * CORES
+
+
+def on_s3(path):
+    return path.startswith("s3://")
+
+
+def files_in(folder):
+    if on_s3(folder):
+        return [f"s3://{key}" for key in _s3().ls(folder)]
+    return sorted(str(path) for path in Path(folder).iterdir())
+
+
+def lines_of(path):
+    with io.StringIO(_s3().read_text(path)) if on_s3(path) else open(path) as lines:
+        yield from lines
+
+
+def _s3():
+    import s3fs
+
+    return s3fs.S3FileSystem()
+
+
+def arrow_s3():
+    """Arrow asks AWS for a bucket's region unless it is given the endpoint like this."""
+    from pyarrow.fs import S3FileSystem
+
+    endpoint, region = os.environ["AWS_ENDPOINT_URL_S3"], os.environ["AWS_DEFAULT_REGION"]
+    return S3FileSystem(endpoint_override=endpoint, region=region)
+
+
+def summed(lines, mapper):
+    totals = defaultdict(int)
+    for line in lines:
+        for key, value in mapper(line):
+            totals[key] += value
+    return totals
+
+
+def flat_pairs(lines, mapper):
+    """Columns for a mapper whose keys and values Arrow can hold."""
+    keys, values = [], []
+    for line in lines:
+        for key, value in mapper(line):
+            keys.append(key)
+            values.append(value)
+    return {"key": keys, "value": values}
+
+
+def pickled_pairs(lines, mapper):
+    """Columns for any mapper: one row a key. Pickles of equal keys may differ, unlike reprs."""
+    groups = defaultdict(list)
+    for line in lines:
+        for key, value in mapper(line):
+            groups[key].append(value)
+    return {"key": list(map(repr, groups)), "value": list(map(pickle.dumps, groups.items()))}
+
+
+def unpickling(reducer):
+    def reduce_pickles(_, pickles):
+        groups = [pickle.loads(group) for group in pickles]
+        return reducer(groups[0][0], [value for _, values in groups for value in values])
+
+    return reduce_pickles
+
+
+def reduced(table, reducer):
+    """The reducer's records for an Arrow table of pairs."""
+    groups = table.group_by("key", use_threads=False).aggregate([("value", "list")])
+    keys, lists = groups["key"].to_pylist(), groups["value_list"].to_numpy()
+    return [
+        record
+        for key, values in zip(keys, lists, strict=True)
+        for record in reducer(key, values.tolist())
+    ]
+
+
+def violations(table):
+    """The broken rules in an Arrow table of scans."""
+    found = []
+    for batch in table.to_batches(max_chunksize=20_000):
+        columns = (batch[name].to_numpy(zero_copy_only=False).tolist() for name in RULE_COLUMNS)
+        for barcode, source, weight in zip(*columns, strict=True):
+            scan = {"barcode": barcode, "source": source, "weight": weight}
+            for rule in RULES:
+                if (broken := violation(scan, rule)) is not None:
+                    found.append((broken["barcode"], broken["rule"]))
+    return found
+
+
+def repeated_barcodes(table):
+    import pyarrow.compute as pc
+
+    counts = table.group_by("barcode", use_threads=False).aggregate([([], "count_all")])
+    return counts.filter(pc.field("count_all") > 1)
+
+
+def as_columns(records):
+    return {f"c{number}": list(column) for number, column in enumerate(zip(*records, strict=True))}

@@ -1,0 +1,129 @@
+"""Ray Data on a local Ray node."""
+
+from contextlib import contextmanager
+
+import pyarrow as pa
+import ray
+import ray.data
+from ray.data.aggregate import Count, Max, Min, Sum
+from ray.data.expressions import col
+
+from scripts.benchmark import programs
+from scripts.benchmark.engines import by_hand
+from scripts.benchmark.engines.by_hand import CORES, PARTITIONS
+
+
+@contextmanager
+def started():
+    with ray.init(address="local", num_cpus=CORES, include_dashboard=False):
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = False
+        context.default_hash_shuffle_parallelism = PARTITIONS
+        yield
+
+
+def _collect(dataset):
+    return pa.concat_tables(block for block in ray.get(dataset.to_arrow_refs()) if len(block))
+
+
+def _each_block(dataset, function):
+    return dataset.map_batches(function, batch_size=None, batch_format="pyarrow")
+
+
+def _each_file(folder, function):
+    paths = by_hand.files_in(folder)
+    numbers = ray.data.range(len(paths), override_num_blocks=len(paths))
+    return _each_block(numbers, lambda block: function(paths[block["id"][0].as_py()]))
+
+
+def _read(folder, *columns):
+    filesystem = by_hand.arrow_s3() if by_hand.on_s3(folder) else None
+    dataset = ray.data.read_parquet(folder, filesystem=filesystem)
+    return dataset.select_columns(list(columns)) if columns else dataset
+
+
+def _count_words(folder):
+    def count(path):
+        totals = by_hand.summed(by_hand.lines_of(path), programs.words)
+        return pa.table({"word": list(totals), "n": list(totals.values())})
+
+    return _collect(_each_file(folder, count)).group_by("word").aggregate([("n", "sum")])
+
+
+def _map_reduce(folder, mapper, reducer, gather=by_hand.flat_pairs):
+    def reduce_partition(table):
+        return pa.table(by_hand.as_columns(by_hand.reduced(table, reducer)))
+
+    pairs = _each_file(folder, lambda path: pa.table(gather(by_hand.lines_of(path), mapper)))
+    return _collect(_each_block(pairs.repartition(PARTITIONS, keys=["key"]), reduce_partition))
+
+
+def tiny(data, out):
+    return _count_words(f"{data}/note")
+
+
+def wordcount(data, out):
+    return _count_words(f"{data}/words")
+
+
+def sessions(data, out):
+    return _map_reduce(f"{data}/logs", programs.visits, programs.count_sessions)
+
+
+def inverted(data, out):
+    return _map_reduce(f"{data}/documents", programs.mentions, programs.posting_list)
+
+
+def nested(data, out):
+    reducer = by_hand.unpickling(programs.total_baskets)
+    return _map_reduce(f"{data}/baskets", programs.baskets, reducer, by_hand.pickled_pairs)
+
+
+def rules(data, out):
+    def check(table):
+        return pa.table(by_hand.as_columns(by_hand.violations(table)))
+
+    return _collect(_each_block(_read(f"{data}/scans", *programs.RULE_COLUMNS), check))
+
+
+def duplicates(data, out):
+    scans = _read(f"{data}/scans", "barcode").repartition(PARTITIONS, keys=["barcode"])
+    return _collect(_each_block(scans, by_hand.repeated_barcodes))
+
+
+def distribute(data, out):
+    _read(f"{data}/scans").repartition(PARTITIONS, keys=["barcode"]).write_parquet(out)
+
+
+def indexed(data, out):
+    import pyarrow.parquet as pq
+
+    def repeated(chunk):
+        return by_hand.repeated_barcodes(pq.read_table(chunk, columns=["barcode"]))
+
+    return _collect(_each_file(out, repeated))
+
+
+def interlace(data, out):
+    containers = _read(f"{data}/scans", "container", "position").groupby("container")
+    spans = containers.aggregate(Min("position"), Max("position"), Count())
+    return _collect(
+        spans.filter(expr=col("max(position)") - col("min(position)") >= col("count()"))
+    )
+
+
+def join(data, out):
+    items = _read(f"{data}/lineitem", "l_orderkey", "l_quantity")
+    orders = _read(f"{data}/orders", "o_orderkey", "o_orderpriority")
+    joined = items.join(orders, "inner", PARTITIONS, on=("l_orderkey",), right_on=("o_orderkey",))
+    return _collect(joined.groupby("o_orderpriority").aggregate(Sum("l_quantity")))
+
+
+def skewed(data, out):
+    payments, accounts = _read(f"{data}/payments"), _read(f"{data}/accounts")
+    joined = payments.join(accounts, "inner", PARTITIONS, on=("account",))
+    return _collect(joined.groupby("segment").aggregate(Sum("cents")))
+
+
+def sort(data, out):
+    _read(f"{data}/records").sort("key").write_parquet(out)
