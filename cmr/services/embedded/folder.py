@@ -1,6 +1,7 @@
 """The store on a local file system."""
 
 import os
+import re
 import shutil
 import stat
 from collections.abc import Callable, Iterator, Sequence
@@ -10,14 +11,18 @@ from pathlib import Path
 from cmr.errors import AccessError, ChangedError, MissingError, ServiceError
 from cmr.services.interfaces import Entry, Span, Store
 
+_DRAFT = re.compile(r"\.draft-[0-9a-f]{16}")
+
 
 class FolderStore(Store):
     def put(self, url: str, data: bytes) -> None:
-        with _translated(url):
-            _replace(url, lambda draft: Path(draft).write_bytes(data))
+        with local_errors(url):
+            replace_file(url, lambda draft: Path(draft).write_bytes(data))
 
     def get(self, span: Span) -> bytes:
-        with _translated(span.url), open(span.url, "rb") as file:
+        if os.path.isdir(span.url):
+            raise MissingError(f"{span.url} is a folder, not a file.")
+        with local_errors(span.url), open(span.url, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             stop = size if span.stop is None else min(span.stop, size)
             file.seek(span.start)
@@ -28,7 +33,7 @@ class FolderStore(Store):
             return data
 
     def stat(self, url: str) -> Entry | None:
-        with suppress(MissingError), _translated(url):
+        with suppress(MissingError), local_errors(url):
             status = os.stat(url)
             return _entry(url, status) if stat.S_ISREG(status.st_mode) else None
         return None
@@ -41,12 +46,12 @@ class FolderStore(Store):
         if real in ancestors:  # A link to a folder above it would never end.
             return
         children = []
-        with suppress(MissingError), _translated(folder):
+        with suppress(MissingError), local_errors(folder):
             children = list(os.scandir(folder))
         for child in children:
             if child.is_dir():
                 yield from self._walk(child.path, ancestors | {real})
-            elif entry := self.stat(child.path):
+            elif not _DRAFT.fullmatch(child.name) and (entry := self.stat(child.path)):
                 yield entry
 
     def copy(self, source: str, target: str) -> None:
@@ -56,12 +61,12 @@ class FolderStore(Store):
             except OSError:  # Another file system, or one without hard links.
                 shutil.copyfile(source, draft)
 
-        with _translated(source):
-            _replace(target, link_or_copy)
+        with local_errors(source):
+            replace_file(target, link_or_copy)
 
     def delete(self, urls: Sequence[str]) -> None:
         for url in urls:
-            with suppress(MissingError), _translated(url):
+            with suppress(MissingError), local_errors(url):
                 os.unlink(url)
 
     def delete_version(self, entry: Entry) -> None:
@@ -79,7 +84,7 @@ def _entry(url: str, status: os.stat_result) -> Entry:
     return Entry(url, status.st_size, version, status.st_mtime)
 
 
-def _replace(path: str, write: Callable[[str], object]) -> None:
+def replace_file(path: str, write: Callable[[str], object]) -> None:
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
     draft = f"{folder}/.draft-{os.urandom(8).hex()}"
@@ -92,7 +97,7 @@ def _replace(path: str, write: Callable[[str], object]) -> None:
 
 
 @contextmanager
-def _translated(url: str) -> Iterator[None]:
+def local_errors(url: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):

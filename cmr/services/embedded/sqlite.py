@@ -48,7 +48,7 @@ class Database:
     def run(self, statement: str, *values: object) -> list[Any]:
         try:
             return self._connection.execute(statement, values).fetchall()
-        except sqlite3.IntegrityError:
+        except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
             raise
         except sqlite3.DatabaseError as error:
             busy = error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
@@ -129,17 +129,22 @@ class SqliteQueues:
     async def hide(self, queue: str, message: Message, seconds: float) -> None:
         self._database.run(
             "UPDATE messages SET visible_at = ? WHERE id = ? AND receipt = ?",
-            *(time.time() + seconds, *message.receipt.split(":")),
+            *(time.time() + seconds, *_row_and_receipt(message)),
         )
         self._announce(queue)
 
     async def acknowledge(self, queue: str, messages: Sequence[Message]) -> None:
-        receipts = [message.receipt.split(":") for message in messages]
+        receipts = [_row_and_receipt(message) for message in messages]
         self._database.run_many("DELETE FROM messages WHERE id = ? AND receipt = ?", receipts)
 
     def _announce(self, queue: str) -> None:
         if arrival := self._arrivals.pop(queue, None):
             arrival.set()
+
+
+def _row_and_receipt(message: Message) -> tuple[str, str]:
+    row, _, receipt = message.receipt.partition(":")
+    return row, receipt
 
 
 def _no_queue(queue: str) -> MissingError:

@@ -1,0 +1,125 @@
+"""Making a workspace on AWS."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import boto3
+from botocore.config import Config
+
+from cmr.errors import AccessError, MissingError, UsageError
+from cmr.fleet.stack import Stack
+from cmr.services.aws.names import bucket_and_key, queue_prefix, resource_name
+from cmr.services.aws.s3 import S3Store
+from cmr.services.aws.s3_boto import BotoS3
+from cmr.services.aws.s3_native import can_spell
+from cmr.services.aws.sdk import CLIENT_OPTIONS, configured_region, translated
+from cmr.services.interfaces import TASK_QUEUES, Span, is_remote
+from cmr.services.routing import absolute
+from cmr.services.workspace import Marker, marker_url
+
+_BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
+
+
+def create_workspace(
+    url: str,
+    *,
+    read_buckets: Sequence[str] = (),
+    write_buckets: Sequence[str] = (),
+    say: Callable[[str], None] = lambda line: None,
+) -> None:
+    """Make a workspace, or finish or update one. It is safe to repeat.
+
+    Each list of data buckets replaces the one that workers had. An empty one leaves it alone.
+    """
+    url = absolute(url)
+    bucket, prefix = _checked_location(url)
+    lists = {"ReadBuckets": read_buckets, "WriteBuckets": write_buckets}
+    grants = {key: _joined(buckets) for key, buckets in lists.items() if buckets}
+    bucket_region = _existing_region(bucket)
+    region = (bucket_region and _marked_region(url)) or bucket_region or _own_region()
+    stack = Stack(_client("cloudformation", region), resource_name(url), say)
+    # A platform team may have made the services, for a user who has no rights to CloudFormation.
+    if grants or not (bucket_region and _has_services(url, region)):
+        deployed = stack.parameters()
+        if deployed is None:
+            if bucket_region:
+                say(f"Using the bucket {bucket} as it is, with no rule to expire {prefix}scratch/")
+            place = {"Name": stack.name, "BucketName": bucket, "Prefix": prefix}
+            stack.create(place | grants | {"CreateBucket": "false" if bucket_region else "true"})
+        elif deployed | grants != deployed:
+            stack.update(deployed | grants)
+        if not _has_services(url, region):
+            raise MissingError(
+                f"The stack {stack.name} in {region} has lost its table or a task queue. "
+                "Delete the stack, and run the command again."
+            )
+    # Last, so that nobody opens a workspace that is half made.
+    S3Store().put(marker_url(url), Marker(region=region).dump().encode())
+    say(f"{url} is ready, in {region}")
+
+
+def _checked_location(url: str) -> tuple[str, str]:
+    if not is_remote(url):
+        raise UsageError(f"{url} is not s3://bucket/prefix. A local workspace needs no set-up.")
+    bucket, folder = bucket_and_key(url)
+    # IAM would read these three characters as patterns, and grant more than the workspace.
+    if folder and (re.search(r"[*?$]", folder) or not can_spell(folder)):
+        raise UsageError(f"{url}: a workspace's prefix cannot hold *, ?, $, //, /./ or /../.")
+    return _bucket_name(bucket), f"{folder}/" if folder else ""
+
+
+def _bucket_name(text: str) -> str:
+    name = text.removeprefix("s3://").removesuffix("/")
+    if not _BUCKET_NAME.fullmatch(name):
+        raise UsageError(f"{text!r} is not a bucket's name: 3 to 63 of a-z, 0-9, dot and hyphen.")
+    return name
+
+
+def _joined(buckets: Sequence[str]) -> str:
+    return ",".join(sorted({_bucket_name(bucket) for bucket in buckets}))
+
+
+def _existing_region(bucket: str) -> str | None:
+    with suppress(MissingError):
+        return BotoS3().bucket_region(bucket)
+    return None
+
+
+def _marked_region(url: str) -> str | None:
+    """This also finds out, before anything is made, whether the bucket is ours to use."""
+    try:
+        return Marker.load(S3Store().get(Span(marker_url(url)))).region
+    except MissingError:
+        return None
+    except AccessError as error:
+        raise AccessError(f"{error} If the bucket is not yours, choose another name.") from None
+
+
+def _own_region() -> str:
+    if region := configured_region(boto3.Session()):
+        return region
+    raise UsageError("No AWS region is set for the new bucket. Set AWS_REGION.")
+
+
+def _has_services(url: str, region: str) -> bool:
+    """Asked with calls that any user of the workspace may make."""
+    table = resource_name(url)
+    sqs = _client("sqs", region)
+    for name in (queue_prefix(url) + queue for queue in TASK_QUEUES):
+        try:
+            with translated("sqs:GetQueueUrl", name):
+                sqs.get_queue_url(QueueName=name)
+        except MissingError:
+            return False
+    with translated("dynamodb:GetItem", table, ignore=("ResourceNotFoundException",)):
+        key = {"group": {"S": "-"}, "name": {"S": "-"}}
+        _client("dynamodb", region).get_item(TableName=table, Key=key)
+        return True
+    return False
+
+
+def _client(service: str, region: str) -> Any:
+    with translated("Signing in to AWS", service):
+        return boto3.Session().client(service, region, config=Config(**CLIENT_OPTIONS))

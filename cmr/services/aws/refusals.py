@@ -1,0 +1,70 @@
+"""Which of our errors an error reply from AWS amounts to."""
+
+from cmr.errors import (
+    AccessError,
+    ChangedError,
+    Error,
+    MissingError,
+    ServiceError,
+    UnavailableError,
+)
+
+LOG_IN = "Run `aws sso login`, or set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+
+_BUSY = {
+    "KmsThrottled",
+    "OperationAborted",
+    "ConditionalRequestConflict",
+    "OverLimit",
+    "ProvisionedThroughputExceededException",
+    "QueueDeletedRecently",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestTimeout",
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+}
+_BAD_CREDENTIALS = {
+    "AuthFailure",
+    "ExpiredToken",
+    "ExpiredTokenException",
+    "InvalidAccessKeyId",
+    "InvalidClientTokenId",
+    "InvalidSecurity",
+    "InvalidSignatureException",
+    "InvalidToken",
+    "RequestExpired",
+    "RequestTimeTooSkewed",
+    "SignatureDoesNotMatch",
+    "TokenRefreshRequired",
+    "UnrecognizedClientException",
+}
+_DENIED = {"AccessDenied", "AccessDeniedException", "UnauthorizedOperation"}
+
+
+def refusal(action: str, subject: str, status: int, code: str, message: str) -> Error:
+    """`action` is spelt as in an IAM policy. Codes come first, since SQS throttles with a 403."""
+    said = ": ".join(filter(None, (code or f"HTTP {status}", message.rstrip("."))))
+    failed = f"{action} on {subject} failed ({said})."
+    if code in _BUSY or status in (408, 429) or status >= 500:
+        return UnavailableError(failed)
+    if code in _BAD_CREDENTIALS or status == 401:
+        return AccessError(f"{failed} The AWS credentials are expired or wrong. {LOG_IN}")
+    if code == "InvalidObjectState":
+        return ServiceError(f"{failed} Restore the file from its archive first.")
+    if code in _DENIED or status == 403:
+        return AccessError(f"{failed} Allow {action} on it, or use other credentials.")
+    if code == "ResourceNotFoundException":
+        return ServiceError(f"{failed} The workspace is incomplete. Run `cmr init` on it.")
+    if code == "NoSuchBucket":
+        return MissingError(f"The bucket of {subject} does not exist.")
+    if code == "QueueDoesNotExist" or status == 404:
+        return MissingError(f"{subject} does not exist.")
+    if status == 412:
+        return changed(subject)
+    return ServiceError(failed)
+
+
+def changed(url: str) -> ChangedError:
+    return ChangedError(f"{url} changed after the job listed it. Run it again.")

@@ -1,0 +1,161 @@
+"""The store on S3, for any bucket in any region."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import IO, TypeVar
+
+from cmr.errors import MissingError
+from cmr.services.aws.names import bucket_and_key
+from cmr.services.aws.refusals import changed
+from cmr.services.aws.s3_access import Access
+from cmr.services.aws.s3_native import BeyondObstoreError, Piece, can_spell
+from cmr.services.embedded.folder import local_errors, replace_file
+from cmr.services.interfaces import Entry, Span, Store, is_remote
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_REQUESTS_AHEAD = 32
+_BYTES_AHEAD = 64 << 20
+# A span with no end may be of any size, so this much of it is fetched ahead, and the rest in parts.
+_OPENING_BYTES = 2 << 20
+_PART_BYTES = 16 << 20
+
+
+class S3Store(Store):
+    def __init__(self) -> None:
+        self._access = Access()
+
+    def put(self, url: str, data: bytes) -> None:
+        self._access.use(_bucket(url), lambda s3: s3.write(url, data))
+
+    def put_all(self, files: Iterable[tuple[str, bytes]]) -> None:
+        for _ in _ahead(lambda file: self.put(*file), files, lambda file: len(file[1])):
+            pass
+
+    def get(self, span: Span) -> bytes:
+        return self._read(span).data
+
+    def get_all(self, spans: Iterable[Span]) -> Iterator[bytes]:
+        def begin(span: Span) -> tuple[Span, Piece]:
+            return span, self._read(_opening(span))
+
+        for span, first in _ahead(begin, spans, lambda span: _length(_opening(span))):
+            yield first.data if span.stop is not None else b"".join(self._parts(span, first))
+
+    def _parts(self, span: Span, first: Piece) -> Iterator[bytes]:
+        """All of a span with no end, given its opening. Every part is of the same version."""
+        yield first.data
+        starts = range(span.start + _OPENING_BYTES, first.size, _PART_BYTES)
+        if starts:
+            parts = (Span(span.url, start, start + _PART_BYTES, first.version) for start in starts)
+            yield from _ahead(self.get, parts, _length)
+
+    def _read(self, span: Span) -> Piece:
+        if span.stop is not None and span.stop <= span.start:  # HTTP has no empty range.
+            entry = self._head(span.url)
+            if span.version not in (None, entry.version):
+                raise changed(span.url)
+            return Piece(b"", entry.size, entry.version)
+        piece = self._access.use(_bucket(span.url), lambda s3: s3.read(span))
+        if piece is None and span.version is not None:
+            # No bytes there, which some stores say before they look at the version.
+            return self._read(span._replace(stop=0))
+        return piece or Piece(b"", 0, "")
+
+    def _head(self, url: str) -> Entry:
+        return self._access.use(_bucket(url), lambda s3: s3.head(url))
+
+    def stat(self, url: str) -> Entry | None:
+        if bucket_and_key(url)[1] and not url.endswith("/"):
+            with suppress(MissingError):
+                return self._head(url)
+        return None
+
+    def walk(self, folder: str) -> Iterator[Entry]:
+        folder = folder.rstrip("/")
+        last_url = ""
+        with suppress(BeyondObstoreError):
+            for entry in self._access.native(_bucket(folder)).walk(folder):
+                yield entry
+                last_url = entry.url
+            return
+        yield from self._access.boto().walk(folder, after=bucket_and_key(last_url)[1])
+
+    def copy(self, source: str, target: str) -> None:
+        """Either side may also be a local path."""
+        if not is_remote(source):
+            with local_errors(source), open(source, "rb") as file:
+                self._upload(file, target)
+        elif not is_remote(target):
+            self._download(source, target)
+        else:
+            self._access.use(_bucket(target), lambda s3: s3.copy(source, target))
+
+    def _upload(self, file: IO[bytes], url: str) -> None:
+        data = file.read(_PART_BYTES)
+        if len(data) < _PART_BYTES:
+            self.put(url, data)
+        else:
+            file.seek(0)
+            self._access.boto().upload(file, url)
+
+    def _download(self, url: str, path: str) -> None:
+        parts = self._parts(Span(url), self._read(_opening(Span(url))))
+
+        def write(draft: str) -> None:
+            with open(draft, "wb") as file:
+                file.writelines(parts)
+
+        with local_errors(path):
+            replace_file(path, write)
+
+    def delete(self, urls: Sequence[str]) -> None:
+        # Odd keys go apart, or one of them would send all the others the slow way.
+        groups = defaultdict(list)
+        for url in urls:
+            bucket, key = bucket_and_key(url)
+            groups[bucket, can_spell(key)].append(url)
+        for group in groups.values():
+            self._delete(group)
+
+    def _delete(self, urls: list[str]) -> None:
+        with suppress(MissingError):
+            self._access.use(_bucket(urls[0]), lambda s3: s3.delete(urls))
+
+    def delete_version(self, entry: Entry) -> None:
+        self._access.boto().delete_version(entry)
+
+
+def _bucket(url: str) -> str:
+    return bucket_and_key(url)[0]
+
+
+def _opening(span: Span) -> Span:
+    return span._replace(stop=span.start + _OPENING_BYTES) if span.stop is None else span
+
+
+def _length(span: Span) -> int:
+    return max((span.stop or 0) - span.start, 0)
+
+
+def _ahead(work: Callable[[T], R], items: Iterable[T], size: Callable[[T], int]) -> Iterator[R]:
+    """Each item's result, in order. Threads work on as many as the limits allow, or on two."""
+    running: deque[tuple[Future[R], int]] = deque()
+    running_bytes = 0
+    pool = ThreadPoolExecutor(_REQUESTS_AHEAD, "s3")
+    try:
+        for item in items:
+            running.append((pool.submit(work, item), size(item)))
+            running_bytes += size(item)
+            while len(running) > 1 and (
+                len(running) >= _REQUESTS_AHEAD or running_bytes > _BYTES_AHEAD
+            ):
+                running_bytes -= running[0][1]
+                yield running.popleft()[0].result()
+        while running:
+            yield running.popleft()[0].result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,103 @@
+"""Finding the credentials, region and endpoint of each bucket, without boto3 where that is safe."""
+
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from cmr.errors import AccessError
+from cmr.services.aws.s3_native import BeyondObstoreError, NativeBucket, WrongRegionError
+
+if TYPE_CHECKING:
+    from cmr.services.aws.s3_boto import BotoS3
+
+T = TypeVar("T")
+
+_LEFT_TO_BOTO3 = (
+    "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS",
+    "AWS_USE_DUALSTACK_ENDPOINT",
+    "AWS_USE_FIPS_ENDPOINT",
+)
+
+
+class Access:
+    """Safe to share between threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._buckets: dict[str, NativeBucket] = {}
+        self._regions: dict[str, str] = {}
+        self._boto: BotoS3 | None = None
+
+    def use(self, bucket: str, act: "Callable[[NativeBucket | BotoS3], T]") -> T:
+        """Act through obstore if it can, and else through boto3."""
+        try:
+            try:
+                return act(self.native(bucket))
+            except WrongRegionError:
+                self.relocate(bucket)
+            except BeyondObstoreError:
+                pass
+            return act(self.boto())
+        except AccessError:
+            self._forget_credentials()
+            raise
+
+    def boto(self) -> "BotoS3":
+        with self._lock:
+            if self._boto is None:
+                from cmr.services.aws.s3_boto import BotoS3  # Slow to import.
+
+                self._boto = BotoS3()
+            return self._boto
+
+    def native(self, bucket: str) -> NativeBucket:
+        with self._lock:
+            if bucket not in self._buckets:
+                access = self._place(bucket) | self._credentials()
+                self._buckets[bucket] = NativeBucket(bucket, access, _trust())
+            return self._buckets[bucket]
+
+    def relocate(self, bucket: str) -> None:
+        with self._lock:
+            if bucket not in self._regions:
+                self._regions[bucket] = self.boto().bucket_region(bucket)
+                self._buckets.pop(bucket, None)
+
+    def _forget_credentials(self) -> None:
+        """The user may sign in again while this process lives."""
+        with self._lock:
+            self._buckets.clear()
+            self._boto = None
+
+    def _place(self, bucket: str) -> dict[str, Any]:
+        region = self._regions.get(bucket) or _variable("AWS_REGION", "AWS_DEFAULT_REGION")
+        config_file = os.path.expanduser(os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"))
+        plain = not (os.path.isfile(config_file) or _variable(*_LEFT_TO_BOTO3))
+        if plain and region and not region.startswith(("cn-", "eusc-")) and "-iso" not in region:
+            given = _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+            endpoint = given or f"https://s3.{region}.amazonaws.com"
+        else:
+            region = region or self.boto().region
+            endpoint = self.boto().endpoint(region)
+        # obstore reads the variables too, so both of its names for the endpoint must be set.
+        endpoint = endpoint.rstrip("/")
+        return {"region": region, "endpoint": endpoint, "aws_endpoint_url_s3": endpoint}
+
+    def _credentials(self) -> dict[str, Any]:
+        # Keys in the environment come first for boto3 too, and obstore reads them itself.
+        if _variable("AWS_ACCESS_KEY_ID") and _variable("AWS_SECRET_ACCESS_KEY"):
+            return {}
+        provider = self.boto().credentials
+        provider()  # If there are none, say so here and not from inside obstore.
+        return {"credential_provider": provider}
+
+
+def _trust() -> dict[str, Any]:
+    bundle = _variable("AWS_CA_BUNDLE")
+    return {"root_certificate": Path(bundle).read_bytes()} if bundle else {}
+
+
+def _variable(*names: str) -> str:
+    return next(filter(None, map(os.environ.get, names)), "")

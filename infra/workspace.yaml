@@ -1,0 +1,271 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Description: A Cloud MapReduce workspace, with its bucket, ledger, task queues and worker roles.
+
+# `cmr init s3://BUCKET/PREFIX` deploys this. To deploy it yourself:
+#
+#   name=cmr-$(printf %s s3://BUCKET/PREFIX | sha256sum | cut -c1-12)
+#   aws cloudformation deploy --template-file workspace.yaml --stack-name $name \
+#     --capabilities CAPABILITY_NAMED_IAM \
+#     --parameter-overrides Name=$name BucketName=BUCKET Prefix=PREFIX/
+#
+# `cmr init` then finds the resources and only writes PREFIX/workspace.json.
+#
+# Workers run the code that they find in the workspace. Whoever may write under the prefix can
+# therefore do whatever the worker roles may.
+
+Parameters:
+  Name:
+    Type: String
+    Description: cmr- and the first 12 digits of the SHA-256 of s3://BUCKET/PREFIX (no last slash).
+    AllowedPattern: cmr-[0-9a-f]{12}
+  BucketName:
+    Type: String
+    Description: The bucket that holds the workspace.
+    AllowedPattern: "[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]"
+  Prefix:
+    Type: String
+    Description: The workspace's folder with its last slash, or nothing for the whole bucket.
+    Default: ""
+    AllowedPattern: "([^*?$/]+/)*"
+  CreateBucket:
+    Type: String
+    Description: With false, the bucket must exist, and its settings and rules are left alone.
+    Default: "true"
+    AllowedValues: ["true", "false"]
+  ReadBuckets:
+    Type: CommaDelimitedList
+    Description: Names of the data buckets that workers may read.
+    Default: ""
+  WriteBuckets:
+    Type: CommaDelimitedList
+    Description: Names of the data buckets that workers may read, write and delete from.
+    Default: ""
+  VpcId:
+    Type: String
+    Description: A VPC in which to make a security group for EC2 workers, or nothing for none.
+    Default: ""
+
+Conditions:
+  MakesBucket: !Equals [!Ref CreateBucket, "true"]
+  ReadsData: !Not [!Equals [!Join ["", !Ref ReadBuckets], ""]]
+  WritesData: !Not [!Equals [!Join ["", !Ref WriteBuckets], ""]]
+  HasVpc: !Not [!Equals [!Ref VpcId, ""]]
+
+Resources:
+  # Services
+
+  Bucket:
+    Type: AWS::S3::Bucket
+    Condition: MakesBucket
+    # It outlives the stack, unless the stack's own creation is rolled back.
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Properties:
+      BucketName: !Ref BucketName
+      BucketEncryption:
+        ServerSideEncryptionConfiguration:
+          - ServerSideEncryptionByDefault: {SSEAlgorithm: AES256}
+      PublicAccessBlockConfiguration:
+        BlockPublicAcls: true
+        BlockPublicPolicy: true
+        IgnorePublicAcls: true
+        RestrictPublicBuckets: true
+      OwnershipControls:
+        Rules: [{ObjectOwnership: BucketOwnerEnforced}]
+      LifecycleConfiguration:
+        Rules:
+          - Id: abandoned-uploads
+            Status: Enabled
+            Prefix: ""
+            AbortIncompleteMultipartUpload: {DaysAfterInitiation: 2}
+          # Jobs remove their own scratch data. This catches what they miss, and nothing else.
+          - Id: scratch
+            Status: Enabled
+            Prefix: !Sub ${Prefix}scratch/
+            ExpirationInDays: 30
+      Tags: [{Key: "cmr:workspace", Value: !Ref Name}]
+
+  Ledger:
+    Type: AWS::DynamoDB::Table
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Retain
+    Properties:
+      TableName: !Ref Name
+      BillingMode: PAY_PER_REQUEST
+      AttributeDefinitions:
+        - {AttributeName: group, AttributeType: S}
+        - {AttributeName: name, AttributeType: S}
+      KeySchema:
+        - {AttributeName: group, KeyType: HASH}
+        - {AttributeName: name, KeyType: RANGE}
+      Tags: [{Key: "cmr:workspace", Value: !Ref Name}]
+
+  InputQueue:
+    Type: AWS::SQS::Queue
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      QueueName: !Sub ${Name}-input
+      MessageRetentionPeriod: 1209600 # 14 days, the most that SQS allows
+      SqsManagedSseEnabled: true
+      Tags: [{Key: "cmr:workspace", Value: !Ref Name}]
+
+  MasterReduceQueue:
+    Type: AWS::SQS::Queue
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      QueueName: !Sub ${Name}-reduce
+      MessageRetentionPeriod: 1209600
+      SqsManagedSseEnabled: true
+      Tags: [{Key: "cmr:workspace", Value: !Ref Name}]
+
+  # Who workers are
+
+  Ec2Role:
+    Type: AWS::IAM::Role
+    Properties:
+      RoleName: !Sub ${Name}-ec2
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Action: "sts:AssumeRole", Principal: {Service: ec2.amazonaws.com}}
+      Tags: [{Key: "cmr:workspace", Value: !Ref Name}]
+
+  InstanceProfile:
+    Type: AWS::IAM::InstanceProfile
+    Properties:
+      InstanceProfileName: !Sub ${Name}-ec2
+      Roles: [!Ref Ec2Role]
+
+  LambdaRole:
+    Type: AWS::IAM::Role
+    Properties:
+      RoleName: !Sub ${Name}-lambda
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Action: "sts:AssumeRole", Principal: {Service: lambda.amazonaws.com}}
+      Policies:
+        - PolicyName: logs
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: ["logs:CreateLogGroup", "logs:CreateLogStream", "logs:PutLogEvents"]
+                Resource: !Sub arn:${AWS::Partition}:logs:${AWS::Region}:${AWS::AccountId}:log-group:/aws/lambda/${Name}*
+      Tags: [{Key: "cmr:workspace", Value: !Ref Name}]
+
+  SecurityGroup:
+    Type: AWS::EC2::SecurityGroup
+    Condition: HasVpc
+    Properties:
+      GroupName: !Ref Name
+      GroupDescription: Cloud MapReduce workers, which accept no connection
+      VpcId: !Ref VpcId
+      Tags: [{Key: "cmr:workspace", Value: !Ref Name}]
+
+  # What workers may do
+
+  WorkspacePolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      ManagedPolicyName: !Sub ${Name}-workspace
+      Roles: [!Ref Ec2Role, !Ref LambdaRole]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Sid: Files
+            Effect: Allow
+            Action: ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
+            Resource: !Sub arn:${AWS::Partition}:s3:::${BucketName}/${Prefix}*
+          # On the whole bucket, since without it S3 says "denied" of a file that is missing.
+          - Sid: Listing
+            Effect: Allow
+            Action: s3:ListBucket
+            Resource: !Sub arn:${AWS::Partition}:s3:::${BucketName}
+          - Sid: Ledger
+            Effect: Allow
+            Action:
+              - dynamodb:BatchGetItem
+              - dynamodb:BatchWriteItem
+              - dynamodb:GetItem
+              - dynamodb:PutItem
+              - dynamodb:Query
+              - dynamodb:UpdateItem
+            Resource: !GetAtt Ledger.Arn
+          # Each shuffle has queues of its own, which workers make and remove.
+          - Sid: Queues
+            Effect: Allow
+            Action:
+              - sqs:ChangeMessageVisibility
+              - sqs:CreateQueue
+              - sqs:DeleteMessage
+              - sqs:DeleteQueue
+              - sqs:GetQueueUrl
+              - sqs:ReceiveMessage
+              - sqs:SendMessage
+            Resource: !Sub arn:${AWS::Partition}:sqs:${AWS::Region}:${AWS::AccountId}:${Name}-*
+          - Sid: KeepTaskQueues
+            Effect: Deny
+            Action: sqs:DeleteQueue
+            Resource: [!GetAtt InputQueue.Arn, !GetAtt MasterReduceQueue.Arn]
+          # IAM cannot narrow this action. It shows only names.
+          - Sid: QueueNames
+            Effect: Allow
+            Action: sqs:ListQueues
+            Resource: "*"
+
+  # The next two turn the names [a, b] into the resources [a, a/*, b, b/*], in two statements.
+  # Join's separator must be literal, which is why the partition is a wildcard.
+
+  ReadDataPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Condition: ReadsData
+    Properties:
+      ManagedPolicyName: !Sub ${Name}-read-data
+      Roles: [!Ref Ec2Role, !Ref LambdaRole]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action: s3:ListBucket
+            Resource: !Split
+              - ","
+              - !Sub ["arn:*:s3:::${All}", {All: !Join [",arn:*:s3:::", !Ref ReadBuckets]}]
+          - Effect: Allow
+            Action: s3:GetObject
+            Resource: !Split
+              - ","
+              - !Sub ["arn:*:s3:::${All}/*", {All: !Join ["/*,arn:*:s3:::", !Ref ReadBuckets]}]
+
+  WriteDataPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Condition: WritesData
+    Properties:
+      ManagedPolicyName: !Sub ${Name}-write-data
+      Roles: [!Ref Ec2Role, !Ref LambdaRole]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action: s3:ListBucket
+            Resource: !Split
+              - ","
+              - !Sub ["arn:*:s3:::${All}", {All: !Join [",arn:*:s3:::", !Ref WriteBuckets]}]
+          - Effect: Allow
+            Action: ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
+            Resource: !Split
+              - ","
+              - !Sub ["arn:*:s3:::${All}/*", {All: !Join ["/*,arn:*:s3:::", !Ref WriteBuckets]}]
+
+Outputs:
+  InstanceProfile:
+    Value: !Ref InstanceProfile
+  Ec2RoleArn:
+    Value: !GetAtt Ec2Role.Arn
+  LambdaRoleArn:
+    Value: !GetAtt LambdaRole.Arn
+  SecurityGroup:
+    Condition: HasVpc
+    Value: !Ref SecurityGroup
