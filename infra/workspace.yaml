@@ -33,12 +33,14 @@ Parameters:
     Default: "true"
     AllowedValues: ["true", "false"]
   ReadBuckets:
-    Type: CommaDelimitedList
-    Description: Names of the data buckets that workers may read.
+    Type: String
+    AllowedPattern: "([a-z0-9.-]+(,[a-z0-9.-]+)*)?"
+    Description: Comma-separated names of the buckets that workers may read.
     Default: ""
   WriteBuckets:
-    Type: CommaDelimitedList
-    Description: Names of the data buckets that workers may read, write and delete from.
+    Type: String
+    AllowedPattern: "([a-z0-9.-]+(,[a-z0-9.-]+)*)?"
+    Description: Comma-separated names of the buckets that workers may read, write and delete from.
     Default: ""
   VpcId:
     Type: String
@@ -47,8 +49,8 @@ Parameters:
 
 Conditions:
   MakesBucket: !Equals [!Ref CreateBucket, "true"]
-  ReadsData: !Not [!Equals [!Join ["", !Ref ReadBuckets], ""]]
-  WritesData: !Not [!Equals [!Join ["", !Ref WriteBuckets], ""]]
+  ReadsData: !Not [!Equals [!Ref ReadBuckets, ""]]
+  WritesData: !Not [!Equals [!Ref WriteBuckets, ""]]
   HasVpc: !Not [!Equals [!Ref VpcId, ""]]
 
 Resources:
@@ -216,7 +218,7 @@ Resources:
             Action: sqs:ListQueues
             Resource: "*"
 
-  # The next two turn the names [a, b] into the resources [a, a/*, b, b/*], in two statements.
+  # The next two turn the names "a,b" into the resources [a, b] and [a/*, b/*].
   # Join's separator must be literal, which is why the partition is a wildcard.
 
   ReadDataPolicy:
@@ -232,12 +234,16 @@ Resources:
             Action: s3:ListBucket
             Resource: !Split
               - ","
-              - !Sub ["arn:*:s3:::${All}", {All: !Join [",arn:*:s3:::", !Ref ReadBuckets]}]
+              - !Sub
+                - arn:*:s3:::${All}
+                - All: !Join [",arn:*:s3:::", !Split [",", !Ref ReadBuckets]]
           - Effect: Allow
             Action: s3:GetObject
             Resource: !Split
               - ","
-              - !Sub ["arn:*:s3:::${All}/*", {All: !Join ["/*,arn:*:s3:::", !Ref ReadBuckets]}]
+              - !Sub
+                - arn:*:s3:::${All}/*
+                - All: !Join ["/*,arn:*:s3:::", !Split [",", !Ref ReadBuckets]]
 
   WriteDataPolicy:
     Type: AWS::IAM::ManagedPolicy
@@ -252,12 +258,16 @@ Resources:
             Action: s3:ListBucket
             Resource: !Split
               - ","
-              - !Sub ["arn:*:s3:::${All}", {All: !Join [",arn:*:s3:::", !Ref WriteBuckets]}]
+              - !Sub
+                - arn:*:s3:::${All}
+                - All: !Join [",arn:*:s3:::", !Split [",", !Ref WriteBuckets]]
           - Effect: Allow
             Action: ["s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
             Resource: !Split
               - ","
-              - !Sub ["arn:*:s3:::${All}/*", {All: !Join ["/*,arn:*:s3:::", !Ref WriteBuckets]}]
+              - !Sub
+                - arn:*:s3:::${All}/*
+                - All: !Join ["/*,arn:*:s3:::", !Split [",", !Ref WriteBuckets]]
 
 Outputs:
   InstanceProfile:

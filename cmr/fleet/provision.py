@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import boto3
@@ -18,6 +19,8 @@ from cmr.services.aws.sdk import CLIENT_OPTIONS, configured_region, translated
 from cmr.services.interfaces import TASK_QUEUES, Span, is_remote
 from cmr.services.routing import absolute
 from cmr.services.workspace import Marker, marker_url
+
+Clients = Callable[[str], Any]
 
 _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 
@@ -39,9 +42,9 @@ def create_workspace(
     grants = {key: _joined(buckets) for key, buckets in lists.items() if buckets}
     bucket_region = _existing_region(bucket)
     region = (bucket_region and _marked_region(url)) or bucket_region or _own_region()
-    stack = Stack(_client("cloudformation", region), resource_name(url), say)
-    # A platform team may have made the services, for a user who has no rights to CloudFormation.
-    if grants or not (bucket_region and _has_services(url, region)):
+    client = _clients(region)
+    stack = Stack(client("cloudformation"), resource_name(url), say)
+    if grants or not _made_by_others(stack, url, client):
         deployed = stack.parameters()
         if deployed is None:
             if bucket_region:
@@ -50,7 +53,7 @@ def create_workspace(
             stack.create(place | grants | {"CreateBucket": "false" if bucket_region else "true"})
         elif deployed | grants != deployed:
             stack.update(deployed | grants)
-        if not _has_services(url, region):
+        if not _has_services(url, client):
             raise MissingError(
                 f"The stack {stack.name} in {region} has lost its table or a task queue. "
                 "Delete the stack, and run the command again."
@@ -58,6 +61,14 @@ def create_workspace(
     # Last, so that nobody opens a workspace that is half made.
     S3Store().put(marker_url(url), Marker(region=region).dump().encode())
     say(f"{url} is ready, in {region}")
+
+
+def _made_by_others(stack: Stack, url: str, client: Clients) -> bool:
+    """A platform team's stack may have another name, or be hidden from this user."""
+    with suppress(AccessError):
+        if stack.parameters() is not None:
+            return False
+    return _has_services(url, client)
 
 
 def _checked_location(url: str) -> tuple[str, str]:
@@ -103,23 +114,28 @@ def _own_region() -> str:
     raise UsageError("No AWS region is set for the new bucket. Set AWS_REGION.")
 
 
-def _has_services(url: str, region: str) -> bool:
+def _has_services(url: str, client: Clients) -> bool:
     """Asked with calls that any user of the workspace may make."""
     table = resource_name(url)
-    sqs = _client("sqs", region)
     for name in (queue_prefix(url) + queue for queue in TASK_QUEUES):
         try:
             with translated("sqs:GetQueueUrl", name):
-                sqs.get_queue_url(QueueName=name)
+                client("sqs").get_queue_url(QueueName=name)
         except MissingError:
             return False
     with translated("dynamodb:GetItem", table, ignore=("ResourceNotFoundException",)):
         key = {"group": {"S": "-"}, "name": {"S": "-"}}
-        _client("dynamodb", region).get_item(TableName=table, Key=key)
+        client("dynamodb").get_item(TableName=table, Key=key)
         return True
     return False
 
 
-def _client(service: str, region: str) -> Any:
-    with translated("Signing in to AWS", service):
-        return boto3.Session().client(service, region, config=Config(**CLIENT_OPTIONS))
+def _clients(region: str) -> Clients:
+    session = boto3.Session()
+
+    @cache
+    def client(service: str) -> Any:
+        with translated("Signing in to AWS", service):
+            return session.client(service, region, config=Config(**CLIENT_OPTIONS))
+
+    return client

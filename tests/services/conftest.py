@@ -1,8 +1,10 @@
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
 
 from cmr.services.workspace import open_workspace
+from tests.services.scripted import scripted_aws
 
 
 @pytest.fixture(params=["embedded", "aws"])
@@ -21,7 +23,19 @@ def run():
 
 
 @pytest.fixture
-def workspace(location, run):
-    opening = open_workspace(location)
-    yield run(opening.__aenter__())
-    run(opening.__aexit__(None, None, None))
+def enter(run):
+    """Enters asynchronous context managers, which last for the test."""
+    stack = AsyncExitStack()
+    yield lambda manager: run(stack.enter_async_context(manager))
+    run(stack.aclose())
+
+
+@pytest.fixture
+def workspace(location, enter):
+    return enter(open_workspace(location))
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with scripted_aws(monkeypatch) as server:
+        yield server

@@ -51,6 +51,8 @@ def refusal(action: str, subject: str, status: int, code: str, message: str) -> 
         return UnavailableError(failed)
     if code in _BAD_CREDENTIALS or status == 401:
         return AccessError(f"{failed} The AWS credentials are expired or wrong. {LOG_IN}")
+    if code == "400":  # All that S3 says to a HEAD whose token has expired.
+        return AccessError(f"{failed} The AWS credentials may have expired. {LOG_IN}")
     if code == "InvalidObjectState":
         return ServiceError(f"{failed} Restore the file from its archive first.")
     if code in _DENIED or status == 403:

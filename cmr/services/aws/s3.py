@@ -1,12 +1,13 @@
 """The store on S3, for any bucket in any region."""
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, TypeVar
 
-from cmr.errors import MissingError
+from cmr.errors import MissingError, UsageError
 from cmr.services.aws.names import bucket_and_key
 from cmr.services.aws.refusals import changed
 from cmr.services.aws.s3_access import Access
@@ -17,6 +18,7 @@ from cmr.services.interfaces import Entry, Span, Store, is_remote
 T = TypeVar("T")
 R = TypeVar("R")
 
+_DELETES_AT_ONCE = 1000
 _REQUESTS_AHEAD = 32
 _BYTES_AHEAD = 64 << 20
 # A span with no end may be of any size, so this much of it is fetched ahead, and the rest in parts.
@@ -77,12 +79,13 @@ class S3Store(Store):
     def walk(self, folder: str) -> Iterator[Entry]:
         folder = folder.rstrip("/")
         last_url = ""
-        with suppress(BeyondObstoreError):
-            for entry in self._access.native(_bucket(folder)).walk(folder):
-                yield entry
-                last_url = entry.url
-            return
-        yield from self._access.boto().walk(folder, after=bucket_and_key(last_url)[1])
+        with self._access.watching_credentials():
+            with suppress(BeyondObstoreError):
+                for entry in self._access.native(_bucket(folder)).walk(folder):
+                    yield entry
+                    last_url = entry.url
+                return
+            yield from self._access.boto().walk(folder, after=bucket_and_key(last_url)[1])
 
     def copy(self, source: str, target: str) -> None:
         """Either side may also be a local path."""
@@ -100,7 +103,8 @@ class S3Store(Store):
             self.put(url, data)
         else:
             file.seek(0)
-            self._access.boto().upload(file, url)
+            with self._access.watching_credentials():
+                self._access.boto().upload(file, url)
 
     def _download(self, url: str, path: str) -> None:
         parts = self._parts(Span(url), self._read(_opening(Span(url))))
@@ -119,18 +123,25 @@ class S3Store(Store):
             bucket, key = bucket_and_key(url)
             groups[bucket, can_spell(key)].append(url)
         for group in groups.values():
-            self._delete(group)
+            for start in range(0, len(group), _DELETES_AT_ONCE):
+                self._delete(group[start : start + _DELETES_AT_ONCE])
 
     def _delete(self, urls: list[str]) -> None:
         with suppress(MissingError):
             self._access.use(_bucket(urls[0]), lambda s3: s3.delete(urls))
 
     def delete_version(self, entry: Entry) -> None:
-        self._access.boto().delete_version(entry)
+        # S3 checks the version as it deletes. Some compatible stores do not, so look first too.
+        found = self.stat(entry.url)
+        if found and found.version == entry.version:
+            self._access.boto().delete_version(entry)
 
 
 def _bucket(url: str) -> str:
-    return bucket_and_key(url)[0]
+    bucket = bucket_and_key(url)[0]
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", bucket):
+        raise UsageError(f"{url} does not start with s3:// and a bucket's name.")
+    return bucket
 
 
 def _opening(span: Span) -> Span:

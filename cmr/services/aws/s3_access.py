@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -32,16 +33,24 @@ class Access:
 
     def use(self, bucket: str, act: "Callable[[NativeBucket | BotoS3], T]") -> T:
         """Act through obstore if it can, and else through boto3."""
-        try:
+        with self.watching_credentials():
             try:
                 return act(self.native(bucket))
             except WrongRegionError:
-                self.relocate(bucket)
+                self._relocate(bucket)
             except BeyondObstoreError:
                 pass
             return act(self.boto())
+
+    @contextmanager
+    def watching_credentials(self) -> Iterator[None]:
+        """Look for credentials afresh after a refusal, since the user may sign in again."""
+        try:
+            yield
         except AccessError:
-            self._forget_credentials()
+            with self._lock:
+                self._buckets.clear()
+                self._boto = None
             raise
 
     def boto(self) -> "BotoS3":
@@ -59,17 +68,11 @@ class Access:
                 self._buckets[bucket] = NativeBucket(bucket, access, _trust())
             return self._buckets[bucket]
 
-    def relocate(self, bucket: str) -> None:
+    def _relocate(self, bucket: str) -> None:
         with self._lock:
             if bucket not in self._regions:
                 self._regions[bucket] = self.boto().bucket_region(bucket)
                 self._buckets.pop(bucket, None)
-
-    def _forget_credentials(self) -> None:
-        """The user may sign in again while this process lives."""
-        with self._lock:
-            self._buckets.clear()
-            self._boto = None
 
     def _place(self, bucket: str) -> dict[str, Any]:
         region = self._regions.get(bucket) or _variable("AWS_REGION", "AWS_DEFAULT_REGION")

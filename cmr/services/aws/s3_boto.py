@@ -1,8 +1,8 @@
 """S3 through boto3: slower to start and to run than obstore, but able to do everything."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
 from typing import IO, Any
 
 import boto3
@@ -32,14 +32,22 @@ class BotoS3:
         with translated("Signing in to AWS", "S3"):
             self._session = boto3.Session()
             self.region = configured_region(self._session) or "us-east-1"
+        self._lock = threading.Lock()
+        self._clients: dict[str, Any] = {}
 
-    @cached_property
+    @property
     def _client(self) -> Any:
-        return self._session.client("s3", self.region, config=_CONFIG)
+        return self._client_in(self.region)
+
+    def _client_in(self, region: str) -> Any:
+        with self._lock:  # Threads may share a client, but not the session that makes it.
+            if region not in self._clients:
+                self._clients[region] = self._session.client("s3", region, config=_CONFIG)
+            return self._clients[region]
 
     def endpoint(self, region: str) -> str:
         with translated("Signing in to AWS", "S3"):
-            return str(self._session.client("s3", region, config=_CONFIG).meta.endpoint_url)
+            return str(self._client_in(region).meta.endpoint_url)
 
     def credentials(self) -> dict[str, Any]:
         """In the form that obstore wants."""
@@ -121,7 +129,12 @@ class BotoS3:
     def delete_version(self, entry: Entry) -> None:
         lost = ("PreconditionFailed", "NoSuchKey")
         with translated("s3:DeleteObject", entry.url, ignore=lost):
-            self._client.delete_object(**_object(entry.url), IfMatch=entry.version)
+            try:
+                self._client.delete_object(**_object(entry.url), IfMatch=entry.version)
+            except ClientError as error:
+                if error_code(error) != "NotImplemented":
+                    raise
+                self._client.delete_object(**_object(entry.url))
 
 
 def _object(url: str) -> dict[str, str]:

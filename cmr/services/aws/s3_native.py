@@ -57,10 +57,8 @@ class NativeBucket:
         self._name = name
         self._access = access
         self._options = options
-
-    @cached_property
-    def _store(self) -> S3Store:
-        return self._open(read_timeout="30s")
+        with _translated("Signing in to AWS", f"s3://{name}"):
+            self._store = self._open(read_timeout="30s")
 
     @cached_property
     def _patient_store(self) -> S3Store:
