@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -85,6 +85,10 @@ def scripted_aws(monkeypatch):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def handle(self):
+        with suppress(ConnectionError):  # A client drops its other requests when one fails.
+            super().handle()
+
     def _serve(self):
         headers = {name.lower(): text for name, text in self.headers.items()}
         body = self.rfile.read(int(headers.get("content-length", 0)))
