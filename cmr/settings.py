@@ -58,7 +58,7 @@ def current_settings() -> Settings:
 def _resolve(given: dict[str, Any]) -> Settings:
     variables = {name: os.environ.get(f"CMR_{name.upper()}") for name in Settings.model_fields}
     try:
-        return Settings(**{name: text for name, text in variables.items() if text} | given)
+        return Settings.model_validate({n: text for n, text in variables.items() if text} | given)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])

@@ -1,0 +1,3 @@
+from cmr.cli.main import main
+
+main()

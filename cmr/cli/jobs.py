@@ -1,0 +1,84 @@
+"""Commands that look at jobs, or stop and start them."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import cmr
+from cmr.cli.app import Json, LocalStack, Workspace
+
+if TYPE_CHECKING:
+    from cmr.protocol.status import JobStatus
+
+app = typer.Typer()
+JobId = Annotated[str, typer.Argument(metavar="JOB")]
+
+
+@app.command()
+def jobs(
+    as_json: Json = False, workspace: Workspace = None, localstack: LocalStack = False
+) -> None:
+    """List the workspace's jobs, oldest first."""
+    from cmr.client.session import session
+    from cmr.protocol.status import all_statuses
+
+    statuses = session().call(all_statuses)
+    if as_json:
+        print(json.dumps([status.model_dump(mode="json") for status in statuses], indent=2))
+    else:
+        for status in statuses:
+            print(_summary(status))
+
+
+@app.command()
+def status(
+    job: JobId, as_json: Json = False, workspace: Workspace = None, localstack: LocalStack = False
+) -> None:
+    """Show a job's progress, phase by phase."""
+    found = cmr.attach(job).status()
+    if as_json:
+        print(found.model_dump_json(indent=2))
+        return
+    print(_summary(found))
+    for phase in found.phases:
+        print(f"  {phase.name:12} {phase.state:10} {phase.tasks_done}/{phase.tasks_total}")
+    if found.error:
+        print(found.error)
+
+
+@app.command()
+def wait(job: JobId, workspace: Workspace = None, localstack: LocalStack = False) -> None:
+    """Wait for a job, without working on it. Exits with 0 only if it succeeds."""
+    from cmr.settings import Settings
+
+    cmr.attach(job).watch(Settings(slots=0), cancel_if_interrupted=False)
+
+
+@app.command()
+def cancel(job: JobId, workspace: Workspace = None, localstack: LocalStack = False) -> None:
+    """Stop a job. Its committed tasks are kept, for resume."""
+    typer.echo(f"Job {job} is {cmr.attach(job).cancel().state}.", err=True)
+
+
+@app.command()
+def resume(job: JobId, workspace: Workspace = None, localstack: LocalStack = False) -> None:
+    """Go on with a job from its committed tasks.
+
+    This machine works on it until it ends, unless CMR_SLOTS is 0 or the workspace is on AWS.
+    """
+    from cmr.client.session import session
+    from cmr.protocol import jobs
+    from cmr.services.interfaces import is_remote
+    from cmr.settings import current_settings
+
+    if current_settings().local_slots and not is_remote(session().url):
+        cmr.attach(job).resume().wait()
+    else:
+        row = session().call(jobs.resume, job)
+        typer.echo(f"Job {job} is {row.state}. To follow it: cmr wait {job}", err=True)
+
+
+def _summary(status: "JobStatus") -> str:
+    tasks = f"{status.tasks_done}/{status.tasks_total} tasks"
+    return f"{status.id}  {status.state:10} {tasks:18} {status.name}"

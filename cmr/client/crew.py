@@ -1,0 +1,116 @@
+"""The worker inside a script. It works for as long as the script follows a running job."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from cmr.errors import UnfitWorkerError
+from cmr.protocol import cleanup, jobs, presence
+from cmr.protocol.calls import persist
+from cmr.protocol.records import JobRow
+from cmr.protocol.view import JobView
+from cmr.services.interfaces import is_remote
+from cmr.services.workspace import Workspace
+from cmr.settings import Settings
+from cmr.worker.serve import local_host
+from cmr.worker.slots import Slots
+from cmr.worker.supervisor import Worker
+
+
+@dataclass
+class Shift:
+    worker: Worker
+    running: asyncio.Task[None]
+    followers: int = 0
+
+
+class Crew:
+    def __init__(self) -> None:
+        self._slots: Slots | None = None
+        self._shifts: dict[str, Shift] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._following: dict[asyncio.Task[object], str] = {}
+
+    async def warm_up(self, settings: Settings, processes: int) -> None:
+        if settings.local_slots:
+            self._slots_for(settings).warm_up(processes)
+
+    async def follow(self, job: JobView, settings: Settings) -> JobRow:
+        """Work, if the settings give slots, until the job has ended and been cleaned up."""
+        me = asyncio.current_task()
+        assert me
+        self._following[me] = job.id
+        try:
+            async with self._shift(job.workspace, settings) as shift:
+                row = await self._until_ended(job, shift)
+                await cleanup.clean_up(job, row)
+            return row
+        finally:
+            del self._following[me]
+
+    async def dismiss(self, *, keep_processes: bool) -> None:
+        for task, job in list(self._following.items()):
+            print(f"Job {job} is not finished. To go on with it: cmr resume {job}", file=sys.stderr)
+            task.cancel()
+        await asyncio.gather(*self._following, return_exceptions=True)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._slots and not keep_processes:
+            self._slots.close()
+            self._slots = None
+
+    async def _until_ended(self, job: JobView, shift: Shift | None) -> JobRow:
+        workspace = job.workspace
+        pause_seconds = 0.1 if is_remote(workspace.url) else 0.02
+        started = workspace.now()
+        while (row := await persist(lambda: jobs.get(workspace, job.id))).state == "running":
+            seconds = min(2, max(pause_seconds, (workspace.now() - started) / 50))
+            if shift is None:
+                await asyncio.sleep(seconds)
+                continue
+            if shift.running.done():
+                shift.running.result()
+            if reason := shift.worker.declined.get(job.id):
+                await _require_a_fit_worker(workspace, job.id, reason)
+            await shift.worker.until_a_job_ends(seconds)
+        return row
+
+    @asynccontextmanager
+    async def _shift(self, workspace: Workspace, settings: Settings) -> AsyncIterator[Shift | None]:
+        if not settings.local_slots:
+            yield None
+            return
+        shift = self._shifts.get(workspace.url)
+        if shift is None:
+            worker = Worker(workspace, local_host(settings, self._slots_for(settings), echo=_echo))
+            shift = self._shifts[workspace.url] = Shift(worker, asyncio.create_task(worker.run()))
+            self._tasks.add(shift.running)
+            shift.running.add_done_callback(self._tasks.discard)
+        shift.followers += 1
+        try:
+            yield shift
+        finally:
+            shift.followers -= 1
+            if not shift.followers:
+                del self._shifts[workspace.url]
+                shift.worker.stop()
+
+    def _slots_for(self, settings: Settings) -> Slots:
+        self._slots = self._slots or Slots(settings.local_slots)
+        self._slots.resize(settings.local_slots)
+        return self._slots
+
+
+async def _require_a_fit_worker(workspace: Workspace, job: str, reason: str) -> None:
+    workers = await presence.live_workers(workspace)
+    if all(job in worker.declined for worker in workers):
+        raise UnfitWorkerError(
+            f"No worker can run job {job}. On this machine {reason}. Start `cmr worker` where "
+            f"that is not so, or run `cmr cancel {job}`."
+        )
+
+
+def _echo(output: bytes) -> None:
+    """What a function prints on the script's own machine is shown there too."""
+    sys.stderr.write(output.decode(errors="replace"))

@@ -1,0 +1,110 @@
+"""A script's connection to a workspace, and its own worker.
+
+Both live on one background thread, so the same blocking calls work in a script and in a notebook.
+"""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, suppress
+from functools import cache
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from cmr.client.crew import Crew
+from cmr.errors import UsageError
+from cmr.services.interfaces import Store, is_remote
+from cmr.services.routing import absolute
+from cmr.services.workspace import Workspace, marker_url, open_workspace
+from cmr.settings import current_settings
+from cmr.task.context import current_task
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Session:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._stack = AsyncExitStack()
+        self.workspace = in_background(
+            self._stack.enter_async_context(open_workspace(url))
+        ).result()
+
+    @property
+    def store(self) -> Store:
+        return self.workspace.store
+
+    def call(
+        self,
+        function: Callable[Concatenate[Workspace, P], Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        async def call() -> T:
+            return await function(self.workspace, *args, **kwargs)
+
+        return in_background(call()).result()
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+
+crew = Crew()
+_sessions: dict[str, Session] = {}
+_opening = threading.Lock()
+
+
+def session(url: str | None = None) -> Session:
+    """The connection to that workspace, or to the one that the settings name now."""
+    if current_task():
+        raise UsageError("A function that runs in a task cannot start or look at jobs.")
+    url = url or absolute(current_settings().workspace)
+    with _opening:
+        if url in _sessions and not is_remote(url) and not os.path.exists(marker_url(url)):
+            in_background(_sessions.pop(url).close()).result()  # The user has deleted the folder.
+        if url not in _sessions:
+            _sessions[url] = Session(url)
+        return _sessions[url]
+
+
+def in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, _loop())
+
+
+def close_sessions(*, keep_processes: bool = False) -> None:
+    """Hand back whatever this process is running, and disconnect."""
+
+    async def close() -> None:
+        await crew.dismiss(keep_processes=keep_processes)
+        while _sessions:
+            await _sessions.popitem()[1].close()
+
+    with suppress(KeyboardInterrupt):
+        in_background(close()).result()
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="cmr", daemon=True).start()
+    # Ordinary exit handlers come too late: by then Python refuses work for a thread pool.
+    import concurrent.futures.thread  # noqa: F401
+
+    getattr(threading, "_register_atexit", atexit.register)(close_sessions)
+    return loop
+
+
+def _forget_the_parent() -> None:
+    global crew, _opening
+    _loop.cache_clear()
+    _orphans.append((crew, dict(_sessions)))  # Closing these would disturb the parent's.
+    _sessions.clear()
+    crew, _opening = Crew(), threading.Lock()
+
+
+_orphans: list[object] = []
+os.register_at_fork(after_in_child=_forget_the_parent)

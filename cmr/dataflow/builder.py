@@ -1,0 +1,268 @@
+"""Compiling the steps that a user declared into the stages of one job."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from graphlib import TopologicalSorter
+from typing import TYPE_CHECKING, Any, Self
+
+from cmr.dataflow.flows import Flow, Step
+from cmr.errors import ChangedError, UsageError
+from cmr.protocol.names import JobPaths
+from cmr.protocol.records import Stage
+from cmr.services.interfaces import Entry, Span, Store, is_remote
+from cmr.settings import Settings
+from cmr.task.context import Program
+from cmr.task.request import Access
+
+if TYPE_CHECKING:
+    import polars as pl
+
+MAX_PARTITIONS = 100_000
+_SMALLEST_SPLIT_BYTES = 256 << 10
+_LARGEST_SPLIT_BYTES = 512 << 20
+_TASKS_PER_SLOT = 4
+_PARTITION_BYTES = 64 << 20
+_MANY_PARTITIONS = 64
+_LARGEST_PARTITION_BYTES = 512 << 20
+_MOST_FUSED_STEPS = 60  # Each is a frame on Python's stack.
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the steps after a node need of it."""
+
+    columns: frozenset[str] | None = None
+    """`None` for all of them."""
+    exact: bool = True
+    """False when some of those columns may belong to the other side of a join."""
+    filters: tuple["pl.Expr", ...] = ()
+    """A source may drop rows that fail any of these. They are applied again later."""
+    ordered: bool = True
+    """Whether anything later can tell the order of the rows."""
+    whole: bool = True
+    """False below a `head`."""
+
+    def pick(self, names: Iterable[str]) -> list[str]:
+        """Which of these columns to read: at least one, so that the rows can be counted."""
+        names = list(names)
+        # When one is misspelt, keep them all, so that the error can list them.
+        if self.columns is None or (self.exact and not self.columns.issubset(names)):
+            return names
+        return [name for name in names if name in self.columns] or names[:1]
+
+    def needing(self, columns: Iterable[str] | None) -> Self:
+        if columns is None or self.columns is None:
+            return replace(self, columns=None)
+        return replace(self, columns=self.columns.union(columns))
+
+    def merged(self, other: "Demand") -> Self:
+        return replace(
+            self.needing(other.columns),
+            exact=self.exact and other.exact,
+            filters=(),
+            ordered=self.ordered or other.ordered,
+            whole=self.whole or other.whole,
+        )
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A node as compiled: a flow that no stage has been made of yet."""
+
+    flow: Flow[Any]
+    size_bytes: int
+    """An estimate, in memory."""
+    layout: Any = None
+    """GridBatch's index, when part i holds exactly the rows of chunk i."""
+    parts: int | None = None
+    """How many parts the flow will plan, when that is known."""
+
+    def then(self, name: str, step: Step[Any, Any]) -> "Stream":
+        return replace(self, flow=self.flow.then(name, step))
+
+
+class Node(ABC):
+    """A source or a step, as declared. One node may be compiled into many jobs."""
+
+    inputs: tuple["Node", ...] = ()
+
+    def resolve(self, builder: "Builder") -> "pl.Schema | None":
+        """A table's schema, if it is known before the job runs. Its inputs' are resolved."""
+        return None
+
+    def demands(self, builder: "Builder", demand: Demand) -> list[Demand]:
+        return [Demand(whole=demand.whole) for _ in self.inputs]
+
+    @abstractmethod
+    def compile(self, builder: "Builder", inputs: list[Stream], demand: Demand) -> Stream: ...
+
+    @abstractmethod
+    def store(self, builder: "Builder", stream: Stream) -> Stream:
+        """End a stage here, and give the stream that reads its chunks."""
+
+
+@dataclass
+class Builder:
+    access: Access
+    settings: Settings
+    job: str
+    slots: int
+    """How many tasks are expected to run at once."""
+
+    stages: list[Stage] = field(default_factory=list)
+    programs: list[Program] = field(default_factory=list)
+    explanations: list[list[str]] = field(default_factory=list)
+    schemas: dict[Node, "pl.Schema | None"] = field(default_factory=dict)
+    memo: dict[Node, Any] = field(default_factory=dict)
+    """For a node to keep what it listed in `resolve` until `compile`."""
+
+    inputs: list[Entry] = field(default_factory=list)
+    """Every file that the job reads."""
+    input_patterns: dict[str, Callable[[str], bool]] = field(default_factory=dict)
+    """Each path or glob that was given, and whether it would match a new file at some URL."""
+    destinations: list[str] = field(default_factory=list)
+    pins: list[str] = field(default_factory=list)
+
+    before_submit: list[Callable[[], None]] = field(default_factory=list)
+    before_start: list[Callable[[], None]] = field(default_factory=list)
+    """Checks to make once the job's row, and so its pins, are in the ledger."""
+    after_success: list[Callable[[], None]] = field(default_factory=list)
+    """What only the waiting script can do."""
+    last_stages: list[Callable[[], object]] = field(default_factory=list)
+    """Each adds stages that publish. They come after all of the job's real work."""
+
+    @property
+    def paths(self) -> JobPaths:
+        return JobPaths(self.access.url, self.job)
+
+    def compile(self, roots: Sequence[tuple[Node, Demand]]) -> list[Stream]:
+        order = _inputs_first([node for node, _ in roots])
+        for node in order:
+            self.schemas[node] = node.resolve(self)
+        demands: dict[Node, Demand] = {}
+        readers: Counter[Node] = Counter()
+
+        def ask(wishes: Iterable[tuple[Node, Demand]]) -> None:
+            for node, demand in wishes:
+                demands[node] = demands[node].merged(demand) if node in demands else demand
+                readers[node] += 1
+
+        ask(roots)
+        for node in reversed(order):
+            ask(zip(node.inputs, node.demands(self, demands[node]), strict=True))
+        streams: dict[Node, Stream] = {}
+        for node in order:
+            stream = node.compile(self, [streams[source] for source in node.inputs], demands[node])
+            shared = readers[node] > 1 and not stream.flow.rereadable
+            if shared or stream.flow.depth() > _MOST_FUSED_STEPS:
+                stream = node.store(self, stream)
+            streams[node] = stream
+        return [streams[node] for node, _ in roots]
+
+    def add_stage(
+        self,
+        verb: str,
+        program: Program,
+        flow: Flow[Any] | None,
+        last_line: str,
+        *,
+        after: Iterable[int] = (),
+        partitions: int = 0,
+        publishes: bool = False,
+    ) -> int:
+        number = len(self.stages)
+        parents = {*after, *(flow.stages() if flow else ())}
+        reduces = any(self.stages[parent].partitions for parent in parents)
+        if publishes:  # Nothing may be seen until nothing is left that can fail on the data.
+            parents |= self._last_working_stages()
+        name = f"{number + 1} {'reduce' if reduces and not publishes else verb}"
+        self.stages.append(
+            Stage(
+                name=name,
+                parents=tuple(sorted(parents)),
+                reduces=reduces,
+                partitions=partitions,
+                publishes=publishes,
+            )
+        )
+        self.programs.append(program)
+        self.explanations.append([*(flow.explain() if flow else ()), last_line])
+        return number
+
+    def finish(self) -> None:
+        while self.last_stages:
+            self.last_stages.pop(0)()
+
+    def explain(self) -> str:
+        lines = []
+        for stage, explanation in zip(self.stages, self.explanations, strict=True):
+            number, _, verb = stage.name.partition(" ")
+            lines += [f"Stage {number} ({verb})", *(f"  {line}" for line in explanation)]
+        return "\n".join(lines)
+
+    def attach(self, make: Callable[[], bytes]) -> str:
+        """The URL at which tasks will find these bytes. Only a job that is submitted makes them."""
+        url = self.paths.attachment(str(len(self.before_submit)))
+        self.before_submit.append(lambda: self.access.store.put(url, make()))
+        return url
+
+    def reachable(self, files: Sequence[Entry]) -> list[Span]:
+        """Where any worker can read these inputs. Local ones are uploaded to a workspace on AWS."""
+        self.inputs += files
+        folder = self.paths.attachment(str(len(self.before_submit)))
+        uploads = {
+            file: f"{folder}/{number}"
+            for number, file in enumerate(files)
+            if is_remote(self.access.url) and not is_remote(file.url)
+        }
+        self.before_submit.append(lambda: _upload(self.access.store, uploads))
+        return [Span(uploads[f]) if f in uploads else Span(f.url, version=f.version) for f in files]
+
+    def split_bytes(self, total_bytes: int) -> int:
+        """Several tasks for each slot, so that a slow or late worker evens out."""
+        even = total_bytes // (self.slots * _TASKS_PER_SLOT) + 1
+        chosen = min(max(even, _SMALLEST_SPLIT_BYTES), _LARGEST_SPLIT_BYTES)
+        return int(self.settings.split_bytes or chosen)
+
+    def partitions(self, total_bytes: int) -> int:
+        """Small ones suit the caches, until their number would make the requests dear."""
+        for_slots = min(2 * self.slots, total_bytes // self.split_bytes(total_bytes))
+        for_speed = min(total_bytes // _PARTITION_BYTES, _MANY_PARTITIONS)
+        count = max(1, for_slots, for_speed, total_bytes // _LARGEST_PARTITION_BYTES)
+        return count if count < self.slots else -(-count // self.slots) * self.slots
+
+    def _last_working_stages(self) -> set[int]:
+        working = {number for number, stage in enumerate(self.stages) if not stage.publishes}
+        return working.difference(*(self.stages[number].parents for number in working))
+
+
+def check_partitions(count: int | None, name: str) -> None:
+    if count is not None and (type(count) is not int or not 1 <= count <= MAX_PARTITIONS):
+        raise UsageError(
+            f"{name} must be a whole number from 1 to {MAX_PARTITIONS:,}, not {count!r}."
+        )
+
+
+def _inputs_first(roots: list[Node]) -> list[Node]:
+    graph: dict[Node, tuple[Node, ...]] = {}
+    while roots:
+        node = roots.pop()
+        if node not in graph:
+            graph[node] = node.inputs
+            roots += node.inputs
+    return list(TopologicalSorter(dict(reversed(graph.items()))).static_order())
+
+
+def _upload(store: Store, uploads: dict[Entry, str]) -> None:
+    def upload(file: Entry) -> None:
+        store.copy(file.url, uploads[file])
+        if store.stat(file.url) != file:
+            raise ChangedError(f"{file.url} changed while it was uploaded. Run the job again.")
+
+    if uploads:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(upload, uploads))

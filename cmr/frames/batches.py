@@ -1,0 +1,74 @@
+"""Frames by size: measuring them, regrouping them, and turning them into bytes and back."""
+
+import io
+from collections.abc import Iterable, Iterator
+
+import polars as pl
+
+from cmr.services.interfaces import is_remote
+from cmr.task.context import Task
+
+_VIEW_BYTES = 16
+_BATCH_BYTES = 32 << 20
+_PYTHON_BATCH_BYTES = 1 << 20
+_PYTHON_BATCH_ROWS = 4096
+
+
+def batch_bytes(task: Task) -> int:
+    """The size of a frame on its way from one step to the next."""
+    return min(task.budget_bytes // 32, _BATCH_BYTES)
+
+
+def working_bytes(task: Task) -> int:
+    """How much a step may hold. Sorting or joining it takes a few times as much again."""
+    return task.budget_bytes // 8
+
+
+def size_of(frame: pl.DataFrame) -> int:
+    views = sum(dtype in (pl.String, pl.Binary) for dtype in frame.dtypes)
+    return int(frame.estimated_size()) + views * _VIEW_BYTES * frame.height
+
+
+def slices(
+    frame: pl.DataFrame, limit_bytes: int, limit_rows: int = 2**31
+) -> Iterator[pl.DataFrame]:
+    """Slices of about that size. An empty frame has none."""
+    rows = frame.height * limit_bytes // max(size_of(frame), 1)
+    return frame.iter_slices(min(max(rows, 1), limit_rows))
+
+
+def python_slices(frame: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    """Slices whose Python objects stay in the processor's cache."""
+    return slices(frame, _PYTHON_BATCH_BYTES, _PYTHON_BATCH_ROWS)
+
+
+def regrouped(frames: Iterable[pl.DataFrame], at_least_bytes: int) -> Iterator[pl.DataFrame]:
+    """Neighbouring frames of one schema joined into larger ones."""
+    held: list[pl.DataFrame] = []
+    size = 0
+    for frame in frames:
+        if held and (size >= at_least_bytes or frame.schema != held[0].schema):
+            yield _take_all(held)
+            size = 0
+        held.append(frame)
+        size += size_of(frame)
+    if held:
+        yield _take_all(held)
+
+
+def _take_all(held: list[pl.DataFrame]) -> pl.DataFrame:
+    joined = pl.concat(held)
+    held.clear()
+    return joined
+
+
+def encode(frame: pl.DataFrame, task: Task | None = None) -> bytes:
+    """Compressed only for a task whose workspace is across a network."""
+    buffer = io.BytesIO()
+    remote = task is not None and is_remote(task.request.workspace)
+    frame.write_ipc_stream(buffer, compression="lz4" if remote else "uncompressed")
+    return buffer.getvalue()
+
+
+def decode(data: bytes) -> pl.DataFrame:
+    return pl.read_ipc_stream(data)

@@ -1,0 +1,90 @@
+"""Frames kept between stages. Reading them is where differing schemas become one."""
+
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import polars as pl
+
+from cmr.dataflow.builder import Builder, Node, Stream
+from cmr.dataflow.chunks import Chunks, Piece, write
+from cmr.dataflow.flows import Flow
+from cmr.frames.batches import batch_bytes, decode, encode, regrouped, size_of
+from cmr.frames.schemas import conform, unify
+from cmr.protocol.records import Result
+from cmr.task.context import Part, Task
+
+Named = tuple[str, pl.DataFrame]
+"""A frame, and the output that it belongs to."""
+
+
+class TableNode(Node):
+    """A node whose flow yields frames."""
+
+    def store(self, builder: Builder, stream: Stream) -> Stream:
+        stage = write(builder, stream.flow.then("", _unnamed).then("", to_pieces))
+        return read_back(stream, stage)
+
+
+def read_back(stream: Stream, stage: int, output: str = "") -> Stream:
+    aligned = stream.layout is not None or stream.parts == 1
+    flow = FrameChunks(Chunks(stage, output, aligned))
+    return replace(stream, flow=flow, parts=stream.parts if aligned else None)
+
+
+def _unnamed(frames: Iterator[pl.DataFrame], task: Task) -> Iterator[Named]:
+    return (("", frame) for frame in frames)
+
+
+def to_pieces(frames: Iterator[Named], task: Task) -> Iterator[Piece]:
+    """The frames of each output may differ in schema. The task's note says what holds them all."""
+    schemas: dict[str, pl.Schema] = {}
+    held: dict[str, list[pl.DataFrame]] = {}
+    size = 0
+
+    def flush() -> Iterator[Piece]:
+        for output, batch in held.items():
+            for frame in regrouped(batch, size + 1):
+                yield Piece(encode(frame, task), frame.height, output)
+        held.clear()
+
+    for output, frame in frames:
+        if schemas.get(output) != frame.schema:
+            schemas[output] = unify([schemas.get(output, {}), frame.schema])
+        if frame.height:
+            held.setdefault(output, []).append(frame)
+            size += size_of(frame)
+        if size >= batch_bytes(task):
+            yield from flush()
+            size = 0
+    yield from flush()
+    task.note = schemas
+
+
+def schema_of(results: Iterable[Result], output: str = "") -> pl.Schema:
+    notes = dict.fromkeys(result.note for result in results if result.note)
+    return unify(pickle.loads(note).get(output, {}) for note in notes)
+
+
+@dataclass
+class FrameChunks(Flow[pl.DataFrame]):
+    chunks: Chunks
+    rereadable = True
+
+    def plan(self, task: Task) -> list[Part]:
+        schema = schema_of(task.results(self.chunks.stage), self.chunks.output)
+        return [part._replace(detail=(part.detail, schema)) for part in self.chunks.plan(task)]
+
+    def read(self, detail: tuple[list[str], pl.Schema], task: Task) -> Iterator[pl.DataFrame]:
+        urls, schema = detail
+        if not urls:
+            yield schema.to_frame()
+        for data in self.chunks.read(urls, task):
+            yield conform(decode(data), schema)
+
+    def explain(self) -> list[str]:
+        return self.chunks.explain()
+
+    def inputs(self) -> Sequence[Flow[Any]]:
+        return (self.chunks,)

@@ -1,0 +1,119 @@
+"""One schema that holds every value, and conversion to it that changes none."""
+
+from collections.abc import Iterable, Mapping
+from functools import reduce
+
+import polars as pl
+
+from cmr.errors import DataError
+
+_TIME_UNITS = ("ms", "us", "ns")
+
+
+def unify(schemas: Iterable[Mapping[str, pl.DataType]]) -> pl.Schema:
+    return pl.Schema(reduce(_unify_fields, schemas, dict[str, pl.DataType]()))
+
+
+def _unify_fields(
+    first: Mapping[str, pl.DataType], second: Mapping[str, pl.DataType], path: str = ""
+) -> dict[str, pl.DataType]:
+    fields = dict(first)
+    for name, dtype in second.items():
+        fields[name] = common_type(fields.get(name, pl.Null()), dtype, f"{path}{name}")
+    return fields
+
+
+def common_type(a: pl.DataType, b: pl.DataType, column: str) -> pl.DataType:
+    if a == b or b == pl.Null:
+        return a
+    if a == pl.Null:
+        return b
+    match a, b:
+        case pl.Struct(), pl.Struct():
+            fields = (pl.Schema(a.to_schema()), pl.Schema(b.to_schema()))
+            return pl.Struct(_unify_fields(*fields, f"{column}."))
+        case pl.List() | pl.Array(), pl.List() | pl.Array():
+            return pl.List(common_type(_instance(a.inner), _instance(b.inner), column))
+        case pl.Datetime(), pl.Datetime() if (a.time_zone is None) == (b.time_zone is None):
+            unit = max(a.time_unit, b.time_unit, key=_TIME_UNITS.index)
+            return pl.Datetime(unit, a.time_zone if a.time_zone == b.time_zone else "UTC")
+        case pl.Duration(), pl.Duration():
+            return pl.Duration(max(a.time_unit, b.time_unit, key=_TIME_UNITS.index))
+    if is_text(a) and is_text(b):
+        return pl.String()
+    if a.is_numeric() and b.is_numeric():
+        if a.is_float() or b.is_float():
+            return pl.Float64()
+        if a.is_decimal() or b.is_decimal():
+            return pl.Decimal(38, max(getattr(a, "scale", 0), getattr(b, "scale", 0)))
+        return pl.Int128() if {a, b} & {pl.UInt64(), pl.Int128(), pl.UInt128()} else pl.Int64()
+    raise DataError(f"Column {column!r} holds both {a} and {b}. Convert one to the other.")
+
+
+def is_text(dtype: pl.DataType) -> bool:
+    return isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
+
+
+def conform(frame: pl.DataFrame, schema: Mapping[str, pl.DataType]) -> pl.DataFrame:
+    """The frame with exactly those columns. One that it lacks is null."""
+    if list(frame.schema.items()) == list(schema.items()):
+        return frame
+    return pl.DataFrame(
+        [
+            convert(frame[name], dtype)
+            if name in frame.schema
+            else pl.Series(name, dtype=dtype).clear(frame.height)
+            for name, dtype in schema.items()
+        ]
+    )
+
+
+def convert(column: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """Polars' cast, but an error wherever that would round, cut, parse or drop something."""
+    if column.dtype == dtype:
+        return column
+    if column.null_count() == len(column):
+        return pl.Series(column.name, dtype=dtype).clear(len(column))
+    if isinstance(column.dtype, pl.Struct) and isinstance(dtype, pl.Struct):
+        return _convert_struct(column, pl.Schema(dtype.to_schema()))
+    if isinstance(column.dtype, pl.List) and isinstance(dtype, pl.List):
+        lengths = column.list.len()
+        return lists_of(
+            convert(column.filter(lengths > 0).explode(), _instance(dtype.inner)), lengths
+        )
+    try:
+        common_type(column.dtype, dtype, column.name)
+        converted = column.cast(dtype, strict=False)
+        changed = converted.is_null() & column.is_not_null()
+        if not (
+            column.dtype.is_float() and dtype.is_float()
+        ):  # Asking for Float32 is asking to round.
+            changed |= converted.cast(column.dtype, strict=False).ne_missing(column)
+    except (DataError, pl.exceptions.PolarsError):
+        changed = column.is_not_null()
+    if changed.any():
+        value = column.filter(changed).head(1).to_list()[0]
+        raise DataError(f"Column {column.name!r} is {dtype}, which cannot hold {value!r} exactly.")
+    return converted
+
+
+def _convert_struct(column: pl.Series, fields: pl.Schema) -> pl.Series:
+    frame = column.struct.unnest()
+    if extra := [name for name in frame.columns if name not in fields]:
+        raise DataError(f"Column {column.name!r} has a field {extra[0]!r} that its type lacks.")
+    converted = conform(frame, fields).to_struct()
+    return pl.select(pl.when(column.is_not_null()).then(converted).alias(column.name)).to_series()
+
+
+def lists_of(items: pl.Series, lengths: pl.Series) -> pl.Series:
+    """Consecutive items gathered into lists of those lengths. A null length gives a null."""
+    rows = pl.DataFrame({"length": lengths}).with_row_index("row")
+    owners = rows.filter(pl.col("length") > 0).select(pl.col("row").repeat_by("length").explode())
+    lists = owners.with_columns(items=items).group_by("row").agg("items")
+    empty = pl.lit(pl.Series([[]], dtype=pl.List(items.dtype))).first()
+    column = pl.when(pl.col("length") == 0).then(empty).otherwise("items").alias(lengths.name)
+    return rows.join(lists, "row", "left", maintain_order="left").select(column).to_series()
+
+
+def _instance(dtype: pl.DataType | pl.datatypes.DataTypeClass) -> pl.DataType:
+    return dtype if isinstance(dtype, pl.DataType) else dtype()

@@ -1,0 +1,152 @@
+"""A dataset: lazy steps over Python records. `collect`, `count` and `write_*` each run one job."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from cmr.client import submit
+from cmr.client.job import Job
+from cmr.dataflow import chunks
+from cmr.dataflow.builder import Builder, Demand, Node, check_partitions
+from cmr.dataflow.flows import Flow
+from cmr.dataflow.head import check_count
+from cmr.dataflow.publish import publish
+from cmr.errors import UsageError
+from cmr.formats.writing import Format, jsonl_format, text_format
+from cmr.mapreduce import nodes, queues, steps
+from cmr.shipping.capture import capture_function
+
+T_co = TypeVar("T_co", covariant=True)
+U = TypeVar("U")
+Folder = str | os.PathLike[str]
+
+
+class Dataset(Generic[T_co]):
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def map(self, fn: Callable[[T_co], U]) -> "Dataset[U]":
+        """One record for each record."""
+        return self._apply("map", steps.mapped, fn)
+
+    def flat_map(self, fn: Callable[[T_co], Iterable[U]]) -> "Dataset[U]":
+        """Any number of records for each record."""
+        return self._apply("flat_map", steps.flat_mapped, fn)
+
+    def filter(self, fn: Callable[[T_co], object]) -> "Dataset[T_co]":
+        """The records for which `fn` is true."""
+        return self._apply("filter", steps.filtered, fn)
+
+    def union(self, other: "Dataset[U]") -> "Dataset[T_co | U]":
+        """These records, and then the other's."""
+        if not isinstance(other, Dataset):
+            raise UsageError(f"union takes a dataset, not a {type(other).__name__}.")
+        return Dataset(nodes.Union((self.node, other.node)))
+
+    def map_reduce(
+        self,
+        mapper: Callable[[T_co], Iterable[tuple[Any, Any]]],
+        reducer: Callable[[Any, Iterator[Any]], Iterable[Any]] | None = None,
+        *,
+        combiner: Callable[[list[Any]], Any] | None = None,
+        partitions: int | None = None,
+        partitioner: Callable[[Any, int], int] | None = None,
+    ) -> "Dataset[Any]":
+        """One round of MapReduce.
+
+        `mapper(record)` yields `(key, value)` pairs. `reducer(key, values)` gets a key's values in
+        input order, and yields records. `combiner(values)` returns one value, and may be given its
+        own results. With no reducer, the records are `(key, combined value)`.
+        """
+        if reducer is None and combiner is None:
+            raise UsageError("map_reduce needs a reducer, a combiner such as sum, or both.")
+        if reducer in list[object]((sum, min, max)):
+            raise UsageError("A reducer takes (key, values). Pass sum, min or max as combiner=.")
+        check_partitions(partitions, "partitions")
+        optional = {"reducer": reducer, "combiner": combiner, "partitioner": partitioner}
+        captured: dict[str, Any] = {
+            role: None if function is None else capture_function(function, role)
+            for role, function in optional.items()
+        }
+        mapping = capture_function(mapper, "mapper")
+        return Dataset(nodes.Round((self.node,), mapping, partitions=partitions, **captured))
+
+    def head(self, n: int) -> "Dataset[T_co]":
+        """The first `n` records."""
+        return Dataset(nodes.Head((self.node,), check_count(n)))
+
+    def collect(self) -> list[T_co]:
+        """Run a job, and return its records."""
+        builder = submit.new_builder()
+        stage = self._write_for_collecting(builder)
+        with submit.collected(builder, stage) as (_, pieces):
+            return list(steps.from_pieces(pieces))
+
+    def count(self) -> int:
+        """Run a job, and return the number of its records."""
+        builder = submit.new_builder()
+        return submit.count(builder, self._flow(builder).then("", steps.counted))
+
+    def explain(self) -> str:
+        """The stages that `collect` would run."""
+        builder = submit.new_builder(to_run=False)
+        self._write_for_collecting(builder)
+        builder.finish()
+        return builder.explain()
+
+    def write_jsonl(
+        self,
+        dest: Folder,
+        *,
+        overwrite: bool = False,
+        wait: bool = True,
+        compression: str | None = None,
+    ) -> Job:
+        """Write one JSON value to a line, in a folder of ordered part files."""
+        return self._write(dest, jsonl_format(compression), overwrite, wait)
+
+    def write_text(
+        self,
+        dest: Folder,
+        *,
+        overwrite: bool = False,
+        wait: bool = True,
+        compression: str | None = None,
+    ) -> Job:
+        """Write one record to a line, with a tab between the items of a pair."""
+        return self._write(dest, text_format(compression), overwrite, wait)
+
+    def write_queue(self, name: str, *, overwrite: bool = False, wait: bool = True) -> Job:
+        """Send the records as JSON to an output queue, for `read_queue` or any SQS client."""
+        queues.check_name(name)
+        builder = submit.new_builder()
+        queues.write_queue(builder, self._flow(builder), name, overwrite=overwrite)
+        return submit.run(builder, wait=wait)
+
+    def __iter__(self) -> Iterator[T_co]:
+        raise UsageError(
+            "A dataset is lazy. Call .collect() for its records, or .head(n).collect()."
+        )
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a dataset cannot be used inside a function. Collect it first")
+
+    def _apply(self, verb: str, step: Callable[..., Iterator[Any]], fn: Any) -> "Dataset[Any]":
+        captured = capture_function(fn, f"{verb}'s argument")
+        return Dataset(
+            nodes.Apply((self.node,), f"{verb} {captured.name}", partial(step, captured))
+        )
+
+    def _flow(self, builder: Builder) -> Flow[Any]:
+        return builder.compile([(self.node, Demand())])[0].flow
+
+    def _write_for_collecting(self, builder: Builder) -> int:
+        pieces = self._flow(builder).then("", steps.to_pieces)
+        return chunks.write(builder, pieces, "collect", chunks.outliving_the_job)
+
+    def _write(self, dest: Folder, format: Format, overwrite: bool, wait: bool) -> Job:
+        builder = submit.new_builder()
+        pieces = self._flow(builder).then("", format.step)
+        publish(builder, pieces, dest, format.suffix, overwrite=overwrite)
+        return submit.run(builder, wait=wait)

@@ -1,0 +1,32 @@
+"""Frames that are sorted by key, as Python keys and values."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby, pairwise, starmap
+from operator import itemgetter
+from typing import Any
+
+import polars as pl
+
+from cmr.frames.batches import python_slices
+from cmr.frames.sorting import run_starts
+from cmr.mapreduce import columns
+from cmr.mapreduce.columns import KEY, VALUE, from_columns
+
+
+def key_groups(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Iterator[Any]]]:
+    """Each key with its values, however many frames they span."""
+    for _, runs in groupby(_runs(ordered), itemgetter(0)):
+        _, key, values = next(runs)
+        yield key, chain(values, chain.from_iterable(map(itemgetter(2), runs)))  # noqa: B031
+
+
+def _runs(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Any, list[Any]]]:
+    for frame in chain.from_iterable(map(python_slices, ordered)):
+        grouping = columns.grouping_columns(frame)
+        starts = run_starts(frame, grouping)
+        firsts = frame[starts]
+        keys, values = from_columns(KEY, firsts), from_columns(VALUE, frame)
+        typed = not any(name.endswith("#") for name in grouping)
+        cuts = starmap(slice, pairwise([*starts.to_list(), frame.height]))
+        identities = keys if typed else firsts.select(grouping).rows()
+        yield from zip(identities, keys, map(values.__getitem__, cuts), strict=True)

@@ -1,0 +1,69 @@
+"""Moving a job forward. Any worker may do so, at any time, any number of times."""
+
+from collections.abc import Sequence
+
+from cmr.protocol import jobs, names
+from cmr.protocol.records import PLAN, Failure, JobRow, Order, TaskId
+from cmr.protocol.view import JobView
+from cmr.services.interfaces import INPUT_QUEUE, MASTER_REDUCE_QUEUE
+
+
+async def after_commit(job: JobView, row: JobRow, task: TaskId) -> None:
+    """Tally a committed task, and send whatever was waiting only for that."""
+    if task.number == PLAN:
+        if count := await job.task_count(task.stage):
+            return await _send_once(job, task.stage, count)
+    else:
+        shard, full = await job.shard_of(task)
+        # Add, and only then look: of two tasks that end together, one must see both.
+        if len(await job.workspace.ledger.add(shard, task.number)) < len(full):
+            return None
+    children = job.children(task.stage)
+    for child in children:
+        if await job.all_finished(job.graph.stages[child].parents):
+            await send(job, child, [PLAN])
+    if not children and await job.all_finished(s for s in job.stages if not job.children(s)):
+        await _succeed(job, row)
+    return None
+
+
+async def restart(job: JobView, row: JobRow) -> None:
+    """Send every task that the job waits for, whether or not it was sent before."""
+    ready = await job.ready_stages()
+    for stage, numbers in ready.items():
+        await send(job, stage, numbers)
+    if not any(ready.values()):
+        await _succeed(job, row)
+
+
+async def send(job: JobView, stage: int, numbers: Sequence[int], *, backup: bool = False) -> None:
+    if numbers:
+        reducing = job.graph.stages[stage].reduces and numbers[0] != PLAN
+        orders = [Order(job=job.id, stage=stage, number=n, backup=backup).dump() for n in numbers]
+        await job.workspace.queues.send(MASTER_REDUCE_QUEUE if reducing else INPUT_QUEUE, orders)
+
+
+async def too_many_skipped(job: JobView) -> Failure | None:
+    """Each task knows only its own bad records, so the job's are counted between stages."""
+    allowed = job.graph.limits.max_bad_records
+    commits = [commit for commit in await job.commits() if commit.skipped] if allowed else []
+    count = sum(commit.skipped for commit in commits)
+    if count <= allowed:
+        return None
+    (result,) = await job.results(commits[:1])
+    first = result.skipped[0]
+    message = f"{count:,} bad records, and max_bad_records is {allowed:,}. The first: {first.error}"
+    return Failure(kind="refusal", message=message, place=first.place, record=first.record)
+
+
+async def _send_once(job: JobView, stage: int, count: int) -> None:
+    # Without the mark, each duplicate of a planner's message would send the whole stage again.
+    ledger, key = job.workspace.ledger, names.sent_key(job.id, stage)
+    if await ledger.get([key]) == [None]:
+        await send(job, stage, range(count))
+        await ledger.swap(key, None, "sent")  # Mark last: a crash repeats the send.
+
+
+async def _succeed(job: JobView, row: JobRow) -> None:
+    failure = await too_many_skipped(job)
+    await jobs.end(job.workspace, row, "failed" if failure else "succeeded", failure)

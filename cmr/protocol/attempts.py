@@ -1,0 +1,141 @@
+"""A task's row: who may run it, who won, and when to give up.
+
+The first commit wins, for good. Leases only keep workers from repeating each other's work, so
+a wrong clock costs time and never the answer.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from cmr.protocol import names
+from cmr.protocol.calls import persist
+from cmr.protocol.records import Attempt, Commit, Failure, Outcome, Result, TaskId, TaskRow
+from cmr.services.records import update
+from cmr.services.workspace import Workspace
+
+MAX_FAILURES = 3
+MAX_LOST_LEASES = 20
+_ATTEMPTS_KEPT = 64
+_INLINE_RESULT_BYTES = 3500
+
+
+async def claim(workspace: Workspace, task: TaskId, attempt: Attempt) -> TaskRow:
+    """Try to add the attempt. It holds the task if the row that comes back lists it."""
+
+    def change(row: TaskRow) -> TaskRow:
+        if attempt_in(row, attempt.id):
+            return row
+        row = row.changed(attempts=tuple(_expired(a, attempt.started) for a in row.attempts))
+        if len(running(row)) > attempt.backup or verdict(row, attempt.epoch):
+            return row
+        return row.changed(attempts=(*_recent(row.attempts, attempt.epoch), attempt))
+
+    return await _update(workspace, task, change)
+
+
+async def renew(workspace: Workspace, task: TaskId, attempt: str, until: float) -> TaskRow:
+    return await _update(workspace, task, lambda row: _edit(row, attempt, until=until))
+
+
+async def commit(workspace: Workspace, task: TaskId, attempt: Attempt, result: Result) -> TaskRow:
+    """Offer a result. An attempt that has lost its lease may still win."""
+    text = result.dump()
+    inline = len(text) <= _INLINE_RESULT_BYTES
+    if not inline:
+        url = names.JobPaths(workspace.url, task.job).result(attempt.id)
+        await persist(lambda: asyncio.to_thread(workspace.store.put, url, text.encode()))
+    now = workspace.now()
+    won = Commit(
+        attempt=attempt.id,
+        seconds=now - attempt.started,
+        tasks=result.plan.tasks if result.plan else 0,
+        skipped=len(result.skipped),
+        metrics=result.metrics,
+        result=result if inline else None,
+    )
+
+    def change(row: TaskRow) -> TaskRow:
+        ended = [
+            other.changed(outcome="committed", until=now)
+            if other.id == attempt.id
+            else other.changed(outcome="beaten", until=now)
+            if other.outcome == "running"
+            else other
+            for other in row.attempts
+        ]
+        return row.changed(attempts=tuple(ended), commit=won)
+
+    return await _update(workspace, task, change)
+
+
+async def give_up(
+    workspace: Workspace, task: TaskId, attempt: Attempt, failure: Failure | None
+) -> TaskRow:
+    """End an attempt with no result. Without a failure it is handed back, which is free."""
+    outcome: Outcome = (
+        "released" if not failure else "lost" if failure.kind == "outage" else "failed"
+    )
+
+    def change(row: TaskRow) -> TaskRow:
+        row = _edit(row, attempt.id, outcome=outcome, until=workspace.now())
+        if failure and failure.kind == "refusal":
+            row = row.changed(refused_in_epoch=attempt.epoch)
+        return row.changed(failure=failure or row.failure)
+
+    return await _update(workspace, task, change)
+
+
+def verdict(row: TaskRow, epoch: int) -> Failure | None:
+    """Why the task has no retries left in this epoch, if so."""
+    outcomes = [attempt.outcome for attempt in row.attempts if attempt.epoch == epoch]
+    if row.refused_in_epoch == epoch or outcomes.count("failed") >= MAX_FAILURES:
+        return row.failure
+    if outcomes.count("lost") >= MAX_LOST_LEASES:
+        latest = f" The latest error: {row.failure.message}" if row.failure else ""
+        return Failure(
+            kind="lost",
+            message=f"A task was cut off {MAX_LOST_LEASES} times: its workers died, fell silent "
+            f"for longer than the lease, or could not reach the services.{latest}",
+        )
+    return None
+
+
+def running(row: TaskRow) -> list[Attempt]:
+    return [attempt for attempt in row.attempts if attempt.outcome == "running"]
+
+
+def attempt_in(row: TaskRow, attempt: str) -> bool:
+    return any(listed.id == attempt for listed in row.attempts)
+
+
+async def _update(
+    workspace: Workspace, task: TaskId, change: Callable[[TaskRow], TaskRow]
+) -> TaskRow:
+    def unless_committed(row: TaskRow | None) -> TaskRow | None:
+        return None if row and row.commit else change(row or TaskRow())
+
+    key = names.task_key(task)
+    row = await persist(lambda: update(workspace.ledger, key, TaskRow, unless_committed))
+    return row or TaskRow()
+
+
+def _edit(row: TaskRow, attempt: str, **fields: object) -> TaskRow:
+    edited = [
+        a.changed(**fields) if a.id == attempt and a.outcome == "running" else a
+        for a in row.attempts
+    ]
+    return row.changed(attempts=tuple(edited))
+
+
+def _expired(attempt: Attempt, now: float) -> Attempt:
+    silent = attempt.outcome == "running" and attempt.until <= now
+    return attempt.changed(outcome="lost") if silent else attempt
+
+
+def _recent(attempts: tuple[Attempt, ...], epoch: int) -> list[Attempt]:
+    """Keeps the row small, and never forgets an attempt that a budget counts."""
+    return [
+        attempt
+        for age, attempt in zip(range(len(attempts), 0, -1), attempts, strict=True)
+        if age < _ATTEMPTS_KEPT or (attempt.epoch >= epoch and attempt.outcome != "released")
+    ]

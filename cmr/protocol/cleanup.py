@@ -1,0 +1,104 @@
+"""Removing what a job no longer needs: when it ends, and for good by `cmr gc`."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from cmr.errors import MissingError
+from cmr.protocol import jobs, names, outputs, presence, segments
+from cmr.protocol.calls import for_each
+from cmr.protocol.records import PLAN, ActiveRow, JobRow, TaskId
+from cmr.protocol.view import JobView
+from cmr.services.interfaces import Key, Store
+from cmr.services.workspace import Workspace
+
+# A submitter writes a job's files before its row. One that is silent for this long has died.
+ORPHAN_SECONDS = 24 * 3600
+
+
+@dataclass
+class Swept:
+    jobs: list[str] = field(default_factory=list)
+    queues: int = 0
+    files: int = 0
+    size_bytes: int = 0
+
+
+async def clean_up(job: JobView, row: JobRow) -> None:
+    """For a job that has ended. One that can be resumed keeps its data."""
+    workspace, active = job.workspace, names.active_key(row.id, row.epoch)
+    if await workspace.ledger.get([active]) == [None]:
+        return
+    started = job.stages if row.state == "succeeded" else await job.ready_stages()
+    await segments.drop_queues(job, list(started))
+    if row.state == "succeeded":
+        await asyncio.to_thread(workspace.store.delete_folder, job.paths.scratch)
+    await workspace.ledger.delete([active])  # Last, so that an idle worker finishes after a crash.
+
+
+async def collect_garbage(workspace: Workspace, older_than_seconds: float) -> Swept:
+    """Remove the jobs that ended that long ago, and whatever zombies left of any ended job."""
+    swept = Swept()
+    # List first and read the rows second, so that nothing listed belongs to a job not yet seen.
+    queues = await workspace.queues.names(names.REDUCE_QUEUE_PREFIX)
+    rows = {row.id: row for row in await jobs.all_jobs(workspace)}
+    cutoff = workspace.now() - older_than_seconds
+    needed = await outputs.jobs_with_unread_output(workspace)
+    needed.update(pin for row in rows.values() if row.may_run for pin in row.pins)
+    for row in rows.values():
+        if row.ended is not None and row.ended <= cutoff and row.id not in needed:
+            rows[row.id] = await jobs.expire(workspace, row)
+
+    running = {job for job, row in rows.items() if row.state == "running"}
+    unused = [queue for queue in queues if names.job_of_reduce_queue(queue) not in running]
+    swept.queues = len(await for_each(workspace.queues.drop, unused))
+    swept.jobs = [job for job, row in rows.items() if row.expired]
+    for job in swept.jobs:
+        await _delete_task_rows(workspace, job)
+    orphaned = workspace.now() - ORPHAN_SECONDS
+    await asyncio.to_thread(_sweep_files, workspace.store, workspace.url, rows, orphaned, swept)
+    await _delete_job_rows(workspace, rows, orphaned)
+    await presence.forget_silent(workspace)
+    return swept
+
+
+async def _delete_task_rows(workspace: Workspace, job_id: str) -> None:
+    with suppress(MissingError):  # An earlier gc got as far as the graph.
+        job = await JobView.open(workspace, job_id)
+        for stage in job.stages:
+            count = await job.task_count(stage) or 0
+            keys = [names.task_key(TaskId(job_id, stage, number)) for number in range(count)]
+            keys += [*job.tally_keys(stage, count), names.sent_key(job_id, stage)]
+            await workspace.ledger.delete(keys)
+            # The planner's row says which others there are, so it goes last.
+            await workspace.ledger.delete([names.task_key(TaskId(job_id, stage, PLAN))])
+
+
+def _sweep_files(
+    store: Store, workspace: str, rows: dict[str, JobRow], orphaned: float, swept: Swept
+) -> None:
+    for area in ("scratch", "jobs"):
+        folder = f"{workspace}/{area}/"
+        by_job: dict[str, list[tuple[int, float]]] = {}
+        for entry in store.walk(folder):
+            job = entry.url.removeprefix(folder).partition("/")[0]
+            by_job.setdefault(job, []).append((entry.size, entry.modified))
+        for job, files in by_job.items():
+            if row := rows.get(job):
+                unwanted = row.expired or (area == "scratch" and row.state == "succeeded")
+            else:
+                unwanted = all(modified < orphaned for _, modified in files)
+            if unwanted:
+                store.delete_folder(folder + job)
+                swept.files += len(files)
+                swept.size_bytes += sum(size for size, _ in files)
+
+
+async def _delete_job_rows(workspace: Workspace, rows: dict[str, JobRow], orphaned: float) -> None:
+    keys: list[Key] = []
+    for active in map(ActiveRow.load, (await workspace.ledger.rows(names.ACTIVE)).values()):
+        row = rows.get(active.job)
+        if row.expired if row else active.due < orphaned:
+            keys.append(names.active_key(active.job, active.epoch))
+    await workspace.ledger.delete(keys)
+    await workspace.ledger.delete([names.job_key(job) for job, row in rows.items() if row.expired])

@@ -1,0 +1,153 @@
+"""A job's row. Every change is a compare-and-set, and success is final."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from cmr.errors import UsageError
+from cmr.protocol import names
+from cmr.protocol.calls import persist
+from cmr.protocol.records import ActiveRow, Failure, Graph, JobRow, Order, State
+from cmr.services.interfaces import INPUT_QUEUE, Key
+from cmr.services.records import Record, read, update
+from cmr.services.workspace import Workspace
+
+_FIRST_STALL_CHECK_SECONDS = 30
+
+
+class DestinationRow(Record):
+    job: str
+
+
+def new_job_id(workspace: Workspace) -> str:
+    return time.strftime("%y%m%d-%H%M%S-", time.gmtime(workspace.now())) + workspace.new_id()[:10]
+
+
+async def find(workspace: Workspace, job: str) -> JobRow | None:
+    return await read(workspace.ledger, names.job_key(job), JobRow)
+
+
+async def get(workspace: Workspace, job: str) -> JobRow:
+    row = await find(workspace, job) if job else None
+    if row is None:
+        raise UsageError(f"There is no job {job!r} in {workspace.url}. `cmr jobs` lists them.")
+    return row
+
+
+async def all_jobs(workspace: Workspace) -> list[JobRow]:
+    rows = map(JobRow.load, (await workspace.ledger.rows(names.JOBS)).values())
+    return sorted(rows, key=lambda row: row.created)
+
+
+async def create(workspace: Workspace, row: JobRow, graph: Graph) -> None:
+    """Store a job. It runs once `start` is sent, by the submitter or by an idle worker."""
+    url = names.JobPaths(workspace.url, row.id).graph
+    await asyncio.to_thread(workspace.store.put, url, graph.dump().encode())
+    for destination in row.destinations:
+        await take_destination(workspace, destination, row.id)
+    await _mark_active(workspace, row, graph.limits.lease_seconds)
+    await persist(lambda: workspace.ledger.swap(names.job_key(row.id), None, row.dump()))
+
+
+async def start(workspace: Workspace, job: str) -> None:
+    """Have a worker do whatever the job needs next. Safe at any time and in any state."""
+    await persist(lambda: workspace.queues.send(INPUT_QUEUE, [Order(job=job).dump()]))
+
+
+async def end(
+    workspace: Workspace, seen: JobRow, state: State, failure: Failure | None = None
+) -> JobRow:
+    """End the epoch that the caller saw, unless it is over already."""
+
+    def change(row: JobRow) -> JobRow | None:
+        if (row.state, row.epoch) != ("running", seen.epoch):
+            return None
+        if state == "cancelled" and row.publishing:
+            return None
+        return row.changed(state=state, ended=workspace.now(), failure=failure)
+
+    row = await _update(workspace, seen, change)
+    await start(workspace, row.id)  # For a job that has ended, that means clean up.
+    return row
+
+
+async def begin_publishing(workspace: Workspace, seen: JobRow) -> JobRow:
+    def change(row: JobRow) -> JobRow | None:
+        return row.changed(publishing=True) if row.state == "running" else None
+
+    return seen if seen.publishing else await _update(workspace, seen, change)
+
+
+async def cancel(workspace: Workspace, job: str) -> JobRow:
+    row = await get(workspace, job)
+    while row.state == "running":
+        if row.publishing:
+            raise UsageError(f"Job {job} is already publishing its output, so it will finish.")
+        row = await end(workspace, row, "cancelled")
+    return row
+
+
+async def resume(workspace: Workspace, job: str) -> JobRow:
+    """Begin a new epoch, with fresh retry budgets and every commit kept."""
+    row = seen = await get(workspace, job)
+
+    def change(row: JobRow) -> JobRow | None:
+        if row.epoch != seen.epoch or row.expired:
+            return None
+        return row.changed(state="running", epoch=row.epoch + 1, ended=None, failure=None)
+
+    if seen.state in ("failed", "cancelled"):
+        await _mark_active(workspace, seen.changed(epoch=seen.epoch + 1), None)
+        row = await _update(workspace, seen, change)
+    if row.expired and row.state != "succeeded":
+        raise UsageError(f"Job {job} cannot be resumed: gc has removed its data. Run it again.")
+    await start(workspace, job)
+    return row
+
+
+async def expire(workspace: Workspace, seen: JobRow) -> JobRow:
+    """Put an ended job past resuming, unless it has been resumed since the caller looked."""
+
+    def change(row: JobRow) -> JobRow | None:
+        return row.changed(expired=True) if row.epoch == seen.epoch else None
+
+    return seen if seen.state == "running" else await _update(workspace, seen, change)
+
+
+async def take_destination(workspace: Workspace, destination: str, job: str) -> None:
+    """Only one running job may write to a folder."""
+    key = Key(names.DESTINATIONS, destination)
+    mine = DestinationRow(job=job).dump()
+    while (held := (await workspace.ledger.get([key]))[0]) != mine:
+        holder = held and await find(workspace, DestinationRow.load(held).job)
+        if holder and holder.state == "running":
+            raise UsageError(
+                f"Job {holder.id} is still writing to {destination}. "
+                f"Finish it with `cmr resume {holder.id}`, or run `cmr cancel {holder.id}`."
+            )
+        await workspace.ledger.swap(key, held, mine)
+
+
+async def confirm_destination(workspace: Workspace, destination: str, job: str) -> None:
+    held = await read(workspace.ledger, Key(names.DESTINATIONS, destination), DestinationRow)
+    if held is None or held.job != job:
+        raise UsageError(
+            f"Another job took {destination} while this one was stopped. Run it again."
+        )
+
+
+async def _mark_active(workspace: Workspace, row: JobRow, lease_seconds: float | None) -> None:
+    # Written before the job's row, so no crash leaves a running job that nobody looks after.
+    due = workspace.now() + (lease_seconds or _FIRST_STALL_CHECK_SECONDS)
+    active = ActiveRow(job=row.id, epoch=row.epoch, due=due).dump()
+    await persist(lambda: workspace.ledger.swap(names.active_key(row.id, row.epoch), None, active))
+
+
+async def _update(
+    workspace: Workspace, seen: JobRow, change: Callable[[JobRow], JobRow | None]
+) -> JobRow:
+    key = names.job_key(seen.id)
+    row = await persist(lambda: update(workspace.ledger, key, JobRow, lambda r: r and change(r)))
+    # Only gc deletes a row, and only that of a job that has ended.
+    gone = "cancelled" if seen.state == "running" else seen.state
+    return row or seen.changed(state=gone, expired=True)

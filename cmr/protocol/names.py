@@ -1,0 +1,80 @@
+"""Every ledger key, queue name and store path of a job."""
+
+from cmr.protocol.records import PLAN, TaskId
+from cmr.services.interfaces import Key
+
+JOBS = "jobs"
+ACTIVE = "active"
+WORKERS = "workers"
+DESTINATIONS = "destinations"
+OUTPUT_QUEUES = "output-queues"
+REDUCE_QUEUE_PREFIX = "r-"
+
+
+def job_key(job: str) -> Key:
+    return Key(JOBS, job)
+
+
+def active_key(job: str, epoch: int) -> Key:
+    return Key(ACTIVE, f"{job}/{epoch}")
+
+
+# A group is DynamoDB's partition key, so these three spread a job's load over many.
+def task_key(task: TaskId) -> Key:
+    return Key(f"task/{task.job}/{task.stage}/{task.number}")
+
+
+def tally_key(job: str, stage: int, shard: int) -> Key:
+    return Key(f"tally/{job}/{stage}/{shard}")
+
+
+def sent_key(job: str, stage: int) -> Key:
+    return Key(f"sent/{job}/{stage}")
+
+
+def reduce_queue(job: str, stage: int, partition: int) -> str:
+    return f"{REDUCE_QUEUE_PREFIX}{job}-{stage}-{partition}"
+
+
+def job_of_reduce_queue(queue: str) -> str:
+    return queue.removeprefix(REDUCE_QUEUE_PREFIX).rsplit("-", 2)[0]
+
+
+def output_queue(name: str) -> str:
+    return f"out-{name}"
+
+
+def modules_url(workspace: str, digest: str) -> str:
+    return f"{workspace}/code/{digest}.zip"
+
+
+class JobPaths:
+    """`scratch` goes when the job succeeds. `kept` stays until gc removes the job."""
+
+    def __init__(self, workspace: str, job: str) -> None:
+        self.scratch = f"{workspace}/scratch/{job}"
+        self.kept = f"{workspace}/jobs/{job}"
+        self.graph = f"{self.kept}/graph.json"
+        self.logs = f"{self.kept}/logs"
+        self.collected = f"{self.kept}/collected"
+        self.programs = f"{self.scratch}/programs"
+
+    def attachment(self, name: str) -> str:
+        return f"{self.scratch}/attached/{name}"
+
+    def attempt_folder(self, attempt: str) -> str:
+        # Attempt ids are random, which spreads requests over S3's prefixes.
+        return f"{self.scratch}/{attempt}"
+
+    def spill(self, attempt: str, spill: int) -> str:
+        return f"{self.attempt_folder(attempt)}/spill-{spill}"
+
+    def page(self, attempt: str, page: int) -> str:
+        return f"{self.attempt_folder(attempt)}/page-{page}.json"
+
+    def result(self, attempt: str) -> str:
+        return f"{self.kept}/results/{attempt}.json"
+
+    def log(self, task: TaskId, attempt: str, piece: int) -> str:
+        number = "plan" if task.number == PLAN else f"{task.number:06}"
+        return f"{self.logs}/{task.stage:04}-{number}-{attempt}-{piece:04}.txt"

@@ -1,0 +1,38 @@
+"""Which workers are alive. Only status and hints read this: no answer depends on it."""
+
+from pydantic import Field
+
+from cmr.protocol import names
+from cmr.services.interfaces import Key
+from cmr.services.records import Record, update
+from cmr.services.workspace import Workspace
+
+
+class WorkerRow(Record):
+    id: str
+    slots: int
+    joined: float
+    until: float
+    declined: dict[str, str] = Field(default_factory=dict)
+    """The jobs that it cannot run, and why."""
+
+
+async def announce(workspace: Workspace, worker: WorkerRow) -> None:
+    await update(workspace.ledger, Key(names.WORKERS, worker.id), WorkerRow, lambda _: worker)
+
+
+async def leave(workspace: Workspace, worker: str) -> None:
+    await workspace.ledger.delete([Key(names.WORKERS, worker)])
+
+
+async def live_workers(workspace: Workspace) -> list[WorkerRow]:
+    return [worker for worker in await _workers(workspace) if worker.until > workspace.now()]
+
+
+async def forget_silent(workspace: Workspace) -> None:
+    silent = [worker for worker in await _workers(workspace) if worker.until <= workspace.now()]
+    await workspace.ledger.delete([Key(names.WORKERS, worker.id) for worker in silent])
+
+
+async def _workers(workspace: Workspace) -> list[WorkerRow]:
+    return [WorkerRow.load(text) for text in (await workspace.ledger.rows(names.WORKERS)).values()]

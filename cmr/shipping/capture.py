@@ -1,0 +1,171 @@
+"""Freezing a user's function, with the values that it closes over, when its step is declared."""
+
+import inspect
+import io
+import linecache
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import cloudpickle
+
+from cmr.errors import UsageError
+
+T = TypeVar("T")
+
+# A class from a script or a notebook cannot be imported by name. It travels once, with a
+# function, under a token. Each of its instances then names the token, not the whole class.
+_tokens: WeakKeyDictionary[type, str] = WeakKeyDictionary()
+_classes: WeakValueDictionary[str, type] = WeakValueDictionary()
+_carriers: dict[str, "Captured[Any]"] = {}
+
+
+class Captured(Generic[T]):
+    def __init__(self, value: T, name: str | None = None) -> None:
+        self.name = name or str(getattr(value, "__name__", type(value).__name__))
+        buffer = io.BytesIO()
+        pickler = _Capturer(buffer)
+        try:
+            pickler.dump(value)
+            pickler.dump(dict(pickler.classes))
+        except Exception as error:
+            raise UsageError(_why_not(self.name, value, error)) from None
+        self.data = buffer.getvalue()
+        self.tokens = list(pickler.classes)
+        # Tracebacks quote these, and their imports say which modules to ship.
+        self.sources = {file: "".join(linecache.getlines(file)) for file in pickler.files}
+        self._loaded: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_loaded": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        _carriers.update(dict.fromkeys(self.tokens, self))
+        for file, source in self.sources.items():
+            linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+
+    def load(self) -> T:
+        if not self._loaded:
+            unpickler = pickle.Unpickler(io.BytesIO(self.data))
+            self._loaded = [unpickler.load(), unpickler.load()]
+            for token, kind in self._loaded[1].items():
+                _tokens[kind], _classes[token] = token, kind
+        value: T = self._loaded[0]
+        return value
+
+
+def capture_function(function: T, role: str) -> Captured[T]:
+    if not callable(function):
+        raise UsageError(f"{role} must be a function, not {type(function).__name__}.")
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        raise UsageError(f"{role} must be a plain function. Call asyncio.run inside it.")
+    return Captured(function)
+
+
+def freeze(value: object) -> bytes:
+    """A record or a value as it is now, for `pickle.loads` in any process of the job."""
+    try:
+        return pickle.dumps(value, 5)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return _freeze_with_tokens(value)
+
+
+def _freeze_with_tokens(value: object) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        _Freezer(buffer, 5).dump(value)
+    except (pickle.PicklingError, TypeError) as error:
+        raise UsageError(f"A {type(value).__name__} cannot be stored: {error}.") from None
+    return buffer.getvalue()
+
+
+def freeze_all(values: Iterable[object]) -> tuple[list[bytes], list[type]]:
+    """In the submitter: each value frozen, and the classes that must travel with the job."""
+    values = list(values)
+    pickler = _Capturer(io.BytesIO())
+    with suppress(Exception):  # `freeze` says which value is at fault.
+        pickler.dump(values)
+    if not pickler.classes and not pickler.files:
+        return list(map(freeze, values)), []
+    return list(map(_freeze_with_tokens, values)), list(pickler.classes.values())
+
+
+def per_process(loader: Callable[[], T]) -> Callable[[], T]:
+    """A function that calls `loader` once in each process, for a model or a connection."""
+    return _PerProcess(loader, os.urandom(8).hex())
+
+
+_loaded_here: dict[str, Any] = {}
+
+
+class _PerProcess(Generic[T]):
+    def __init__(self, loader: Callable[[], T], token: str) -> None:
+        self._loader, self._token = loader, token
+
+    def __call__(self) -> T:
+        if self._token not in _loaded_here:
+            _loaded_here[self._token] = self._loader()
+        value: T = _loaded_here[self._token]
+        return value
+
+
+class _Capturer(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, 5)
+        self.classes: dict[str, type] = {}
+        self.files: set[str] = set()
+
+    def reducer_override(self, value: object) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented:  # It travels by value.
+            if isinstance(value, types.FunctionType):
+                self.files.add(value.__code__.co_filename)
+            elif isinstance(value, type) and value.__module__ != "builtins":
+                token = _tokens.setdefault(value, os.urandom(8).hex())
+                self.classes[token] = _classes[token] = value
+        return reduced
+
+
+class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, type) and value in _tokens:
+            return _class_of, (_tokens[value],)
+        return super().reducer_override(value)
+
+
+def _class_of(token: str) -> type:
+    if token not in _classes:
+        if token not in _carriers:
+            raise UsageError(
+                "These records are of a class that an earlier run of the script defined. "
+                "Define it in a module, so that any process can import it."
+            )
+        _carriers[token].load()
+    return _classes[token]
+
+
+def _why_not(name: str, value: object, error: Exception) -> str:
+    if isinstance(value, types.FunctionType):
+        with suppress(ValueError):
+            used = inspect.getclosurevars(value)
+            for variable, held in {**used.globals, **used.nonlocals}.items():
+                try:
+                    cloudpickle.dumps(held)
+                except Exception:
+                    name = f"{name} uses `{variable}`, a {type(held).__name__}, so it"
+                    break
+    return (
+        f"{name} cannot be sent to workers: {error}. Make locks, files and connections inside "
+        "the function, or once for each process with cmr.per_process."
+    )
+
+
+def python_version() -> str:
+    """Functions travel as bytecode, which only the same minor version of Python can run."""
+    return f"{sys.version_info.major}.{sys.version_info.minor}"

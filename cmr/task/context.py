@@ -1,0 +1,159 @@
+"""The task in hand: what a stage's program reads from, and reports to."""
+
+import operator
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from threading import Lock
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+from cmr.errors import DataError, UsageError
+from cmr.protocol.names import JobPaths
+from cmr.protocol.records import Failure, File, Result, Segment, Skipped, Want
+from cmr.protocol.view import read_results, stage_commits
+from cmr.task import failures
+from cmr.task.request import Link, Request
+
+USER_ERRORS = (Exception, SystemExit)
+"""What to catch around a user's function."""
+
+
+class Part(NamedTuple):
+    """One task's share of a stage. `detail` is for the program alone, and must pickle."""
+
+    detail: Any
+    label: str
+    wants: tuple[Want, ...] = ()
+    home: int | None = None
+
+
+class Program(Protocol):
+    """What a stage does. Either method may run more than once, and at the same time."""
+
+    def plan(self, task: "Task") -> Sequence[Part]: ...
+
+    def run(self, detail: Any, task: "Task") -> None: ...
+
+
+class Task:
+    def __init__(self, request: Request, link: Link) -> None:
+        self.request = request
+        self.link = link
+        self.store = link.store
+        self.id = request.task
+        self.budget_bytes = request.budget_bytes
+        self.paths = JobPaths(request.workspace, request.task.job)
+        self.folder = self.paths.attempt_folder(request.attempt)
+
+        self.file: str | None = None
+        """The input file in hand, as the user would name it."""
+        self.place: Callable[[], str] = lambda: request.label
+        """Where the record in hand came from. Called only when that record turns out bad."""
+
+        self.files: list[File] = []
+        self.segments: dict[int, list[Segment]] = {}
+        self.note: object = None
+        self.counters: Counter[str] = Counter()
+        self.metrics: Counter[str] = Counter()
+        self.skipped: list[Skipped] = []
+        self._results: dict[int, list[Result]] = {}
+
+    @property
+    def may_skip(self) -> bool:
+        return self.request.max_bad_records > 0
+
+    def reject(self, record: object, error: BaseException, place: str | None = None) -> None:
+        """Skip a record that a parser or a user's function failed on, or else fail the task.
+
+        A parser passes a `DataError`, which is not retried.
+        """
+        failure = self._failure(record, error, place)
+        skippable = failures.is_skippable(error) and not isinstance(error, UsageError)
+        if skippable and len(self.skipped) < self.request.max_bad_records:
+            message = failures.clip(failure.message, 300)
+            self.skipped.append(Skipped(place=failure.place, error=message, record=failure.record))
+            return
+        if skippable and self.may_skip:
+            limit = f"That is more than the {len(self.skipped):,} that max_bad_records allows."
+            failure = failure.changed(message=f"{failure.message}\n{limit}")
+        elif skippable and isinstance(error, DataError):
+            failure = failure.changed(message=f"{failure.message} Fix it, or set max_bad_records.")
+        raise failures.RecordError(failure)
+
+    def fail(self, record: object, error: BaseException) -> NoReturn:
+        """For a function whose failure cannot be put down to one input record."""
+        raise failures.RecordError(self._failure(record, error, self.request.label))
+
+    def _failure(self, record: object, error: BaseException, place: str | None) -> Failure:
+        if isinstance(error, ModuleNotFoundError) and self.lacks(error):
+            raise error
+        return failures.describe(error, in_user_code=True).changed(
+            place=failures.clip(place or self.place()), record=failures.show(record)
+        )
+
+    def lacks(self, error: ModuleNotFoundError) -> bool:
+        """Whether the submitter has the module, so that the fault is this worker's."""
+        return error.name in self.request.environment.imports
+
+    def results(self, stage: int) -> list[Result]:
+        """What the tasks of an earlier stage committed, in order."""
+        return self._all_results(stage)[1:]
+
+    def notes(self, stage: int) -> list[Any]:
+        return [
+            pickle.loads(result.note) if result.note else None for result in self.results(stage)
+        ]
+
+    def plan_note(self, stage: int) -> Any:
+        return pickle.loads(self._all_results(stage)[0].note)
+
+    def _all_results(self, stage: int) -> list[Result]:
+        if stage not in self._results:
+            commits = self.link.call(stage_commits, self.id.job, stage)
+            self._results[stage] = list(read_results(self.store, self.paths, commits))
+        return self._results[stage]
+
+
+_task: ContextVar[Task] = ContextVar("task")
+_running: list[Task] = []  # For threads that a user's function starts, which have no context.
+_counting = Lock()
+
+
+@contextmanager
+def running(task: Task) -> Iterator[None]:
+    token = _task.set(task)
+    _running.append(task)
+    try:
+        yield
+    finally:
+        _running.remove(task)
+        _task.reset(token)
+
+
+def current_task() -> Task | None:
+    return _task.get(_running[-1] if _running else None)
+
+
+def increment(name: str, n: int = 1) -> None:
+    """Add to one of the job's counters. Only the attempt that wins is counted.
+
+    Outside a job it does nothing, so a function that counts can be tested by calling it.
+    """
+    if not isinstance(name, str) or not hasattr(n, "__index__"):
+        raise UsageError(f"cmr.increment takes a name and a whole number, not {name!r} and {n!r}.")
+    if task := current_task():
+        with _counting:
+            task.counters[name] += operator.index(n)
+
+
+def current_file() -> str:
+    """The input file that the record in hand came from."""
+    task = current_task()
+    if task is None or task.file is None:
+        raise UsageError(
+            "cmr.current_file() works only in a function that reads records from files. "
+            "After a shuffle, carry the name in the key or the value."
+        )
+    return task.file

@@ -1,0 +1,78 @@
+"""Running one attempt at a task: plan a stage, or do one part of it."""
+
+import pickle
+from collections.abc import Sequence
+from functools import lru_cache
+
+from cmr.errors import UnfitWorkerError
+from cmr.protocol.records import PLAN, Assignment, Page, Plan, Result
+from cmr.services.interfaces import Span, Store
+from cmr.task import failures
+from cmr.task.context import Part, Program, Task, running
+from cmr.task.request import Answer, Declined, Link, Request
+
+_PAGE_BYTES = 256 << 10
+_SEGMENT_JSON_BYTES = 45
+
+
+def execute(request: Request, link: Link) -> Answer:
+    task = Task(request, link)
+    try:
+        return run(task)
+    except failures.RecordError as error:
+        return error.failure
+    except UnfitWorkerError as error:
+        return Declined(str(error))
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and task.lacks(error):
+            return Declined(f"it lacks the module {error.name!r}, which the job imports")
+        return failures.describe(error).changed(place=failures.clip(request.label))
+
+
+def run(task: Task) -> Result:
+    plan = None
+    with running(task):
+        program = _programs(task.store, task.paths.programs)[task.id.stage]
+        if task.id.number == PLAN:
+            plan = _write_plan(program.plan(task), task)
+        else:
+            program.run(pickle.loads(task.request.part), task)
+    return Result(
+        files=task.files,
+        segments=task.segments,
+        note=b"" if task.note is None else pickle.dumps(task.note),
+        counters={failures.clip(name): count for name, count in task.counters.items()},
+        metrics=task.metrics,
+        skipped=task.skipped,
+        plan=plan,
+    )
+
+
+@lru_cache(maxsize=2)
+def _programs(store: Store, url: str) -> list[Program]:
+    programs: list[Program] = pickle.loads(store.get(Span(url)))
+    return programs
+
+
+def _write_plan(parts: Sequence[Part], task: Task) -> Plan:
+    lines = [
+        Assignment(
+            label=failures.clip(part.label), part=pickle.dumps(part.detail), wants=part.wants
+        )
+        for part in parts
+    ]
+    segments = sum(len(want.segments) for line in lines for want in line.wants)
+    size = sum(len(line.part) + len(line.label) for line in lines) + segments * _SEGMENT_JSON_BYTES
+    per_page = max(1, len(lines) * _PAGE_BYTES // max(size, 1))
+    homes = tuple(part.home for part in parts) if any(p.home is not None for p in parts) else ()
+    plan = Plan(tasks=len(lines), tasks_per_page=per_page, homes=homes)
+    if len(lines) <= per_page:
+        return plan.changed(only_page=Page(assignments=lines))
+    task.store.put_all(
+        (
+            task.paths.page(task.request.attempt, number),
+            Page(assignments=lines[start : start + per_page]).dump().encode(),
+        )
+        for number, start in enumerate(range(0, len(lines), per_page))
+    )
+    return plan

@@ -1,0 +1,92 @@
+"""Turning an exception into what the user needs to read, with none of our own frames."""
+
+import reprlib
+import traceback
+from pathlib import Path
+
+from cmr.errors import AccessError, Error, ServiceError, UnavailableError
+from cmr.protocol.records import Failure
+
+_HERE = Path(__file__).parents[2]
+_OUR_FOLDERS = (f"{_HERE}/cmr/", f"{_HERE}/gridbatch_ops/")
+_NETWORK_PACKAGES = {
+    *("aiohttp", "boto3", "botocore", "http", "httpcore", "httpx", "obstore", "requests"),
+    *("socket", "ssl", "urllib", "urllib3"),
+}
+_NEVER_SKIPPED = (
+    *(ConnectionError, PermissionError, TimeoutError, ServiceError),
+    *(MemoryError, ImportError, SystemExit, StopIteration),
+)
+_MESSAGE_CHARACTERS = 2000
+_TRACEBACK_CHARACTERS = 8000
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 300
+_short.maxdict = _short.maxlist = _short.maxtuple = 30
+
+
+class RecordError(BaseException):
+    """Carries a failure out of a task. Not an `Exception`, so that no user's handler stops it."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def describe(error: BaseException, *, in_user_code: bool = False) -> Failure:
+    if isinstance(error, UnavailableError):
+        return Failure(kind="outage", message=str(error))
+    if isinstance(error, AccessError | ServiceError):
+        return Failure(kind="error", message=str(error))
+    report = traceback.TracebackException.from_exception(error)
+    if in_user_code or isinstance(error, Error):
+        _drop_our_frames(report)
+    *frames, last = report.format()
+    stack = clip("".join(frames), _TRACEBACK_CHARACTERS)
+    if isinstance(error, Error):
+        return Failure(
+            kind="refusal", message=clip(str(error)), traceback=stack if in_user_code else ""
+        )
+    if isinstance(error, MemoryError):
+        return Failure(kind="memory", message="The task ran out of memory.", traceback=stack)
+    return Failure(kind="error", message=clip(last.rstrip()), traceback=stack)
+
+
+def is_skippable(error: BaseException | None) -> bool:
+    """Whether the record is at fault. If the machine or the network is, a skip would lose data."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
+        from_the_system = isinstance(error, OSError) and error.errno is not None
+        if isinstance(error, _NEVER_SKIPPED) or from_the_system or packages & _NETWORK_PACKAGES:
+            return False
+        error = error.__cause__
+    return True
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OUR_FOLDERS)
+
+
+def show(record: object) -> str:
+    return clip(_short.repr(record), 600)
+
+
+def clip(text: str, characters: int = _MESSAGE_CHARACTERS) -> str:
+    """Short enough for a ledger row, and free of the lone surrogates that JSON cannot hold."""
+    if len(text) > characters:
+        text = f"{text[: characters // 2]} [...] {text[-characters // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _drop_our_frames(report: traceback.TracebackException | None) -> None:
+    while report:
+        theirs = [frame for frame in report.stack if not is_ours(frame.filename)]
+        report.stack = traceback.StackSummary.from_list(theirs)
+        report = report.__cause__ or report.__context__
+
+
+def is_our_noise(line: str) -> bool:
+    """Whether a line of a dying process's stack dump is about us, and not the user's code."""
+    ours = (*_OUR_FOLDERS, 'File "<string>"', "Extension modules:")
+    return not line or any(mark in line for mark in ours)

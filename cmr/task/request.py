@@ -1,0 +1,72 @@
+"""What passes between a supervisor and the process that runs a task."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
+
+from cmr.protocol.records import Environment, Failure, Result, Segment, TaskId
+from cmr.protocol.segments import Parcel
+from cmr.services.cache import CachingReader
+from cmr.services.interfaces import Store
+from cmr.services.workspace import Workspace
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Request:
+    workspace: str
+    task: TaskId
+    attempt: str
+    environment: Environment
+    budget_bytes: int
+    label: str
+    max_bad_records: int = 0
+    limit_seconds: float | None = None
+    limit_bytes: int | None = None
+    task_count: int = 1
+    part: bytes = b""
+    wanted: dict[tuple[int, int], list[Segment]] = field(default_factory=dict)
+    """By stage and partition."""
+    delivered: dict[Segment, bytes | None] = field(default_factory=dict)
+    """Those that came through their queues, with their bytes if the message held them."""
+
+
+@dataclass(frozen=True)
+class Declined:
+    """This worker cannot run the job. That costs the task no retry."""
+
+    reason: str
+
+
+Answer = Result | Failure | Declined
+
+
+class Access(Protocol):
+    """Blocking use of a workspace, from a task process or from a user's script."""
+
+    @property
+    def url(self) -> str: ...
+
+    @property
+    def store(self) -> Store: ...
+
+    def call(
+        self,
+        function: Callable[Concatenate[Workspace, P], Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Run a function of `cmr.protocol` where the queues and the ledger are."""
+
+
+class Link(Access, Protocol):
+    """A task's line to its supervisor."""
+
+    @property
+    def cache(self) -> CachingReader: ...
+
+    def send(self, parcels: Sequence[Parcel]) -> None:
+        """Have segments sent to their reduce queues, without waiting for that."""

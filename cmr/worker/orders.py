@@ -1,0 +1,164 @@
+"""The life of a task: what a worker does about one message.
+
+A message is acknowledged only after everything that follows from it is durable, and every step
+is safe to repeat.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from cmr.protocol import advance, attempts, cleanup, jobs
+from cmr.protocol.records import PLAN, Attempt, Failure, JobRow, Order, Result, TaskId, TaskRow
+from cmr.protocol.view import JobView
+from cmr.services.workspace import Workspace
+from cmr.task.request import Declined
+from cmr.worker.attempt import Host, Run
+
+_JOBS_KEPT = 16
+_PASS_ON_SECONDS = 0.2
+
+
+class Orders:
+    def __init__(self, workspace: Workspace, host: Host) -> None:
+        self._workspace, self._host = workspace, host
+        self._jobs: dict[str, JobView] = {}
+        self._offers: dict[tuple[str, int], deque[int]] = {}
+        self.declined: dict[str, str] = {}
+        self.job_ended = asyncio.Event()
+        self.attempts_running = 0
+        self.last_worked = workspace.now()
+
+    async def open_job(self, job: str) -> JobView:
+        view = self._jobs.get(job) or await JobView.open(self._workspace, job)
+        self._jobs[job] = view
+        if len(self._jobs) > _JOBS_KEPT:
+            oldest = self._jobs.pop(next(iter(self._jobs)))
+            self.declined.pop(oldest.id, None)
+            self._offers = {key: own for key, own in self._offers.items() if key[0] != oldest.id}
+        return view
+
+    def lease_seconds(self, job: str) -> float:
+        view = self._jobs.get(job)
+        return (view and view.graph.limits.lease_seconds) or self._host.lease_seconds
+
+    async def obey(self, order: Order, free_slot: Callable[[], None]) -> float | None:
+        """`None` if the message may be acknowledged, or else the seconds until it is due again."""
+        row = await jobs.find(self._workspace, order.job)
+        if row is None or row.expired:
+            return None
+        job = await self.open_job(order.job)
+        if order.stage is None:
+            if row.state == "running":
+                await advance.restart(job, row)
+            else:
+                await cleanup.clean_up(job, row)
+                self.job_ended.set()
+            return None
+        if row.state == "running" and job.graph.stages[order.stage].publishes:
+            row = await jobs.begin_publishing(self._workspace, row)
+        if row.state != "running":
+            return None
+        task = TaskId(order.job, order.stage, order.number)
+        if order.number != PLAN and not order.backup and await self._do_own_first(job, row, task):
+            return 0
+        return await self._do(job, row, task, order.backup, free_slot)
+
+    async def _do_own_first(self, job: JobView, row: JobRow, task: TaskId) -> bool:
+        """Run a task that the plan offers to this worker, if this message is for another.
+
+        A claim needs no message. The task's own stays in the queue, in case this worker dies.
+        """
+        offered = (await job.plan(task.stage)).offers.get(self._host.id, [])
+        own = self._offers.setdefault((job.id, task.stage), deque(offered))
+        if task.number in own:
+            own.remove(task.number)
+        elif own and job.id not in self.declined:
+            instead = task._replace(number=own.pop())
+            if await self._do(job, row, instead, False, lambda: None) == 0:
+                await advance.send(job, task.stage, [instead.number])
+            return True
+        return False
+
+    async def _do(
+        self, job: JobView, row: JobRow, task: TaskId, backup: bool, free_slot: Callable[[], None]
+    ) -> float | None:
+        if await self._declines(job):
+            await asyncio.sleep(_PASS_ON_SECONDS)
+            return 0
+        now, lease_seconds = self._workspace.now(), self.lease_seconds(job.id)
+        attempt = Attempt(
+            id=self._workspace.new_id(),
+            worker=self._host.id,
+            epoch=row.epoch,
+            started=now,
+            until=now + lease_seconds,
+            backup=backup,
+        )
+        if backup and self._is_mine((await job.rows(task.stage, [task.number]))[0]):
+            return _PASS_ON_SECONDS  # A backup beside its straggler would be as slow.
+        state = await attempts.claim(self._workspace, task, attempt)
+        if claimed := attempts.attempt_in(state, attempt.id) and not state.commit:
+            state = await self._attempt(job, task, attempt, len(state.attempts) == 1, free_slot)
+        if state.commit:
+            if task.number == PLAN:
+                job.learn_plan(task.stage, state.commit)
+            await advance.after_commit(job, row, task)
+        elif failure := attempts.verdict(state, row.epoch):
+            await jobs.end(self._workspace, row, "failed", failure.changed(task=task))
+        elif claimed:
+            return 0
+        elif not backup:
+            until = min((other.until for other in attempts.running(state)), default=now)
+            return min(max(until - now, 0), lease_seconds)
+        return None
+
+    async def _attempt(
+        self,
+        job: JobView,
+        task: TaskId,
+        attempt: Attempt,
+        first: bool,
+        free_slot: Callable[[], None],
+    ) -> TaskRow:
+        self.attempts_running += 1
+        try:
+            answer = await Run(self._host, job, task, attempt).answer(first=first)
+        finally:
+            self.attempts_running -= 1
+            self.last_worked = self._workspace.now()
+        free_slot()
+        if isinstance(answer, Result):
+            state = await attempts.commit(self._workspace, task, attempt, answer)
+        else:
+            if isinstance(answer, Declined):
+                self._decline(job, answer)
+            failure = answer if isinstance(answer, Failure) else None
+            state = await attempts.give_up(self._workspace, task, attempt, failure)
+        if state.commit and state.commit.attempt == attempt.id:
+            self._report(job, task, state.commit.seconds)
+        else:  # Nothing can name these files now, and the job's clean-up may be over.
+            folder = job.paths.attempt_folder(attempt.id)
+            await asyncio.to_thread(self._workspace.store.delete_folder, folder)
+        return state
+
+    def _is_mine(self, state: TaskRow) -> bool:
+        now = self._workspace.now()
+        return any(a.worker == self._host.id and a.until > now for a in attempts.running(state))
+
+    async def _declines(self, job: JobView) -> bool:
+        if job.id not in self.declined:
+            declined = await self._host.runner.prepare(self._workspace, job.graph.environment)
+            if declined:
+                self._decline(job, declined)
+        return job.id in self.declined
+
+    def _decline(self, job: JobView, declined: Declined) -> None:
+        if job.id not in self.declined:
+            self._host.say(f"Leaving job {job.id} to other workers: {declined.reason}.")
+        self.declined[job.id] = declined.reason
+
+    def _report(self, job: JobView, task: TaskId, seconds: float) -> None:
+        if task.number != PLAN:
+            stage = job.graph.stages[task.stage].name
+            self._host.say(f"Job {job.id}: did task {task.number} of {stage} in {seconds:.2f} s")

@@ -1,0 +1,27 @@
+"""What a supervisor asks of whatever runs its tasks: child processes, or a simulation."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from cmr.protocol.records import Environment
+from cmr.protocol.segments import Parcel
+from cmr.services.workspace import Workspace
+from cmr.task.request import Answer, Declined, Request
+
+
+@dataclass(frozen=True)
+class Listener:
+    """The supervisor's end of a task's link."""
+
+    workspace: Workspace
+    on_parcels: Callable[[Sequence[Parcel]], Awaitable[None]]
+    on_output: Callable[[bytes], None]
+
+
+class Runner(Protocol):
+    async def prepare(self, workspace: Workspace, environment: Environment) -> Declined | None:
+        """Get ready to run a job's tasks, or say why this host cannot."""
+
+    async def run(self, request: Request, listener: Listener) -> Answer:
+        """Cancelling this stops the task at once."""

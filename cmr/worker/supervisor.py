@@ -1,0 +1,196 @@
+"""A worker: it listens to both task queues, and does as many tasks at once as it has slots."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from cmr.errors import DataError, ServiceError, UnavailableError
+from cmr.protocol import presence, stalls
+from cmr.protocol.records import Order
+from cmr.services.interfaces import TASK_QUEUES, Message
+from cmr.services.workspace import Workspace
+from cmr.worker.attempt import RENEWALS_PER_LEASE, Host
+from cmr.worker.orders import Orders
+
+OUTAGE_SECONDS = 300
+"""How long a worker bears services that only fail, before it exits with their error."""
+_REFUSAL_SECONDS = 10
+_PAUSE_SECONDS = 1
+
+
+class Worker:
+    def __init__(
+        self,
+        workspace: Workspace,
+        host: Host,
+        *,
+        idle_exit_seconds: float | None = None,
+        poll_seconds: float = 1,
+    ) -> None:
+        self._workspace, self._host = workspace, host
+        self._idle_exit_seconds, self._poll_seconds = idle_exit_seconds, poll_seconds
+        self._orders = Orders(workspace, host)
+        self._seated: set[object] = set()
+        self._room = asyncio.Event()
+        self._taking = True
+        self._failing_since: dict[str, float] = {}
+        self._error: Exception | None = None
+        self._serving: list[asyncio.Task[None]] = []
+
+    @property
+    def declined(self) -> dict[str, str]:
+        return self._orders.declined
+
+    async def until_a_job_ends(self, at_most_seconds: float) -> None:
+        """Spares a script that waits beside its worker the delay of a poll."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(at_most_seconds):
+                await self._orders.job_ended.wait()
+        self._orders.job_ended.clear()
+
+    def finish(self) -> None:
+        """Take no more tasks, and leave when those in hand are done."""
+        self._taking = False
+        self._room.set()
+
+    def stop(self) -> None:
+        """Hand the tasks in hand back, at no cost to them, and leave."""
+        self._host.stopping.set()
+        self.finish()
+
+    async def run(self) -> None:
+        tending = asyncio.create_task(self._guard(self._tend()))
+        try:
+            await asyncio.gather(*(self._guard(self._listen(queue)) for queue in TASK_QUEUES))
+            await asyncio.gather(*self._serving)
+        finally:
+            for task in (tending, *self._serving):
+                task.cancel()
+            await asyncio.wait([tending, *self._serving])
+        with suppress(ServiceError):
+            await presence.leave(self._workspace, self._host.id)
+        if self._error:
+            raise self._error
+
+    async def _guard(self, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            await work
+        except Exception as error:
+            self._error = self._error or error
+            self.stop()
+
+    async def _listen(self, queue: str) -> None:
+        while self._taking:
+            if (free := self._host.slots - len(self._seated)) <= 0:
+                self._room.clear()
+                await self._room.wait()
+                continue
+            async with self._bearing_outages(queue):
+                # A poll is never abandoned: the message that it took would stay hidden.
+                messages = await self._workspace.queues.receive(
+                    queue,
+                    min(free, 10),
+                    wait_seconds=self._poll_seconds,
+                    hide_seconds=self._host.lease_seconds,
+                )
+                for message in messages:
+                    await self._seat(queue, message)
+            if (
+                self._idle_exit_seconds is not None
+                and self._idle_seconds() > self._idle_exit_seconds
+            ):
+                self.finish()
+
+    async def _seat(self, queue: str, message: Message) -> None:
+        if not self._taking or len(self._seated) >= self._host.slots:
+            await self._workspace.queues.hide(queue, message, 0)  # The other queue took the slot.
+            return
+        seat = object()
+        self._seated.add(seat)
+        serving = asyncio.create_task(self._guard(self._serve(queue, message, seat)))
+        self._serving.append(serving)
+        serving.add_done_callback(self._serving.remove)
+
+    async def _serve(self, queue: str, message: Message, seat: object) -> None:
+        def free_slot() -> None:
+            self._seated.discard(seat)
+            self._room.set()
+
+        queues = self._workspace.queues
+        due_seconds: float | None = _PAUSE_SECONDS
+        async with self._bearing_outages("tasks"):
+            try:
+                order = Order.load(message.body)
+                async with self._kept_hidden(queue, message, order):
+                    due_seconds = await self._orders.obey(order, free_slot)
+            except DataError as error:  # Perhaps a newer worker can read it.
+                self._host.say(f"Passing over a message: {error}")
+                due_seconds = self._host.lease_seconds
+        free_slot()
+        with suppress(ServiceError):  # Either way, the message comes again.
+            if due_seconds is None:
+                await queues.acknowledge(queue, [message])
+            else:
+                await queues.hide(queue, message, due_seconds)
+
+    @asynccontextmanager
+    async def _kept_hidden(self, queue: str, message: Message, order: Order) -> AsyncIterator[None]:
+        async def extend() -> None:
+            await asyncio.sleep(min(_PAUSE_SECONDS, self._host.lease_seconds / RENEWALS_PER_LEASE))
+            seconds = self._host.lease_seconds
+            while True:
+                hidden_seconds, seconds = seconds, self._orders.lease_seconds(order.job)
+                if seconds == hidden_seconds:
+                    await asyncio.sleep(seconds / RENEWALS_PER_LEASE)
+                # If this fails, as SQS makes it after 12 hours, the lease still turns others away.
+                with suppress(ServiceError):
+                    await self._workspace.queues.hide(queue, message, seconds)
+
+        extending = asyncio.create_task(extend())
+        try:
+            yield
+        finally:
+            extending.cancel()
+
+    async def _tend(self) -> None:
+        workspace, host = self._workspace, self._host
+        joined = workspace.now()
+        while True:
+            async with self._bearing_outages("ledger"):
+                me = presence.WorkerRow(
+                    id=host.id,
+                    slots=host.slots,
+                    joined=joined,
+                    until=workspace.now() + host.lease_seconds,
+                    declined=dict(self.declined),
+                )
+                await presence.announce(workspace, me)
+                if not self._orders.attempts_running:
+                    with suppress(DataError):  # gc is removing the job.
+                        await stalls.nudge_stalled(
+                            workspace, self._orders.open_job, host.lease_seconds
+                        )
+            await asyncio.sleep(host.lease_seconds / RENEWALS_PER_LEASE)
+
+    def _idle_seconds(self) -> float:
+        if self._orders.attempts_running:
+            return 0
+        return self._workspace.now() - self._orders.last_worked
+
+    @asynccontextmanager
+    async def _bearing_outages(self, activity: str) -> AsyncIterator[None]:
+        """Pause after a service fails, and give up when one activity has done nothing else."""
+        try:
+            yield
+        except ServiceError as error:
+            now = self._workspace.now()
+            if activity not in self._failing_since:
+                self._host.say(f"{error} Trying again.")
+            since = self._failing_since.setdefault(activity, now)
+            passing = isinstance(error, UnavailableError)
+            if now - since > (OUTAGE_SECONDS if passing else _REFUSAL_SECONDS):
+                raise
+            await asyncio.sleep(_PAUSE_SECONDS)
+        else:
+            self._failing_since.pop(activity, None)
