@@ -1,0 +1,48 @@
+"""The encoding that a user stated. It is never guessed."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from cmr.errors import DataError, UsageError
+
+_ONE_BYTE = re.compile(r"ascii|iso8859-\d+|cp125\d|cp437|cp85\d|koi8-.|mac-roman")
+
+
+@dataclass(frozen=True)
+class Encoding:
+    name: str = "utf-8"
+    errors: str = "strict"
+
+    @classmethod
+    def checked(cls, name: str, errors: str = "strict") -> "Encoding":
+        try:
+            "".encode(name)
+            codecs.lookup_error(errors)
+        except (LookupError, TypeError) as error:
+            raise UsageError(f"encoding={name!r}, errors={errors!r}: {error}.") from None
+        return cls(codecs.lookup(name).name.removesuffix("-sig"), errors)
+
+    @property
+    def splittable(self) -> bool:
+        """Whether a byte that looks like ASCII always is, so that reading can start anywhere."""
+        return self.name == "utf-8" or bool(_ONE_BYTE.fullmatch(self.name))
+
+    @property
+    def of_blocks(self) -> str:
+        """The others are turned into UTF-8 before they are cut into lines."""
+        return self.name if self.splittable else "utf-8"
+
+    def transcoded(self, pieces: Iterable[bytes], path: str) -> Iterator[bytes]:
+        try:
+            for text in codecs.iterdecode(pieces, self.name, self.errors):
+                yield text.encode(errors=self.errors)
+        except UnicodeError as error:
+            raise self.refusal(f"{path} ({error})") from None
+
+    def refusal(self, subject: str) -> DataError:
+        return DataError(
+            f"{subject} is not {self.name} text. If the file has another encoding, "
+            "pass encoding=, such as 'cp1252' or 'utf-16'."
+        )

@@ -1,0 +1,54 @@
+"""JSON Lines as Python values."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+from cmr.dataflow.builder import Builder, Stream
+from cmr.errors import DataError
+from cmr.formats import text
+from cmr.task.context import Task
+
+MAX_NESTING = 200
+_ALL_BUT_BRACKETS = re.compile(r'(?:"(?:[^"\\]++|\\.)*+"?|[^\[\]{}"]++)++')
+_decode_prefix = json.JSONDecoder().raw_decode
+
+
+def values(builder: Builder, patterns: Sequence[str], encoding: str) -> Stream:
+    return text.lines(builder, patterns, encoding, "strict", "JSON Lines").then("", parsed)
+
+
+def parsed(lines: Iterator[str], task: Task) -> Iterator[Any]:
+    for line in lines:
+        try:
+            value = parse(line)
+        except DataError as error:
+            if line.strip():
+                task.reject(line, error)
+        else:
+            yield value
+
+
+def parse(line: str) -> Any:
+    if len(line) > MAX_NESTING and _is_too_deep(line):
+        raise DataError(f"The value is nested more than the limit of {MAX_NESTING} levels deep.")
+    try:
+        value, end = _decode_prefix(line)  # Twice as quick as `loads`, but it allows no padding.
+        if end == len(line):
+            return value
+    except ValueError:
+        pass
+    try:
+        return json.loads(line)
+    except ValueError as error:
+        reason = str(error).replace("line 1 ", "").partition(" (char")[0].partition(";")[0]
+        raise DataError(f"The line is not one whole JSON value ({reason}).") from None
+
+
+def _is_too_deep(line: str) -> bool:
+    if line.count("[") + line.count("{") <= MAX_NESTING:
+        return False
+    steps = (1 if bracket in "[{" else -1 for bracket in _ALL_BUT_BRACKETS.sub("", line))
+    return max(accumulate(steps), default=0) > MAX_NESTING

@@ -1,0 +1,123 @@
+"""Records into the bytes of output files."""
+
+import codecs
+import datetime as dt
+import json
+import re
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from functools import partial
+from typing import Any, NamedTuple
+
+from cmr.dataflow.chunks import Piece, piece_bytes
+from cmr.dataflow.flows import Step
+from cmr.errors import DataError
+from cmr.formats.blocks import MAX_LINE_BYTES
+from cmr.formats.compression import compressed, suffix_of
+from cmr.task.context import Task
+
+_MAY_HAVE_BEEN_NO_STRING = re.compile(r'"(?:-?\d[\d.e+-]*|true|false|null)":')
+
+
+class Format(NamedTuple):
+    suffix: str
+    step: Step[Any, Piece]
+
+
+def text_format(compression: str | None = None) -> Format:
+    suffix = f".txt{suffix_of(compression)}"
+    return Format(suffix, partial(_pieces, _text_line, suffix))
+
+
+def jsonl_format(compression: str | None = None) -> Format:
+    suffix = f".jsonl{suffix_of(compression)}"
+    return Format(suffix, partial(_pieces, json_line, suffix))
+
+
+def _pieces(
+    encode: Callable[[Any], bytes], suffix: str, records: Iterator[Any], task: Task
+) -> Iterator[Piece]:
+    limit_bytes = piece_bytes(task)
+    data, rows = bytearray(), 0
+    for record in records:
+        try:
+            line = encode(record)
+            if len(line) >= MAX_LINE_BYTES:
+                raise DataError(f"The record is past the limit of {MAX_LINE_BYTES >> 20} MiB.")
+        except DataError as error:
+            task.reject(record, error)
+            continue
+        data += line
+        data += b"\n"
+        rows += 1
+        if len(data) >= limit_bytes:
+            yield _piece(data, rows, suffix)
+            rows = 0
+    if rows:
+        yield _piece(data, rows, suffix)
+
+
+def _piece(data: bytearray, rows: int, suffix: str) -> Piece:
+    # A reader drops one byte-order mark, which must not be the record's own.
+    whole = (codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b"") + data
+    data.clear()
+    return Piece(compressed(whole, suffix), rows)
+
+
+def _text_line(record: Any) -> bytes:
+    if type(record) is str:
+        line = record
+    elif isinstance(record, tuple | list):
+        line = "\t".join(map(_text, record))
+        if line.count("\t") >= len(record) and any("\t" in _text(x) for x in record[:-1]):
+            raise DataError("A tab in any item but the last would shift the rest. Use write_jsonl.")
+    else:
+        line = _text(record)
+    if "\n" in line or "\r" in line:
+        raise DataError("A line break inside a record would make two of it. Use write_jsonl.")
+    try:
+        return line.encode()
+    except UnicodeEncodeError:
+        raise DataError("UTF-8 cannot hold a lone surrogate. Use write_jsonl.") from None
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bytes | bytearray):
+        raise DataError("Bytes are not text. Decode them first.")
+    return str(value)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dt.date | dt.time):
+        return value.isoformat()
+    if isinstance(value, Decimal):
+        return str(value)
+    if hasattr(value, "tolist"):  # NumPy's values, for the most part.
+        return value.tolist()
+    raise TypeError(f"it has no form for a value of type {type(value).__name__}")
+
+
+_encode_json = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_json
+).encode
+
+
+def json_line(record: Any) -> bytes:
+    try:
+        line = _encode_json(record)
+        if "{" in line and _MAY_HAVE_BEEN_NO_STRING.search(line):
+            _check_keys(record)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise DataError(f"JSON cannot hold this record: {error}.") from None
+    return line.encode(errors="backslashreplace")  # Which is JSON's escape for a lone surrogate.
+
+
+def _check_keys(value: Any) -> None:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if not isinstance(key, str):
+                raise TypeError(f"the keys of an object are strings, and {key!r} is not")
+            _check_keys(item)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _check_keys(item)
