@@ -15,11 +15,10 @@ from cmr.dataflow.builder import Builder
 from cmr.dataflow.chunks import Count
 from cmr.dataflow.flows import Flow
 from cmr.errors import Error, UsageError
-from cmr.protocol import jobs, names, presence
+from cmr.protocol import jobs, names, presence, rows
 from cmr.protocol.records import Environment, Graph, JobRow, Limits, Result
 from cmr.protocol.view import JobView, read_results, stage_commits
 from cmr.services.interfaces import Span
-from cmr.services.workspace import Workspace
 from cmr.settings import Settings, current_settings
 from cmr.shipping.capture import Captured
 from cmr.shipping.modules import describe_environment
@@ -37,7 +36,7 @@ def new_builder(*, to_run: bool = True) -> Builder:
     session = sessions.session()
     others = [w for w in session.call(presence.live_workers) if not is_in_this_process(w.id)]
     slots = settings.local_slots + sum(worker.slots for worker in others)
-    job = jobs.new_job_id(session.workspace)
+    job = session.call(jobs.new_id)
     return Builder(session, settings, job, slots or _SLOTS_WHEN_UNKNOWN)
 
 
@@ -54,7 +53,7 @@ def store_job(builder: Builder) -> tuple[JobRow, Graph]:
     row = JobRow(
         id=builder.job,
         name=Path(sys.argv[0] if sys.argv else "").name,
-        created=builder.access.call(_now),
+        created=builder.access.call(rows.now),
         destinations=tuple(builder.destinations),
         pins=tuple(builder.pins),
     )
@@ -134,7 +133,3 @@ def _limits(settings: Settings) -> Limits:
         memory_bytes=settings.memory_bytes,
         max_bad_records=settings.max_bad_records,
     )
-
-
-async def _now(workspace: Workspace) -> float:
-    return workspace.now()

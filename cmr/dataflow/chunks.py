@@ -98,7 +98,7 @@ class Chunks(Flow[bytes]):
         return [Part(urls, f"chunk {n} of stage {self.stage + 1}") for n, urls in enumerate(groups)]
 
     def read(self, detail: list[str], task: Task) -> Iterator[bytes]:
-        task.file = None
+        task.file, task.place = None, lambda: task.request.label
         return task.store.get_all(map(Span, detail))
 
     def explain(self) -> list[str]:

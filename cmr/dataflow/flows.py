@@ -7,6 +7,7 @@ A flow is built by the submitter and pickled. `plan` then runs in the stage's pl
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 from cmr.task.context import Part, Task
@@ -93,6 +94,35 @@ class Chained(Flow[T]):
 
     def inputs(self) -> Sequence[Flow[Any]]:
         return self.flows
+
+
+@dataclass
+class Gathered(Flow[T]):
+    """Neighbouring parts of a flow in one: that many at a time, or else all."""
+
+    flow: Flow[T]
+    at_a_time: int | None = None
+
+    def plan(self, task: Task) -> list[Part]:
+        parts = self.flow.plan(task)
+        step = self.at_a_time or len(parts)
+        return [
+            Part(
+                [part.detail for part in group],
+                group[0].label + (f" and the {len(group) - 1} after it" if group[1:] else ""),
+                tuple(want for part in group for want in part.wants),
+            )
+            for group in (parts[start : start + step] for start in range(0, len(parts), step))
+        ]
+
+    def read(self, detail: list[Any], task: Task) -> Iterator[T]:
+        return chain.from_iterable(self.flow.read(inner, task) for inner in detail)
+
+    def explain(self) -> list[str]:
+        return self.flow.explain()
+
+    def inputs(self) -> Sequence[Flow[Any]]:
+        return (self.flow,)
 
 
 def branches(flows: Sequence[Flow[Any]]) -> list[str]:

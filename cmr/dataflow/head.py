@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from typing import Any, TypeVar
 
 from cmr.dataflow.builder import Builder, Node, Stream
-from cmr.dataflow.flows import Chained, Flow
+from cmr.dataflow.flows import Chained, Flow, Gathered
 from cmr.errors import UsageError
 from cmr.task.context import Part, Task
 
@@ -40,28 +39,6 @@ class Wave(Flow[T]):
 
     def stages(self) -> set[int]:
         return {*self.earlier, *self.flow.stages()}
-
-
-@dataclass
-class Gathered(Flow[T]):
-    """All of a flow in one part."""
-
-    flow: Flow[T]
-
-    def plan(self, task: Task) -> list[Part]:
-        parts = self.flow.plan(task)
-        wants = tuple(want for part in parts for want in part.wants)
-        label = parts[0].label if len(parts) == 1 else f"{len(parts)} parts together"
-        return [Part([part.detail for part in parts], label, wants)]
-
-    def read(self, detail: list[Any], task: Task) -> Iterator[T]:
-        return chain.from_iterable(self.flow.read(inner, task) for inner in detail)
-
-    def explain(self) -> list[str]:
-        return self.flow.explain()
-
-    def inputs(self) -> Sequence[Flow[Any]]:
-        return (self.flow,)
 
 
 def check_count(n: int) -> int:

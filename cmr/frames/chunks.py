@@ -23,17 +23,17 @@ class TableNode(Node):
     """A node whose flow yields frames."""
 
     def store(self, builder: Builder, stream: Stream) -> Stream:
-        stage = write(builder, stream.flow.then("", _unnamed).then("", to_pieces))
+        stage = write(builder, stream.flow.then("", unnamed).then("", to_pieces))
         return read_back(stream, stage)
 
 
 def read_back(stream: Stream, stage: int, output: str = "") -> Stream:
     aligned = stream.layout is not None or stream.parts == 1
-    flow = FrameChunks(Chunks(stage, output, aligned))
+    flow = FrameChunks([Chunks(stage, output, aligned)])
     return replace(stream, flow=flow, parts=stream.parts if aligned else None)
 
 
-def _unnamed(frames: Iterator[pl.DataFrame], task: Task) -> Iterator[Named]:
+def unnamed(frames: Iterator[pl.DataFrame], task: Task) -> Iterator[Named]:
     return (("", frame) for frame in frames)
 
 
@@ -69,22 +69,27 @@ def schema_of(results: Iterable[Result], output: str = "") -> pl.Schema:
 
 @dataclass
 class FrameChunks(Flow[pl.DataFrame]):
-    chunks: Chunks
+    """With several sources, part i holds the chunks of part i of each in turn."""
+
+    sources: Sequence[Chunks]
     rereadable = True
 
     def plan(self, task: Task) -> list[Part]:
-        schema = schema_of(task.results(self.chunks.stage), self.chunks.output)
-        return [part._replace(detail=(part.detail, schema)) for part in self.chunks.plan(task)]
+        schema = unify(schema_of(task.results(c.stage), c.output) for c in self.sources)
+        return [
+            Part(([url for part in parts for url in part.detail], schema), parts[0].label)
+            for parts in zip(*(chunks.plan(task) for chunks in self.sources), strict=True)
+        ]
 
     def read(self, detail: tuple[list[str], pl.Schema], task: Task) -> Iterator[pl.DataFrame]:
         urls, schema = detail
         if not urls:
             yield schema.to_frame()
-        for data in self.chunks.read(urls, task):
+        for data in self.sources[0].read(urls, task):
             yield conform(decode(data), schema)
 
     def explain(self) -> list[str]:
-        return self.chunks.explain()
+        return [line for chunks in self.sources for line in chunks.explain()]
 
     def inputs(self) -> Sequence[Flow[Any]]:
-        return (self.chunks,)
+        return self.sources

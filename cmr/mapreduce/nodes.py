@@ -16,10 +16,14 @@ class RecordNode(Node):
     """A node whose flow yields Python records."""
 
     def store(self, builder: Builder, stream: Stream) -> Stream:
-        stage = write(builder, stream.flow.then("", steps.to_pieces))
-        flow = Chunks(stage).then("", steps.from_pieces)
-        flow.rereadable = True
-        return Stream(flow, stream.size_bytes)
+        return store_records(builder, stream)
+
+
+def store_records(builder: Builder, stream: Stream) -> Stream:
+    stage = write(builder, stream.flow.then("", steps.to_pieces))
+    flow = Chunks(stage).then("", steps.from_pieces)
+    flow.rereadable = True
+    return Stream(flow, stream.size_bytes)
 
 
 @dataclass(eq=False)

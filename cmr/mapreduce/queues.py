@@ -65,7 +65,7 @@ def _to_messages(records: Iterator[Any], task: Task) -> Iterator[Piece]:
     rows = size = task.note = 0
     for number, batch in enumerate(_batches(records)):
         tag = outputs.Tag(job=task.id.job, id=f"{task.id.job}/{task.id.number}/{number}")
-        lines.append(f'{tag.dump()[:-1]},"records":[{",".join(batch)}]}}'.encode())
+        lines.append(b'%s,"records":[%s]}' % (tag.dump()[:-1].encode(), b",".join(batch)))
         rows, size, task.note = rows + len(batch), size + len(lines[-1]), number + 1
         if size >= chunks.piece_bytes(task) // 8:
             yield Piece(b"\n".join(lines), rows)
@@ -74,11 +74,13 @@ def _to_messages(records: Iterator[Any], task: Task) -> Iterator[Piece]:
         yield Piece(b"\n".join(lines), rows)
 
 
-def _batches(records: Iterator[Any]) -> Iterator[list[str]]:
-    batch: list[str] = []
+def _batches(records: Iterator[Any]) -> Iterator[list[bytes]]:
+    batch: list[bytes] = []
     size = 0
     for record in records:
-        text = json_line(record, ascii_only=True)  # SQS refuses some characters.
+        text = json_line(record)
+        for refused in "\ufffe\uffff":  # By SQS, unless escaped.
+            text = text.replace(refused.encode(), refused.encode("unicode_escape"))
         if len(text) > MAX_MESSAGE_BYTES - _ENVELOPE_BYTES:
             raise UsageError(
                 f"A message holds at most 1 MiB, and this record is more: {show(record)}"

@@ -50,7 +50,7 @@ def _route(
 ) -> tuple[pl.DataFrame, pl.Series]:
     if partitioner:
         keys = chain.from_iterable(from_columns(KEY, piece) for piece in python_slices(frame))
-        return frame, ask_partitioner(partitioner.load(), keys, count, task)
+        return frame, ask_partitioner(partitioner.load(), keys, count, task.fail)
     return frame, columns.key_buckets(frame, count)
 
 

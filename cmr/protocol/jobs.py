@@ -13,14 +13,20 @@ from cmr.services.records import Record, read, update
 from cmr.services.workspace import Workspace
 
 _FIRST_STALL_CHECK_SECONDS = 30
+_YEAR_2000 = 946_684_800
 
 
 class DestinationRow(Record):
     job: str
 
 
-def new_job_id(workspace: Workspace) -> str:
-    return time.strftime("%y%m%d-%H%M%S-", time.gmtime(workspace.now())) + workspace.new_id()[:10]
+async def new_id(workspace: Workspace) -> str:
+    """Ids sort by the time that they were made."""
+    return first_id_at(workspace.now()) + workspace.new_id()[:10]
+
+
+def first_id_at(moment: float) -> str:
+    return time.strftime("%y%m%d-%H%M%S-", time.gmtime(max(moment, _YEAR_2000)))
 
 
 async def find(workspace: Workspace, job: str) -> JobRow | None:

@@ -3,6 +3,7 @@
 import inspect
 import io
 import linecache
+import marshal
 import os
 import pickle
 import sys
@@ -38,7 +39,9 @@ class Captured(Generic[T]):
         self.data = buffer.getvalue()
         self.tokens = list(pickler.classes)
         # Tracebacks quote these, and their imports say which modules to ship.
-        self.sources = {file: "".join(linecache.getlines(file)) for file in pickler.files}
+        self.sources = {
+            file: sys.intern("".join(linecache.getlines(file))) for file in pickler.files
+        }
         self._loaded: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -122,6 +125,8 @@ class _Capturer(cloudpickle.Pickler):  # type: ignore[misc]
         self.files: set[str] = set()
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle would blank out its file's name.
+            return marshal.loads, (marshal.dumps(value),)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented:  # It travels by value.
             if isinstance(value, types.FunctionType):

@@ -23,7 +23,7 @@ _OURS = ("cmr", "gridbatch_ops", "__main__", "__mp_main__")
 def describe_environment(sources: Iterable[str]) -> tuple[Environment, bytes | None]:
     """What code with these sources needs, and the archive of its local modules."""
     pending = [name for source in sources for name in _imports_of(source, "")]
-    pending += [name for name, module in list(sys.modules.items()) if _is_local_module(module)]
+    pending += local_modules()
     files: dict[tuple[Path, Path], bytes] = {}
     installed, seen = set[str](), set[str]()
     while pending:
@@ -50,6 +50,11 @@ def describe_environment(sources: Iterable[str]) -> tuple[Environment, bytes | N
         imports=tuple(sorted(installed - sys.stdlib_module_names)),
     )
     return environment, archive if files else None
+
+
+def local_modules() -> list[str]:
+    loaded = [name for name, module in list(sys.modules.items()) if _is_local_module(module)]
+    return [name for name in loaded if name.partition(".")[0] not in _OURS]
 
 
 def make_importable(environment: Environment, archive: bytes, folder: Path) -> None:

@@ -71,14 +71,17 @@ def _to_final(frame: pl.DataFrame, task: Task) -> tuple[pl.DataFrame, pl.Series]
 
 
 def ask_partitioner(
-    partitioner: Callable[[Any, int], Any], keys: Iterable[Any], count: int, task: Task
+    partitioner: Callable[[Any, int], Any],
+    keys: Iterable[Any],
+    count: int,
+    fail: Callable[[Any, BaseException], object],
 ) -> pl.Series:
     def answers() -> Iterator[int]:
         for key in keys:
             try:
                 answer = partitioner(key, count)
             except USER_ERRORS as error:
-                task.fail(key, error)
+                fail(key, error)
             if not hasattr(answer, "__index__") or not 0 <= answer < count:
                 raise UsageError(
                     f"The partitioner gave {show(answer)} for the key {show(key)}. "

@@ -103,12 +103,14 @@ class _Buffer:
 class Share(NamedTuple):
     partition: int
     schemas: list[pl.Schema]
-    """Of everything that the stage shuffled, in any partition."""
 
 
 @dataclass
 class Partitions(Flow[pl.DataFrame]):
-    """What a stage shuffled: one part for each partition, with its rows in input order."""
+    """What a stage shuffled: one part for each partition, with its rows in input order.
+
+    A part begins with an empty frame of each schema that the stage saw, in any partition.
+    """
 
     stage: int
     count: int
@@ -136,8 +138,7 @@ class Partitions(Flow[pl.DataFrame]):
         delivered = task.request.delivered
         queued = sum(segment in delivered for segment in wanted)
         task.metrics.update(segments_from_queue=queued, segments_from_store=len(wanted) - queued)
-        if not wanted:
-            yield detail.schemas[0].to_frame() if detail.schemas else pl.DataFrame()
+        yield from (schema.to_frame() for schema in detail.schemas or [pl.Schema()])
         fetched = task.store.get_all(
             Span(task.paths.spill(s.attempt, s.spill), s.start, s.start + s.size)
             for s in wanted

@@ -13,7 +13,7 @@ from cmr.worker.attempt import Host
 from cmr.worker.slots import Slots
 from cmr.worker.supervisor import Worker
 
-# An idle worker leaves only when its polls have ended, so they are short.
+# A worker leaves only when its polls have ended, so they are short.
 _POLL_SECONDS = 2
 
 

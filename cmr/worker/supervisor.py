@@ -7,6 +7,7 @@ from typing import Any
 
 from cmr.errors import DataError, ServiceError, UnavailableError
 from cmr.protocol import presence, stalls
+from cmr.protocol.calls import for_each
 from cmr.protocol.records import Order
 from cmr.services.interfaces import TASK_QUEUES, Message
 from cmr.services.workspace import Workspace
@@ -17,6 +18,7 @@ OUTAGE_SECONDS = 300
 """How long a worker bears services that only fail, before it exits with their error."""
 _REFUSAL_SECONDS = 10
 _PAUSE_SECONDS = 1
+_WAKE = "wake"
 
 
 class Worker:
@@ -33,7 +35,8 @@ class Worker:
         self._orders = Orders(workspace, host)
         self._seated: set[object] = set()
         self._room = asyncio.Event()
-        self._taking = True
+        self._leaving = asyncio.Event()
+        self._polling: list[str] = []
         self._failing_since: dict[str, float] = {}
         self._error: Exception | None = None
         self._serving: list[asyncio.Task[None]] = []
@@ -51,7 +54,7 @@ class Worker:
 
     def finish(self) -> None:
         """Take no more tasks, and leave when those in hand are done."""
-        self._taking = False
+        self._leaving.set()
         self._room.set()
 
     def stop(self) -> None:
@@ -62,7 +65,8 @@ class Worker:
     async def run(self) -> None:
         tending = asyncio.create_task(self._guard(self._tend()))
         try:
-            await asyncio.gather(*(self._guard(self._listen(queue)) for queue in TASK_QUEUES))
+            listeners = (self._guard(self._listen(queue)) for queue in TASK_QUEUES)
+            await asyncio.gather(*listeners, self._cut_polls_short())
             await asyncio.gather(*self._serving)
         finally:
             for task in (tending, *self._serving):
@@ -81,20 +85,13 @@ class Worker:
             self.stop()
 
     async def _listen(self, queue: str) -> None:
-        while self._taking:
+        while not self._leaving.is_set():
             if (free := self._host.slots - len(self._seated)) <= 0:
                 self._room.clear()
                 await self._room.wait()
                 continue
             async with self._bearing_outages(queue):
-                # A poll is never abandoned: the message that it took would stay hidden.
-                messages = await self._workspace.queues.receive(
-                    queue,
-                    min(free, 10),
-                    wait_seconds=self._poll_seconds,
-                    hide_seconds=self._host.lease_seconds,
-                )
-                for message in messages:
+                for message in await self._poll(queue, min(free, 10)):
                     await self._seat(queue, message)
             if (
                 self._idle_exit_seconds is not None
@@ -102,8 +99,26 @@ class Worker:
             ):
                 self.finish()
 
+    async def _poll(self, queue: str, limit: int) -> list[Message]:
+        self._polling.append(queue)
+        try:
+            return await self._workspace.queues.receive(
+                queue, limit, wait_seconds=self._poll_seconds, hide_seconds=self._host.lease_seconds
+            )
+        finally:
+            self._polling.remove(queue)
+
+    async def _cut_polls_short(self) -> None:
+        """A poll is never abandoned, or the message that it took would stay hidden. So feed it."""
+        await self._leaving.wait()
+        with suppress(ServiceError):
+            await for_each(lambda q: self._workspace.queues.send(q, [_WAKE]), list(self._polling))
+
     async def _seat(self, queue: str, message: Message) -> None:
-        if not self._taking or len(self._seated) >= self._host.slots:
+        if message.body == _WAKE:
+            await self._workspace.queues.acknowledge(queue, [message])
+            return
+        if self._leaving.is_set() or len(self._seated) >= self._host.slots:
             await self._workspace.queues.hide(queue, message, 0)  # The other queue took the slot.
             return
         seat = object()

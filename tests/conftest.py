@@ -1,0 +1,88 @@
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from cmr import settings as cmr_settings
+from cmr.client.session import close_sessions
+
+pytest_plugins = ["tests.emulator"]
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch, _no_real_aws):
+    """Each test runs in a folder of its own, with the default workspace and two slots."""
+    for name in [name for name in os.environ if name.startswith("CMR_")]:
+        if not name.startswith("CMR_TEST_"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("CMR_SLOTS", "2")
+    monkeypatch.setattr(cmr_settings, "_configured", {})
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path / ".cmr"
+    close_sessions(keep_processes=True)
+
+
+@pytest.fixture
+def on_aws(aws_workspace, monkeypatch):
+    """Makes a new workspace on the emulator the default one."""
+    monkeypatch.setenv("CMR_WORKSPACE", aws_workspace)
+    return aws_workspace
+
+
+@pytest.fixture
+def spawn():
+    """Starts `python ARGS`, and kills whatever is still running when the test ends."""
+    started = []
+
+    def start(*args, cwd=None, **variables):
+        process = subprocess.Popen(
+            [sys.executable, *map(str, args)],
+            cwd=cwd,
+            env=os.environ | {name: str(value) for name, value in variables.items()},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        started.append(process)
+        return process
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def python(*args, check=True, cwd=None, **variables):
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env=os.environ | {name: str(value) for name, value in variables.items()},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def command(*args, **options):
+    return python("-m", "cmr", *args, **options)
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.02)
+    return found
