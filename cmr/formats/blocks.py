@@ -17,7 +17,7 @@ from cmr.errors import DataError
 from cmr.formats.compression import TYPICAL_RATIO, codec_of, decompressed
 from cmr.formats.encodings import Encoding
 from cmr.formats.splits import Extent, InputFile, Shares, Split, share
-from cmr.services.interfaces import Entry, Span, is_remote
+from cmr.services.interfaces import Entry, Span, Store, is_remote
 from cmr.task.context import Task
 
 MAX_LINE_BYTES = 64 << 20
@@ -64,7 +64,7 @@ class Places:
     def _lines_before(self) -> int:
         if not self.split.start:
             return 0
-        reader = BlockReader(self.task, Encoding(), 1 << 20, metered=False)
+        reader = BlockReader(self.task.store, Encoding(), 1 << 20)
         blocks = reader.blocks(Split(self.split.file, 0, self.split.start))
         return sum(count_lines(block.data) for block in blocks)
 
@@ -77,20 +77,18 @@ def count_lines(data: bytes) -> int:
 
 @dataclass
 class BlockReader:
-    task: Task
+    store: Store
     encoding: Encoding
     block_bytes: int
-    metered: bool = True
 
-    def read(self, splits: Sequence[Split]) -> Iterator[tuple[Split, Iterator[Block]]]:
+    def read(self, splits: Sequence[Split], task: Task) -> Iterator[tuple[Split, Iterator[Block]]]:
         """Each split's blocks, to be used before the next split's. Fetching runs ahead of both."""
-        spans = [self._spans(split) for split in splits]
-        fetched = self.task.store.get_all(chain.from_iterable(spans))
+        spans = [self._spans(split, task.budget_bytes) for split in splits]
+        fetched = self.store.get_all(chain.from_iterable(spans))
         for split, its_spans in zip(splits, spans, strict=True):
             pieces = islice(fetched, len(its_spans))
-            if self.metered:
-                stop = split.file.size if split.stop is None else split.stop
-                self.task.metrics["input_bytes"] += stop - split.start
+            stop = split.file.size if split.stop is None else split.stop
+            task.metrics["input_bytes"] += stop - split.start
             rest = self._on_demand(split.file, its_spans[-1].stop or 0)
             yield split, self._blocks(split, chain(pieces, rest))
             deque(pieces, maxlen=0)
@@ -99,19 +97,19 @@ class BlockReader:
         """For a caller that may want only the first few: nothing is fetched ahead."""
         return self._blocks(split, self._on_demand(split.file, max(split.start - 1, 0)))
 
-    def _spans(self, split: Split) -> list[Span]:
+    def _spans(self, split: Split, budget_bytes: int) -> list[Span]:
         file, start, stop = split
         stop = file.size if stop is None else min(stop + _OVERSHOOT_BYTES, file.size)
         step = self.block_bytes
         if is_remote(file.source.url):  # Requests are dear, and many are in flight at once.
-            step = min(max(self.task.budget_bytes // 256, 64 << 10), _LARGEST_REQUEST_BYTES)
+            step = min(max(budget_bytes // 256, 64 << 10), _LARGEST_REQUEST_BYTES)
         starts = range(max(start - 1, 0), max(stop, 1), step)
         return [file.span(at, min(at + step, stop)) for at in starts]
 
     def _on_demand(self, file: InputFile, start: int) -> Iterator[bytes]:
         step = _OVERSHOOT_BYTES
         while start < file.size:
-            yield self.task.store.get(file.span(start, start + step))
+            yield self.store.get(file.span(start, start + step))
             start, step = start + step, min(step * 4, _LARGEST_REQUEST_BYTES)
 
     def _blocks(self, split: Split, pieces: Iterator[bytes]) -> Iterator[Block]:

@@ -80,7 +80,7 @@ def decompressed(pieces: Iterable[bytes], codec: Codec, path: str) -> Iterator[b
 
     `bz2.open` and `lzma.open` would take a damaged later member for padding, and drop it.
     """
-    member = None
+    member: Any = None
     steps = (p[at : at + _STEP_BYTES] for p in pieces for at in range(0, len(p), _STEP_BYTES))
     for data in steps:
         while data or (member and not member.needs_input):
@@ -93,7 +93,7 @@ def decompressed(pieces: Iterable[bytes], codec: Codec, path: str) -> Iterator[b
             except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
                 raise DataError(f"{path} is damaged, or is not {codec.name}: {error}.") from None
             if member.eof:
-                member, data = None, member.unused_data
+                data, member = member.unused_data, None
             yield plain
     if member:
         raise DataError(f"{path} is cut short: it ends in the middle of its {codec.name} data.")

@@ -12,8 +12,8 @@ from cmr.formats import text
 from cmr.task.context import Task
 
 MAX_NESTING = 200
-_ALL_BUT_BRACKETS = re.compile(r'(?:"(?:[^"\\]++|\\.)*+"?|[^\[\]{}"]++)++')
-_decode_prefix = json.JSONDecoder().raw_decode
+_ALL_BUT_BRACKETS = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[^\[\]{}"]+')
+_DECODER = json.JSONDecoder()
 
 
 def values(builder: Builder, patterns: Sequence[str], encoding: str) -> Stream:
@@ -31,17 +31,17 @@ def parsed(lines: Iterator[str], task: Task) -> Iterator[Any]:
             yield value
 
 
-def parse(line: str) -> Any:
+def parse(line: str, decoder: json.JSONDecoder = _DECODER) -> Any:
     if len(line) > MAX_NESTING and _is_too_deep(line):
         raise DataError(f"The value is nested more than the limit of {MAX_NESTING} levels deep.")
     try:
-        value, end = _decode_prefix(line)  # Twice as quick as `loads`, but it allows no padding.
+        value, end = decoder.raw_decode(line)  # Quicker than `decode`, but allows no padding.
         if end == len(line):
             return value
     except ValueError:
         pass
     try:
-        return json.loads(line)
+        return decoder.decode(line)
     except ValueError as error:
         reason = str(error).replace("line 1 ", "").partition(" (char")[0].partition(";")[0]
         raise DataError(f"The line is not one whole JSON value ({reason}).") from None

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import takewhile
 from typing import TypeVar
 
 from cmr.dataflow.builder import Builder
@@ -57,8 +58,9 @@ def list_files(builder: Builder, wanted: Sequence[str]) -> Listing:
         builder.input_patterns[pattern] = search.matches
         found |= {entry.url: entry for entry in _data_files(store, search, entries)}
         folders.append(search.folder)
-    root = os.path.commonprefix([f"{folder}/" for folder in folders]).rpartition("/")[0]
-    return Listing([found[url] for url in sorted(found)], root)
+    levels = zip(*(folder.split("/") for folder in set(folders)), strict=False)
+    shared = takewhile(lambda names: len(set(names)) == 1, levels)
+    return Listing([found[url] for url in sorted(found)], "/".join(names[0] for names in shared))
 
 
 def with_progress(items: Iterable[T], what: str) -> Iterator[T]:

@@ -1,7 +1,7 @@
 """Sharing files among tasks: large ones are cut, and small ones go together."""
 
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,6 +56,24 @@ class Shares:
         return [Part(splits, label(splits)) for splits in self.load(task)]
 
 
+@dataclass
+class Survey:
+    """A stage that looks at every share before any is read, and notes what it found."""
+
+    shares: Shares
+    look: Callable[[list[Split], Task], object]
+
+    def add_to(self, builder: Builder) -> int:
+        line = f"find the column types of {self.shares.description}"
+        return builder.add_stage("survey", self, None, line)
+
+    def plan(self, task: Task) -> list[Part]:
+        return self.shares.parts(task)
+
+    def run(self, detail: list[Split], task: Task) -> None:
+        task.note = self.look(detail, task)
+
+
 def share(
     builder: Builder, wanted: Sequence[str], entries: Sequence[Entry], extents: Sequence[Extent]
 ) -> Shares:
@@ -69,13 +87,13 @@ def share(
 
 
 def pack(files: Iterable[tuple[InputFile, Extent]], split_bytes: int) -> list[list[Split]]:
-    """In order, and never none."""
+    """In order, and never none. Only the first split of a share can start inside a file."""
     shares: list[list[Split]] = [[]]
     held_bytes = 0
     for file, extent in files:
         for split, work_bytes in _cut(file, extent, split_bytes):
             full = held_bytes + work_bytes > split_bytes or len(shares[-1]) == _MOST_FILES_PER_TASK
-            if full and shares[-1]:
+            if (full or split.start) and shares[-1]:
                 shares.append([])
                 held_bytes = 0
             shares[-1].append(split)

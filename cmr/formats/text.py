@@ -41,7 +41,8 @@ class Lines(Flow[str]):
         return [f"read {self.kind} from {self.shares.description}"]
 
     def _batches(self, splits: list[Split], task: Task) -> Iterator[Iterator[str]]:
-        for split, blocks in BlockReader(task, self.encoding, _BLOCK_BYTES).read(splits):
+        reader = BlockReader(task.store, self.encoding, _BLOCK_BYTES)
+        for split, blocks in reader.read(splits, task):
             task.file = split.file.name
             cursor = LineCursor(Places(split, task), self.encoding, task)
             task.place = cursor.place

@@ -1,0 +1,175 @@
+"""Fetching only the wanted columns of the wanted row groups, and having Polars decode them."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+import polars as pl
+
+from cmr.errors import DataError
+from cmr.formats.parquet_footer import MAGIC, Footer, RowGroup, footer_length, parsing
+from cmr.formats.pruning import groups_to_read
+from cmr.formats.splits import InputFile, Split
+from cmr.frames.batches import batch_bytes, slices
+from cmr.frames.schemas import conform
+from cmr.services.interfaces import Span, is_remote
+from cmr.task.context import Task
+
+GetAll = Callable[[Iterable[Span]], Iterator[bytes]]
+
+_TAIL_BYTES = 64 << 10
+_SMALL_FILE_BYTES = 256 << 10
+_GAP_WORTH_A_REQUEST_BYTES = 256 << 10
+_LARGEST_REQUEST_BYTES = 16 << 20
+_FILES_AT_ONCE = 128
+_ROW_GROUP_ALWAYS_ALLOWED_BYTES = 256 << 20
+
+_footer = lru_cache(maxsize=2)(Footer)  # A process often reads several splits of one file.
+
+
+class Opened(NamedTuple):
+    footer: Footer
+    whole: bytes | None
+    """The file itself, if it is small."""
+
+
+def open_files(files: Sequence[InputFile], get_all: GetAll, small_bytes: int) -> Iterator[Opened]:
+    starts = [0 if f.size <= small_bytes else max(f.size - _TAIL_BYTES, 0) for f in files]
+    tails = get_all(file.span(at, file.size) for file, at in zip(files, starts, strict=True))
+    for file, tail in zip(files, tails, strict=True):
+        length = footer_length(tail, file.size, file.name)
+        if length > len(tail):
+            (tail,) = get_all([file.span(file.size - length, file.size)])
+        with parsing(file.name):
+            footer = _footer(tail[-length:])
+        yield Opened(footer, tail if len(tail) == file.size else None)
+
+
+class _Batch(NamedTuple):
+    """Row groups to decode together."""
+
+    file: InputFile
+    opened: Opened
+    groups: list[RowGroup]
+    first_row: int
+    names: list[str]
+    decoded_bytes: int
+    spans: list[Span]
+
+
+@dataclass
+class ParquetReader:
+    schema: Mapping[str, pl.DataType]
+    """The columns to read. One that a file lacks is null."""
+    get_all: GetAll
+    task: Task
+    filters: Sequence[pl.Expr] = ()
+
+    def read(self, splits: Sequence[Split]) -> Iterator[tuple[InputFile, int, pl.DataFrame]]:
+        """Each frame, with its file and the number of its first row there."""
+        at_once = min(_FILES_AT_ONCE, max(batch_bytes(self.task) // _SMALL_FILE_BYTES, 1))
+        for first in range(0, len(splits), at_once):
+            some = splits[first : first + at_once]
+            files = open_files([split.file for split in some], self._metered, _SMALL_FILE_BYTES)
+            batches = [b for pair in zip(some, files, strict=True) for b in self._batches(*pair)]
+            fetched = self._metered(span for batch in batches for span in batch.spans)
+            for batch in batches:
+                row = batch.first_row
+                for frame in self._decode(batch, _excerpt(batch, fetched)):
+                    self.task.metrics["input_records"] += frame.height
+                    yield batch.file, row, frame
+                    row += frame.height
+
+    def _metered(self, spans: Iterable[Span]) -> Iterator[bytes]:
+        for data in self.get_all(spans):
+            self.task.metrics["input_bytes"] += len(data)
+            yield data
+
+    def _batches(self, split: Split, opened: Opened) -> list[_Batch]:
+        footer, batches = opened.footer, list[_Batch]()
+        with parsing(split.file.name):
+            groups = [footer.group(number) for number in range(footer.group_count)]
+            names = [name for name in self.schema if name in footer.schema]
+            wanted = groups_to_read(footer, groups, self.schema, self.filters)
+        row = end_row = 0
+        for number, group in enumerate(groups[: split.stop]):
+            if number >= split.start and wanted[number] and group.rows:
+                size = decoded_bytes(group, set(names))
+                last = batches[-1] if batches and end_row == row else None
+                if last and last.decoded_bytes + size <= batch_bytes(self.task) // 4:
+                    last.groups.append(group)
+                    batches[-1] = last._replace(decoded_bytes=last.decoded_bytes + size)
+                else:
+                    batches.append(_Batch(split.file, opened, [group], row, names, size, []))
+                end_row = row + group.rows
+            row += group.rows
+        return [batch._replace(spans=self._spans(batch)) for batch in batches]
+
+    def _spans(self, batch: _Batch) -> list[Span]:
+        if batch.opened.whole:
+            return []
+        gap_bytes = _GAP_WORTH_A_REQUEST_BYTES if is_remote(batch.file.source.url) else 0
+        ranges = _ranges(batch, gap_bytes)
+        size = sum(stop - start for start, stop in ranges)
+        if size > max(self.task.budget_bytes // 2, _ROW_GROUP_ALWAYS_ALLOWED_BYTES):
+            raise DataError(
+                f"{batch.file.name} has a row group of {size >> 20:,} MiB, which is more than half "
+                "of a task's memory. Raise memory_bytes, or select fewer columns."
+            )
+        return [
+            batch.file.span(at, min(at + _LARGEST_REQUEST_BYTES, stop))
+            for start, stop in ranges
+            for at in range(start, stop, _LARGEST_REQUEST_BYTES)
+        ]
+
+    def _decode(self, batch: _Batch, data: bytes) -> Iterator[pl.DataFrame]:
+        rows = sum(group.rows for group in batch.groups)
+        step = max(rows * 2 * batch_bytes(self.task) // max(batch.decoded_bytes, 1), 1)
+        for start in range(0, rows, step):
+            with parsing(batch.file.name):
+                if batch.names:
+                    scan = pl.scan_parquet(data).select(pl.selectors.by_name(batch.names))
+                    frame = (scan if step >= rows else scan.slice(start, step)).collect()
+                else:
+                    frame = pl.Series(dtype=pl.Null).clear(min(step, rows - start)).to_frame("\0")
+            try:
+                frame = conform(frame, self.schema) if self.schema else frame
+            except DataError as error:
+                raise DataError(f"{batch.file.name}: {error}") from None
+            yield from slices(frame, batch_bytes(self.task))
+
+
+def decoded_bytes(group: RowGroup, names: set[str]) -> int:
+    return sum(column.decoded_bytes for column in group.columns if column.name in names)
+
+
+def _columns(batch: _Batch) -> list[tuple[int, int]]:
+    names = set(batch.names)
+    return sorted((c.start, c.stop) for g in batch.groups for c in g.columns if c.name in names)
+
+
+def _ranges(batch: _Batch, gap_bytes: int) -> list[tuple[int, int]]:
+    ranges: list[tuple[int, int]] = []
+    for start, stop in _columns(batch):
+        if ranges and start <= ranges[-1][1] + gap_bytes:
+            start = ranges.pop()[0]
+        ranges.append((start, stop))
+    return ranges
+
+
+def _excerpt(batch: _Batch, fetched: Iterator[bytes]) -> bytes:
+    """A Parquet file of its own, made of the batch's bytes and a new footer."""
+    footer, whole = batch.opened
+    if whole and len(batch.groups) == footer.group_count:
+        return whole
+    pieces = [whole] if whole else list(islice(fetched, len(batch.spans)))
+    starts = [0] if whole else [span.start for span in batch.spans]
+    moved_to, number, position = {}, 0, len(MAGIC)
+    for start, _ in _columns(batch):
+        while number + 1 < len(starts) and start >= starts[number + 1]:
+            position += len(pieces[number])
+            number += 1
+        moved_to[start] = position + start - starts[number] if starts else position
+    return b"".join([MAGIC, *pieces, footer.excerpt(batch.groups, moved_to)])
