@@ -22,6 +22,7 @@ from cmr.task.context import Task
 
 MAX_LINE_BYTES = 64 << 20
 _LARGEST_REQUEST_BYTES = 8 << 20
+_LARGEST_TABLE_BLOCK_BYTES = 4 << 20
 _OVERSHOOT_BYTES = 16 << 10  # Nearly always enough to finish a split's last line.
 _LONGEST_RECOUNT_BYTES = 256 << 20
 _LINE_END = re.compile(rb"\r\n?|\n")
@@ -39,6 +40,11 @@ def share_lines(
         for entry in entries
     ]
     return share(builder, wanted, entries, extents), sum(e.work_bytes for e in extents)
+
+
+def table_block_bytes(task: Task) -> int:
+    """Text grows several times over as it becomes a frame."""
+    return min(task.budget_bytes // 128, _LARGEST_TABLE_BLOCK_BYTES)
 
 
 class Block(NamedTuple):
@@ -60,6 +66,13 @@ class Places:
             return f"{file.name}, line {line + 1:,} of those from byte {start:,}"
         return f"{file.name}, line {self._lines_before + line + 1:,}"
 
+    def from_line(self, line: int) -> str:
+        """For a frame, whose rows no longer know their lines."""
+        return f"{self(line)} or soon after"
+
+    def reject(self, record: object, error: DataError, line: int) -> None:
+        self.task.reject(record, error, self(line))
+
     @cached_property
     def _lines_before(self) -> int:
         if not self.split.start:
@@ -67,6 +80,11 @@ class Places:
         reader = BlockReader(self.task.store, Encoding(), 1 << 20)
         blocks = reader.blocks(Split(self.split.file, 0, self.split.start))
         return sum(count_lines(block.data) for block in blocks)
+
+
+def line_at(data: bytes, start: int) -> bytes:
+    """The rest of the line, with its ending."""
+    return data[start : _line_end(data, start) or None]
 
 
 def count_lines(data: bytes) -> int:

@@ -49,7 +49,7 @@ class Hive:
         if any(name in self.schema for name in names):
             values = self._values([path])
             frame = frame.with_columns(column.new_from_index(0, frame.height) for column in values)
-        return frame if frame.columns == names else frame[list(names)]
+        return frame if frame.columns == names else pl.DataFrame([frame[n] for n in names])
 
     def without(self, columns: Iterable[str]) -> "Hive":
         """Where files hold a column themselves, it is theirs that counts."""

@@ -9,6 +9,7 @@ import polars as pl
 from cmr.dataflow.builder import Builder, Demand, Stream
 from cmr.dataflow.flows import Flow
 from cmr.errors import DataError
+from cmr.formats.framing import at_least_one
 from cmr.formats.hive import Hive
 from cmr.formats.listing import list_files, with_progress
 from cmr.formats.parquet_footer import RowGroup, parsing
@@ -38,13 +39,6 @@ def read_frames(
     return at_least_one(frames, schema)
 
 
-def at_least_one(
-    frames: Iterator[pl.DataFrame], schema: Mapping[str, pl.DataType]
-) -> Iterator[pl.DataFrame]:
-    yield next(frames, pl.DataFrame(schema=schema))
-    yield from frames
-
-
 class _Footers(NamedTuple):
     """What the submitter keeps of them."""
 
@@ -61,7 +55,7 @@ class ParquetSource(TableNode):
     def resolve(self, builder: Builder) -> pl.Schema:
         listing = list_files(builder, self.patterns)
         entries = [entry for entry in listing.entries if entry.size]
-        files = [InputFile(e.url, Span(e.url, version=e.version), e.size) for e in entries]
+        files = list(map(InputFile.of, entries))
         opened = with_progress(open_files(files, builder.access.store.get_all, 0), "footers read")
         schema, counts, sample = pl.Schema(), {}, list[RowGroup]()
         for number, (entry, (footer, _)) in enumerate(zip(entries, opened, strict=True)):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.errors import DataError
+from cmr.formats.framing import blank_rows
 from cmr.formats.parquet_footer import MAGIC, Footer, RowGroup, footer_length, parsing
 from cmr.formats.pruning import groups_to_read
 from cmr.formats.splits import InputFile, Split
@@ -133,7 +134,7 @@ class ParquetReader:
                     scan = pl.scan_parquet(data).select(pl.selectors.by_name(batch.names))
                     frame = (scan if step >= rows else scan.slice(start, step)).collect()
                 else:
-                    frame = pl.Series(dtype=pl.Null).clear(min(step, rows - start)).to_frame("\0")
+                    frame = blank_rows(min(step, rows - start))
             try:
                 frame = conform(frame, self.schema) if self.schema else frame
             except DataError as error:

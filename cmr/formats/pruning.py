@@ -47,13 +47,18 @@ def _may_hold(condition: pl.Expr, bounds: pl.Schema) -> pl.Expr:
             if condition.meta.eq(join(*inputs)):
                 return reduce(join, (_may_hold(side, bounds) for side in inputs))
     columns = [given for given in inputs if given.meta.is_column()]
-    values = [given for given in inputs if given.meta.is_literal()]
+    values = [given for given in inputs if _is_constant(given)]
     if len(columns) != 1 or not values or len(values) != len(inputs) - 1:
         return pl.lit(True)
     name = columns[0].meta.output_name()
     if f"least {name}" not in bounds:
         return pl.lit(True)
     return _compare(condition, columns[0], values, pl.col(f"least {name}"), pl.col(f"most {name}"))
+
+
+def _is_constant(expression: pl.Expr) -> bool:
+    inputs = expression.meta.pop()
+    return all(map(_is_constant, inputs)) if inputs else expression.meta.is_literal()
 
 
 def _compare(

@@ -20,6 +20,11 @@ class InputFile(NamedTuple):
     """Where a worker finds it, at the version that was listed."""
     size: int
 
+    @classmethod
+    def of(cls, entry: Entry) -> "InputFile":
+        """For the submitter, which reads a file where it is."""
+        return cls(entry.url, Span(entry.url, version=entry.version), entry.size)
+
     def span(self, start: int, stop: int) -> Span:
         return Span(self.source.url, start, stop, self.source.version)
 

@@ -10,6 +10,7 @@ import polars as pl
 from cmr.dataflow.chunks import Piece, piece_bytes
 from cmr.errors import DataError, UsageError
 from cmr.formats.compression import compressed, suffix_of
+from cmr.formats.csv_options import check_separator
 from cmr.formats.writing import Format
 from cmr.frames.batches import regrouped, size_of
 from cmr.task.context import Task
@@ -35,12 +36,6 @@ def csv_format(compression: str | None = None, separator: str = ",") -> Format:
 def table_jsonl_format(compression: str | None = None) -> Format:
     suffix = f".jsonl{suffix_of(compression)}"
     return Format(suffix, partial(_pieces, _jsonl_bytes, suffix))
-
-
-def check_separator(separator: str) -> None:
-    single = isinstance(separator, str) and len(separator) == 1 and separator.isascii()
-    if not single or separator in '"\r\n' or separator.isalnum():
-        raise UsageError(f"separator is one ASCII sign, such as ';' or '\\t', not {separator!r}.")
 
 
 def _pieces(

@@ -1,0 +1,227 @@
+"""Blocks of lines into regular CSV records: odd ones are mended, and bad ones reported."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice, takewhile
+
+import polars as pl
+
+from cmr.errors import DataError
+from cmr.formats.blocks import MAX_LINE_BYTES, Block, count_lines, line_at
+from cmr.formats.csv_grammar import Regular, grammar_of, is_blank, regular_of
+from cmr.formats.csv_header import Header
+from cmr.formats.csv_options import CsvOptions
+
+_WORTH_POLARS_BYTES = 16 << 10
+_GUESS_BYTES = 64 << 10
+_MOST_STEPS_BACK = 64
+
+
+@dataclass
+class Rows:
+    """Regular records in UTF-8."""
+
+    data: bytes
+    regular: Regular
+    marks: list[tuple[int, int]]
+    """Offsets in the data, each with its line in the split."""
+
+    def located(self, rows: Iterable[int]) -> Iterator[tuple[str, int]]:
+        """The text and the line of each of these rows, which ascend."""
+        records, passed = self.regular.one.finditer(self.data), 0
+        for row in rows:
+            record, passed = next(islice(records, row - passed, None)), row + 1
+            offset, line = self.marks[bisect_right(self.marks, record.start(), key=_first) - 1]
+            line += count_lines(self.data[offset : record.start()])
+            yield record[0].decode().rstrip("\r\n"), line
+
+
+def _first(mark: tuple[int, int]) -> int:
+    return mark[0]
+
+
+def parse(
+    data: bytes, header: Header, types: dict[str, pl.DataType], null_values: Sequence[str]
+) -> pl.DataFrame:
+    """Those of the named columns that the header has, or else its first."""
+    numbers = [n for n, name in enumerate(header.names) if name in types] or [0]
+    schema = {f"c{n}": types.get(name, pl.String()) for n, name in enumerate(header.names)}
+    # Under a header, no first row can be taken for a byte-order mark or for compressed data.
+    frame = pl.read_csv(
+        header.separator.join(schema).encode() + b"\n" + data,
+        columns=numbers,
+        schema=schema,
+        separator=header.separator,
+        null_values=list(null_values) or None,
+    )
+    frame.columns = [header.names[number] for number in numbers]
+    return frame
+
+
+@dataclass
+class Cutter:
+    """Cuts one split, from `position`, which ends up where the next split's first record starts."""
+
+    path: str
+    header: Header
+    options: CsvOptions
+    reject: Callable[[object, DataError, int], None]
+    trusted: bool = False
+    """Whether every record is already known to be regular."""
+
+    position: int = field(init=False, default=0)
+    all_regular: bool = field(init=False, default=True)
+    _line: int = field(init=False, default=0)
+
+    def __post_init__(self) -> None:
+        self._grammar = grammar_of(self.header.separator)
+        self._keep_blank = self.header.ours or self.options.keep_blank_rows
+        self._regular = regular_of(self.header.separator, len(self.header.names), self._keep_blank)
+
+    def guess_start(self, block: Block) -> int:
+        """Where the first record starts, if the block may open inside a quoted field."""
+        sample = block.data[:_GUESS_BYTES]
+        inside = self._grammar.record(b'"' + sample, 0)
+        starts = (
+            [0, inside.end - 1] if inside and inside.fields and inside.end < len(sample) else [0]
+        )
+
+        def reach(at: int) -> int:
+            while run := self._regular.run.match(sample, at):
+                at = run.end()
+            return at
+
+        return block.offset + max(starts, key=reach)
+
+    def cut(
+        self, blocks: Iterable[Block], start: int, beyond: Callable[[int], Iterator[Block]]
+    ) -> Iterator[Rows]:
+        """`beyond` gives the lines from an offset past the split, to finish its last record."""
+        self.position = start
+        pending, wait_for = bytearray(), 0
+        for data, offset in blocks:
+            if offset < start:
+                self._line += count_lines(data[: start - offset])
+                data = data[start - offset :]
+            if pending:
+                pending += data
+                if len(pending) < wait_for:  # Or a long record would be scanned too often.
+                    continue
+                data = bytes(pending)
+            before = self.position
+            yield from self._take(data, len(data), final=False)
+            pending = bytearray(data[self.position - before :])
+            wait_for = self._enough_to_retry(pending)
+        yield from self._finish(pending, beyond)
+
+    def _finish(
+        self, pending: bytearray, beyond: Callable[[int], Iterator[Block]]
+    ) -> Iterator[Rows]:
+        stop = self.position + len(pending)
+        further, final = beyond(stop), False
+        while (before := self.position) < stop:
+            yield from self._take(bytes(pending), stop - before, final)
+            del pending[: self.position - before]
+            wait_for = self._enough_to_retry(pending) if self.position < stop else 0
+            while len(pending) < wait_for and not final:
+                block = next(further, None)
+                pending += block.data if block else b""
+                final = block is None
+
+    def _enough_to_retry(self, pending: bytearray) -> int:
+        if len(pending) > MAX_LINE_BYTES:
+            raise DataError(
+                f"{self.path}: the record at byte {self.position:,} is longer than the limit of "
+                f"{MAX_LINE_BYTES >> 20} MiB. Look there for a quote that is never closed."
+            )
+        return min(2 * len(pending), MAX_LINE_BYTES + 1)
+
+    def _take(self, data: bytes, limit: int, final: bool) -> Iterator[Rows]:
+        """The whole records that start before the limit."""
+        end = _balanced_end(data, limit)
+        whole = self._utf8(data[:end]) if self.trusted or end >= _WORTH_POLARS_BYTES else None
+        if whole and (self.trusted or self._regular.is_surely_all(whole)):
+            yield Rows(whole, self._regular, [(0, self._line)])
+            self._pass(data[:end])
+            data, limit = data[end:], limit - end
+        if limit and (rows := self._take_slowly(data, limit, final)).data:
+            yield rows
+
+    def _take_slowly(self, data: bytes, limit: int, final: bool) -> Rows:
+        decodes = self._utf8(data) is not None
+        taken, marks, at = bytearray(), [], 0
+        while at < limit:
+            if decodes and (run := self._regular.run.match(data, at, limit)):
+                end, made = run.end(), self._utf8(run[0]) or b""
+            elif odd := self._odd_record(data, at, final):
+                end, made = odd
+            else:
+                break
+            if made:
+                marks.append((len(taken), self._line))
+                taken += made
+            self._pass(data[at:end])
+            at = end
+        return Rows(bytes(taken), self._regular, marks)
+
+    def _odd_record(self, data: bytes, at: int, final: bool) -> tuple[int, bytes] | None:
+        """Where it ends and its regular form, if it has one. `None` if more data may close it."""
+        record = self._grammar.record(data, at)
+        if record is None and not final:
+            return None
+        self.all_regular = False
+        if record is None or record.fields is None:
+            # Only its first line, since the quote may have swallowed good rows.
+            end = at + len(line_at(data, at))
+            problem = "A quoted field is never closed, or has text after its closing quote."
+            return self._bad(data[at:end], DataError(problem), end)
+        fields, width = record.fields, len(self.header.names)
+        if all(map(is_blank, fields)) and not (self._keep_blank and len(fields) == width):
+            return record.end, b""
+        spare = takewhile(self.header.unnamed.__contains__, reversed(self.header.names))
+        if len(fields) < width - len(list(spare)) or any(fields[width:]):
+            problem = f"{len(fields)} field{'s' * (len(fields) > 1)} where the header has {width}."
+            return self._bad(data[at : record.end], DataError(problem), record.end)
+        fields = [*map(_requoted, fields[:width]), *[b""] * (width - len(fields))]
+        made = self._utf8(self._grammar.separator.join(fields) + b"\n")
+        if made is None:
+            refusal = self.options.encoding.refusal("The row")
+            return self._bad(data[at : record.end], refusal, record.end)
+        return record.end, made
+
+    def _bad(self, record: bytes, error: DataError, end: int) -> tuple[int, bytes]:
+        text = record.decode(self.options.encoding.of_blocks, "backslashreplace")
+        self.reject(text.rstrip("\r\n"), error, self._line)
+        return end, b""
+
+    def _pass(self, data: bytes) -> None:
+        self.position += len(data)
+        self._line += count_lines(data)
+
+    def _utf8(self, data: bytes) -> bytes | None:
+        encoding = self.options.encoding.of_blocks
+        if data.isascii() or (self.trusted and encoding == "utf-8"):
+            return data
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            return None
+        return data if encoding == "utf-8" else text.encode()
+
+
+def _requoted(field: bytes) -> bytes:
+    stray = b'"' in field and not field.startswith(b'"')
+    return b'"%b"' % field.replace(b'"', b'""') if stray else field
+
+
+def _balanced_end(data: bytes, limit: int) -> int:
+    """The last line end with an even number of quotes before it, if that is near. Or else 0."""
+    end = data.rfind(b"\n", 0, limit) + 1
+    quotes = data.count(b'"', 0, end) if b'"' in data else 0
+    for _ in range(_MOST_STEPS_BACK):
+        if quotes % 2 == 0:
+            return end
+        earlier = data.rfind(b"\n", 0, data.rfind(b'"', 0, end)) + 1
+        quotes, end = quotes - data.count(b'"', earlier, end), earlier
+    return 0

@@ -1,0 +1,181 @@
+"""The first pass over CSV files, which finds the columns' types and where records start.
+
+A task whose split begins inside a file cannot know whether a quote is open there, so it guesses.
+The guesses are then checked in order, each against where the split before it truly ended, and a
+share that guessed wrong is surveyed again.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import polars as pl
+
+from cmr.errors import DataError
+from cmr.formats import spellings
+from cmr.formats.blocks import Block, BlockReader, Places, table_block_bytes
+from cmr.formats.csv_header import Header, read_header
+from cmr.formats.csv_options import CsvOptions
+from cmr.formats.csv_rows import Cutter, parse
+from cmr.formats.csv_types import Evidence, weigh
+from cmr.formats.splits import Split
+from cmr.frames.schemas import is_text
+from cmr.task.context import Task
+
+
+class Stretch(NamedTuple):
+    """A split that begins and ends between records."""
+
+    split: Split
+    header: Header
+    all_regular: bool
+
+
+@dataclass
+class Findings:
+    stretches: list[Stretch] = field(default_factory=list)
+    headers: dict[Header, str] = field(default_factory=dict)
+    """Each with a file that has it."""
+    evidence: dict[str, Evidence] = field(default_factory=dict)
+    guess: int | None = None
+    """Where the first record was taken to start."""
+    end: int | None = None
+    """Where the record after the last one starts."""
+
+    def add(self, name: str, evidence: Evidence) -> None:
+        known = self.evidence.get(name)
+        self.evidence[name] = known.merged(evidence) if known else evidence
+
+
+@dataclass
+class Surveyor:
+    options: CsvOptions
+    columns: frozenset[str] | None
+
+    def __call__(self, splits: list[Split], task: Task) -> Findings | None:
+        """`None` after an error that may be the fault of a wrong guess."""
+        guessing = bool(splits and splits[0].start)
+        try:
+            return _Pass(self, task).over(splits, guessing)
+        except DataError:
+            if guessing:
+                return None
+            raise
+
+    def confirmed(
+        self, shares: list[list[Split]], notes: list[Findings | None], task: Task
+    ) -> Iterator[Findings]:
+        position = 0
+        for splits, found in zip(shares, notes, strict=True):
+            if found is None or found.guess not in (None, position):
+                first = splits[0]._replace(start=position)
+                covered = first.stop is not None and position >= first.stop
+                found = _Pass(self, task).over([first, *splits[1:]][covered:], guessing=False)
+            position = position if found.end is None else found.end
+            yield found
+
+
+class _Pass:
+    def __init__(self, surveyor: Surveyor, task: Task) -> None:
+        self._options, self._columns, self._task = surveyor.options, surveyor.columns, task
+        self._reader = BlockReader(task.store, self._options.encoding, table_block_bytes(task))
+        self._found = Findings()
+        self._held: list[bytes] = []  # Small files are weighed together.
+        self._held_bytes = 0
+        self._held_from: tuple[Header, str] | None = None
+
+    def over(self, splits: list[Split], guessing: bool) -> Findings:
+        for split, blocks in self._reader.read(splits, self._task):
+            opening = self._reader.blocks(Split(split.file))
+            if split == Split(split.file):
+                opening, blocks = _peeking(blocks)
+            header = read_header(split.file.name, opening, self._options)
+            del opening
+            if header:
+                self._found.headers.setdefault(header._replace(rows_offset=0), split.file.name)
+                self._survey(split, header, blocks, guessing and bool(split.start))
+        self._weigh_held()
+        del self._task.metrics["input_bytes"]  # They count when they are read for their rows.
+        return self._found
+
+    def _survey(
+        self, split: Split, header: Header, blocks: Iterator[Block], guessing: bool
+    ) -> None:
+        first = next(blocks, None)
+        if first is None:
+            self._found.end = None if split.start else header.rows_offset
+            return
+        cutter = Cutter(split.file.name, header, self._options, self._rejecter(split, guessing))
+        start = max(first.offset, header.rows_offset)
+        if guessing:
+            start = cutter.guess_start(first) if start > header.rows_offset else start
+            self._found.guess = start
+        for rows in cutter.cut(chain([first], blocks), start, partial(self._beyond, split)):
+            self._hold(rows.data, header, split.file.name)
+        self._found.end = cutter.position
+        if cutter.position > start:
+            exact = (
+                split if split == Split(split.file) else Split(split.file, start, cutter.position)
+            )
+            self._found.stretches.append(Stretch(exact, header, cutter.all_regular))
+
+    def _beyond(self, split: Split, offset: int) -> Iterator[Block]:
+        return iter(()) if split.stop is None else self._reader.blocks(Split(split.file, offset))
+
+    def _rejecter(self, split: Split, guessing: bool) -> Callable[[object, DataError, int], None]:
+        """Fail early where that is sure to be the outcome. Skips are counted by the second pass."""
+        if guessing or self._task.may_skip:
+            return lambda record, error, line: None
+        return Places(split, self._task).reject
+
+    def _hold(self, data: bytes, header: Header, path: str) -> None:
+        if self._held_from and self._held_from[0] != header:
+            self._weigh_held()
+        self._held_from = self._held_from or (header, path)
+        self._held.append(data)
+        self._held_bytes += len(data)
+        if self._held_bytes >= self._reader.block_bytes // 2:
+            self._weigh_held()
+
+    def _weigh_held(self) -> None:
+        if self._held_from:
+            header, path = self._held_from
+            if names := [name for name in header.names if self._is_open(name, header)]:
+                types: dict[str, pl.DataType] = dict.fromkeys(names, pl.String())
+                frame = parse(b"".join(self._held), header, types, self._options.null_values)
+                for column in frame.rechunk():
+                    self._weigh(column, header, path)
+        self._held, self._held_bytes, self._held_from = [], 0, None
+
+    def _is_open(self, name: str, header: Header) -> bool:
+        """Whether more values could change how the column is read."""
+        stated, known = self._options.schema.get(name), self._found.evidence.get(name)
+        wanted = self._columns is None or name in self._columns or name in header.unnamed
+        return wanted and not (stated and is_text(stated)) and not (known and not known.fitting)
+
+    def _weigh(self, text: pl.Series, header: Header, path: str) -> None:
+        known = self._found.evidence.get(text.name)
+        usual = spellings.AS_WE_WRITE if header.ours else spellings.EVERY
+        candidates = known.fitting if known else (*self._options.stated_moments, *usual)
+        semicolons = header.separator == ";" and not header.ours
+        if evidence := weigh(text, candidates, semicolons, path):
+            self._found.add(text.name, evidence)
+
+
+def _peeking(blocks: Iterator[Block]) -> tuple[Iterator[Block], Iterator[Block]]:
+    """As `tee`, which would keep dozens of blocks alive."""
+    seen: list[Block] = []
+
+    def peek() -> Iterator[Block]:
+        for block in blocks:
+            seen.append(block)
+            yield block
+
+    def again() -> Iterator[Block]:
+        while seen:
+            yield seen.pop(0)
+        yield from blocks
+
+    return peek(), again()

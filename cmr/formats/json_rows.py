@@ -1,0 +1,123 @@
+"""JSON objects into rows, one at a time. This is the exact path, for what Polars might change."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from cmr.errors import DataError
+from cmr.formats import jsonl
+from cmr.formats.framing import blank_rows
+from cmr.formats.stated_types import from_text
+from cmr.frames.rows import frame_of
+from cmr.frames.schemas import convert, lists_of
+
+MAX_FIELDS = 5000
+
+
+class Row(NamedTuple):
+    record: dict[str, Any]
+    text: str
+    line: int
+
+
+Reject = Callable[[object, DataError, int], None]
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise DataError(f"{text} is too large for a float.")
+    return number
+
+
+def _first_wins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """As in Polars, so that the two paths agree on a repeated key."""
+    record = dict(pairs)
+    return record if len(record) == len(pairs) else record | dict(reversed(pairs))
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, object_pairs_hook=_first_wins)
+_EXACT_DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_first_wins)
+
+
+def record_of(line: str, as_text: Sequence[str]) -> dict[str, Any]:
+    """In the fields wanted as text, any other value becomes its JSON."""
+    record = jsonl.parse(line, _DECODER)
+    if not isinstance(record, dict):
+        raise DataError("A row of a table is a JSON object, with one to a line.")
+    for name in as_text:
+        value = record.get(name)
+        if isinstance(value, float):
+            record[name] = str(jsonl.parse(line, _EXACT_DECODER)[name])
+        elif not isinstance(value, str | None):
+            record[name] = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return record
+
+
+def frames_of(
+    rows: Sequence[Row], finish: Callable[[pl.DataFrame], pl.DataFrame], reject: Reject
+) -> Iterator[tuple[Row, pl.DataFrame]]:
+    """Frames, each with its first row. Rows that fail together are halved to find the culprits."""
+    if not rows:
+        return
+    try:
+        frame = frame_of([row.record for row in rows])
+        if not frame.width:
+            frame = blank_rows(len(rows))
+        frame = finish(frame)
+    except DataError as error:
+        if len(rows) == 1:
+            reject(rows[0].text, error, rows[0].line)
+        else:
+            yield from frames_of(rows[: len(rows) // 2], finish, reject)
+            yield from frames_of(rows[len(rows) // 2 :], finish, reject)
+    else:
+        yield rows[0], frame
+
+
+def field_names(value: Any, names: set[str]) -> None:
+    """Gather them at every depth."""
+    if isinstance(value, dict):
+        names.update(value)
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            if isinstance(item, dict | list):
+                field_names(item, names)
+
+
+def as_written(dtype: Any) -> pl.DataType:
+    """The type in which JSON holds values of a stated type."""
+    if isinstance(dtype, pl.Struct):
+        return pl.Struct({field.name: as_written(field.dtype) for field in dtype.fields})
+    if isinstance(dtype, pl.List | pl.Array):
+        return pl.List(as_written(dtype.inner))
+    if dtype.is_integer():
+        return pl.Int64()
+    if dtype.is_float():
+        return pl.Float64()
+    return pl.Boolean() if dtype == pl.Boolean else pl.String()
+
+
+def as_stated(column: pl.Series, dtype: Any) -> pl.Series:
+    """Dates and decimals are parsed from their text. Anything else must already fit."""
+    if column.dtype == pl.String and dtype != pl.String and as_written(dtype) == pl.String:
+        values, unfit = from_text(column, dtype)
+        if unfit.any():
+            value = column.filter(unfit)[0]
+            raise DataError(f"Column {column.name!r} is {dtype}, which cannot hold {value!r}.")
+        return values
+    if isinstance(column.dtype, pl.Struct) and isinstance(dtype, pl.Struct) and column.dtype.fields:
+        types = dtype.to_schema()
+        fields = pl.DataFrame(
+            [as_stated(f, types.get(f.name, f.dtype)) for f in column.struct.unnest()]
+        )
+        kept = pl.when(column.is_not_null()).then(fields.to_struct())
+        column = pl.select(kept.alias(column.name)).to_series()
+    elif isinstance(column.dtype, pl.List) and isinstance(dtype, pl.List | pl.Array):
+        lengths = column.list.len()
+        column = lists_of(as_stated(column.filter(lengths > 0).explode(), dtype.inner), lengths)
+    return convert(column, dtype)

@@ -1,0 +1,60 @@
+"""A proof that Polars can parse some JSON Lines under a schema without changing a value.
+
+Left to itself, Polars turns numbers into text, truth values into numbers, and whatever does not
+fit into null. A pattern made from the schema admits only values that it holds exactly.
+"""
+
+import json
+from contextlib import suppress
+
+import polars as pl
+
+_LONGEST_PATTERN = 40_000
+_SPACE = "[ \\t]*"
+_HEX = "[0-9a-fA-F]"
+_ESCAPE = (
+    rf'\\(?:["\\/bfnrt]|u(?:[0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
+    rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}))"
+)
+_SCALARS: dict[pl.DataType, str] = {
+    pl.Boolean(): "true|false",
+    pl.Int64(): "0|-?(?:[1-9][0-9]{0,17}|[1-8][0-9]{18})",
+    pl.Float64(): (
+        r"0|-?[1-9][0-9]{0,14}"
+        r"|-?(?:0|[1-9][0-9]{0,16})(?:\.[0-9]+(?:[eE][+-]?[0-9]{1,2})?|[eE][+-]?[0-9]{1,2})"
+    ),
+    pl.String(): rf'"(?:[^"\\\x00-\x1f]|{_ESCAPE})*"',
+}
+
+
+class Shape:
+    def __init__(self, schema: pl.Schema) -> None:
+        self.schema = schema
+        line = f"{_SPACE}(?:{_object(schema)}{_SPACE})?\\r?"
+        self._line = line if len(line) <= _LONGEST_PATTERN else None
+
+    def admits(self, text: pl.Series) -> pl.Series:
+        """For each text, whether all of its lines are safe. Commas are left to the parser."""
+        if self._line:
+            with suppress(pl.exceptions.ComputeError):  # The pattern is too large to compile.
+                return text.str.contains(f"\\A(?:{self._line}(?:\\n|\\z))*\\z")
+        return text.is_null()
+
+
+def _object(fields: pl.Schema) -> str:
+    members = [f"{_key(name)}{_SPACE}:{_SPACE}{_value(dtype)}" for name, dtype in fields.items()]
+    inside = f"(?:(?:{'|'.join(members)}){_SPACE}(?:,{_SPACE})?)*" if members else ""
+    return rf"\{{{_SPACE}{inside}\}}"
+
+
+def _key(name: str) -> str:
+    forms = {json.dumps(name), json.dumps(name, ensure_ascii=False)}
+    return f"(?:{'|'.join(pl.escape_regex(form) for form in sorted(forms))})"
+
+
+def _value(dtype: pl.DataType | pl.datatypes.DataTypeClass) -> str:
+    if isinstance(dtype, pl.Struct):
+        return f"(?:null|{_object(pl.Schema(dtype.to_schema()))})"
+    if isinstance(dtype, pl.List):
+        return rf"(?:null|\[{_SPACE}(?:{_value(dtype.inner)}{_SPACE}(?:,{_SPACE})?)*\])"
+    return "|".join(["(?:null", *(p for kind, p in _SCALARS.items() if kind == dtype)]) + ")"

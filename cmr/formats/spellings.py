@@ -1,0 +1,169 @@
+"""The ways in which text spells numbers, truth values and times.
+
+Every pattern is read by both Python and Polars, so it keeps to what they share.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+
+import polars as pl
+
+SPACES = " \u00a0\u202f'"
+_SAFE_DIGITS = 15
+
+
+@dataclass(frozen=True)
+class Spelling(ABC):
+    pattern: str
+    dtype: pl.DataType
+
+    @abstractmethod
+    def parse(self, text: pl.Series) -> pl.Series:
+        """Values that match the pattern and have no padding. Null where one is impossible."""
+
+    def may_fit(self, value: str) -> bool:
+        return bool(re.fullmatch(self.pattern, value))
+
+    def matches(self, text: pl.Series) -> pl.Series:
+        return text.str.contains(f"^(?:{self.pattern})$")
+
+    def fits(self, text: pl.Series) -> bool:
+        """Whether it holds every one of these values, none null, without changing any."""
+        return self.matches(text).all() and not self.parse(text).has_nulls()
+
+
+@dataclass(frozen=True)
+class Truth(Spelling):
+    def parse(self, text: pl.Series) -> pl.Series:
+        meanings = {"true": True, "false": False, "1": True, "0": False}
+        return text.str.to_lowercase().replace_strict(meanings, default=None)
+
+
+@dataclass(frozen=True)
+class Number(Spelling):
+    point: str = "."
+    grouping: str = ""
+
+    def plain(self, text: pl.Series) -> pl.Series:
+        if self.grouping:
+            text = text.str.replace_all(f"[{self.grouping}]", "")
+        return text if self.point == "." else text.str.replace(self.point, ".", literal=True)
+
+    def parse(self, text: pl.Series) -> pl.Series:
+        return self.plain(text).cast(self.dtype, strict=False)
+
+    def fits(self, text: pl.Series) -> bool:
+        if not self.matches(text).all():
+            return False
+        long = self.plain(text.filter(text.str.len_bytes() > _SAFE_DIGITS))
+        numbers = long.cast(self.dtype, strict=False)
+        if self.dtype.is_integer():
+            return not numbers.has_nulls()
+        return all(map(_float_keeps, long.filter(numbers.cast(pl.String) != long)))
+
+
+def _float_keeps(text: str) -> bool:
+    """Whether the nearest float, printed to as many digits, gives these digits."""
+    exact = Decimal(text)
+    return Decimal(f"{float(text):.{len(exact.as_tuple().digits) - 1}e}") == exact
+
+
+@dataclass(frozen=True)
+class Moment(Spelling):
+    format: str = ""
+
+    def parse(self, text: pl.Series) -> pl.Series:
+        if not isinstance(self.dtype, pl.Datetime):
+            return text.str.to_date(self.format, strict=False)
+        micro = text.str.to_datetime(self.format, time_unit="us", strict=False)
+        # Polars would cut off the digits that a unit cannot hold.
+        if self.dtype.time_unit == "us":
+            return only(micro, ~text.str.contains(r":[0-9]{2}\.[0-9]{6}0*[1-9]"))
+        held = micro.dt.year().is_between(1678, 2261)
+        return only(text, held).str.to_datetime(self.format, time_unit="ns", strict=False)
+
+
+def only(values: pl.Series, kept: pl.Series) -> pl.Series:
+    """Null where not kept."""
+    return values if kept.all() else pl.select(pl.when(kept).then(values)).to_series()
+
+
+def _numbers(point: str, grouping: str) -> tuple[Number, Number]:
+    """No leading zero or plus, and no bare exponent such as 1e5: those are codes."""
+    grouped = f"|[1-9][0-9]{{0,2}}(?:[{grouping}][0-9]{{3}})+" if grouping else ""
+    whole = f"(?:0|[1-9][0-9]{{0,15}}{grouped})"
+    exponent = "(?:[0-9]{1,2}|[0-2][0-9]{2}|30[0-7])"
+    fraction = f"(?:0|[1-9][0-9]*{grouped})?[{point}][0-9]+(?:[eE][+-]?{exponent})?"
+    real = f"-?(?:{whole}|{fraction}|[0-9][eE][+-]{exponent}|inf)|NaN|nan"
+    return (
+        Number(f"0|-?(?:[1-9][0-9]*{grouped})", pl.Int64(), point, grouping),
+        Number(real, pl.Float64(), point, grouping),
+    )
+
+
+_DAY, _YEAR, _TWO, _NAME = "[0-9]{1,2}", "[0-9]{4}", "[0-9]{2}", "[A-Za-z]{3,9}"
+_DATES = {
+    "%Y-%m-%d": f"{_YEAR}-{_DAY}-{_DAY}",
+    "%Y/%m/%d": f"{_YEAR}/{_DAY}/{_DAY}",
+    "%d.%m.%Y": f"{_DAY}[.]{_DAY}[.]{_YEAR}",
+    "%d %B %Y": f"{_DAY} {_NAME} {_YEAR}",
+    "%d-%B-%Y": f"{_DAY}-{_NAME}-{_YEAR}",
+    "%B %d, %Y": f"{_NAME} {_DAY}, {_YEAR}",
+    "%B %d %Y": f"{_NAME} {_DAY} {_YEAR}",
+}
+_DOUBTFUL_DATES = {
+    **dict.fromkeys(("%d/%m/%Y", "%m/%d/%Y"), f"{_DAY}/{_DAY}/{_YEAR}"),
+    **dict.fromkeys(("%d-%m-%Y", "%m-%d-%Y"), f"{_DAY}-{_DAY}-{_YEAR}"),
+    **dict.fromkeys(("%d/%m/%y", "%m/%d/%y"), f"{_DAY}/{_DAY}/{_TWO}"),
+    "%d.%m.%y": f"{_TWO}[.]{_TWO}[.]{_TWO}",
+    "%d-%B-%y": f"{_DAY}-{_NAME}-{_TWO}",
+}
+_MINUTES = f"{_DAY}:{_TWO}"
+SECONDS = f"{_MINUTES}:[0-5][0-9](?:[.][0-9]{{1,9}})?"
+_CLOCKS = {
+    " %H:%M:%S%.f": f" {SECONDS}",
+    " %H:%M": f" {_MINUTES}",
+    " %I:%M:%S %p": f" {_MINUTES}:[0-5][0-9] [AaPp][Mm]",
+    " %I:%M %p": f" {_MINUTES} [AaPp][Mm]",
+}
+_ZONE = f"(?:Z|[+-]{_TWO}(?::?{_TWO})?)"
+_ISO_CLOCKS = {
+    "T%H:%M:%S%.f": f"T{SECONDS}",
+    "T%H:%M": f"T{_MINUTES}",
+    "T%H:%M:%S%.f%#z": f"T{SECONDS}{_ZONE}",
+    " %H:%M:%S%.f%#z": f" {SECONDS}{_ZONE}",
+}
+
+
+def moments(format: str, pattern: str) -> Iterator[Moment]:
+    """The spellings of one `strptime` format, the coarser type first."""
+    zone = "UTC" if re.search(r"%[:#]*z|%\+", format) else None
+    if not re.search(r"%-?[HIkRTXcs+]", format):
+        yield Moment(pattern, pl.Date(), format)
+        return
+    yield Moment(pattern, pl.Datetime("us", zone), format)
+    if "f" in format:
+        yield Moment(pattern, pl.Datetime("ns", zone), format)
+
+
+def _with_clocks(dates: dict[str, str], clocks: dict[str, str]) -> tuple[Moment, ...]:
+    return tuple(
+        moment
+        for date, date_pattern in dates.items()
+        for clock, clock_pattern in ({"": ""} | clocks).items()
+        for moment in moments(date + clock, date_pattern + clock_pattern)
+    )
+
+
+TRUTH = Truth("true|True|TRUE|false|False|FALSE", pl.Boolean())
+INTEGER, FLOAT = _numbers(".", "")
+WITH_POINT = (INTEGER, FLOAT, *_numbers(".", ","), *_numbers(".", SPACES))
+WITH_COMMA = (*_numbers(",", "."), *_numbers(",", SPACES))
+_ISO = _with_clocks({"%Y-%m-%d": _DATES["%Y-%m-%d"]}, _ISO_CLOCKS)
+CLEAR_MOMENTS = tuple(dict.fromkeys((*_ISO, *_with_clocks(_DATES, _CLOCKS))))
+DOUBTFUL_MOMENTS = _with_clocks(_DOUBTFUL_DATES, _CLOCKS)
+AS_WE_WRITE = (INTEGER, FLOAT, TRUTH, *_ISO)
+EVERY = (*WITH_POINT, *WITH_COMMA, TRUTH, *CLEAR_MOMENTS, *DOUBTFUL_MOMENTS)

@@ -1,0 +1,102 @@
+"""Text into the types that a user stated with `schema=`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import polars as pl
+
+from cmr.errors import UsageError
+from cmr.formats.spellings import (
+    CLEAR_MOMENTS,
+    FLOAT,
+    SECONDS,
+    TRUTH,
+    Moment,
+    Number,
+    only,
+)
+from cmr.frames.schemas import is_text
+
+
+def checked_schema(schema: Mapping[str, Any] | None) -> pl.Schema:
+    try:
+        return pl.Schema(schema or {})
+    except (TypeError, ValueError, pl.exceptions.PolarsError) as error:
+        raise UsageError(f"schema maps names to Polars types. {error}") from None
+
+
+def has_text_form(dtype: pl.DataType) -> bool:
+    simple = dtype in (pl.Boolean, pl.Date, pl.Datetime, pl.Time)
+    return simple or dtype.is_numeric() or is_text(dtype)
+
+
+def from_text(
+    text: pl.Series,
+    dtype: pl.DataType,
+    number: Number = FLOAT,
+    moments: Sequence[Moment] = CLEAR_MOMENTS,
+) -> tuple[pl.Series, pl.Series]:
+    """The values, and which of them the type could not hold."""
+    name, text = text.name, text.alias("")  # Polars takes some names for patterns.
+    if is_text(dtype):
+        values = text.cast(dtype, strict=False)
+    else:
+        text = stripped(text)
+        if dtype.is_numeric():
+            values = _numbers(text, dtype, number)
+        elif dtype == pl.Boolean:
+            values = TRUTH.parse(text)
+        elif dtype == pl.Time:
+            full = text.str.replace(r"^(\d+:\d+)$", "${1}:00")
+            values = only(full, full.str.contains(f"^{SECONDS}$"))
+            values = values.str.to_time("%H:%M:%S%.f", strict=False)
+        else:
+            values = _moments(text, dtype, moments)
+    return values.alias(name), values.is_null() & text.is_not_null()
+
+
+def stripped(text: pl.Series) -> pl.Series:
+    """Without padding, and null where that is all there was."""
+    text = text.str.strip_chars(" ")
+    return only(text, text != "")
+
+
+def _numbers(text: pl.Series, dtype: pl.DataType, number: Number) -> pl.Series:
+    if number.grouping:  # A mark in the wrong place is not a grouping, and must not be dropped.
+        marks = f"[{number.grouping}]"
+        grouped = text.str.contains(
+            f"^[+-]?[0-9]{{1,3}}(?:{marks}[0-9]{{3}})+(?:[{number.point}].*)?$"
+        )
+        text = only(text, grouped | ~text.str.contains(marks))
+    text = number.plain(text)
+    if dtype.is_float():
+        values = text.cast(dtype, strict=False)
+        return only(values, ~values.is_infinite() | text.str.contains("(?i)inf"))
+    if isinstance(dtype, pl.Decimal):  # Polars would round.
+        exact = text.str.contains(rf"^[+-]?[0-9]*(?:\.[0-9]{{0,{dtype.scale}}}0*)?$")
+        return only(text, exact).cast(dtype, strict=False)
+    return text.str.replace(r"\.0*$", "").cast(dtype, strict=False)
+
+
+def _moments(text: pl.Series, dtype: pl.DataType, spellings: Sequence[Moment]) -> pl.Series:
+    values = pl.Series(dtype=dtype).clear(len(text))
+    left = text.is_not_null().arg_true()
+    for spelling in spellings:
+        if left.is_empty():
+            break
+        mine = left.filter(spelling.matches(text.gather(left)))
+        if len(mine):
+            values = values.scatter(mine, _as_type(spelling.parse(text.gather(mine)), dtype))
+            left = left.filter(values.gather(left).is_null())
+    return values
+
+
+def _as_type(parsed: pl.Series, dtype: pl.DataType) -> pl.Series:
+    zone, wanted_zone = (getattr(t, "time_zone", None) for t in (parsed.dtype, dtype))
+    if zone and not wanted_zone:
+        return pl.Series(dtype=dtype).clear(len(parsed))
+    if wanted_zone and not zone:
+        local = parsed.cast(pl.Datetime("us")) if parsed.dtype == pl.Date else parsed
+        parsed = local.dt.replace_time_zone(wanted_zone, ambiguous="null", non_existent="null")
+    values = parsed.cast(dtype, strict=False)
+    return only(values, values.cast(parsed.dtype, strict=False) == parsed)

@@ -1,0 +1,117 @@
+import datetime as dt
+import json
+from decimal import Decimal
+
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cmr.errors import DataError
+from cmr.formats import json_rows
+from cmr.frames.rows import frame_of
+from tests.formats.direct import Direct, put
+
+FLOATS = st.floats(allow_nan=False, allow_infinity=False)
+FIELDS = {
+    "i": st.integers(-(2**65), 2**65),
+    "f": FLOATS | st.integers(-(2**53), 2**53),
+    '\u00e9"(': st.text(max_size=4),
+    "b": st.booleans(),
+    "l": st.lists(st.none() | FLOATS, max_size=2),
+    "s": st.fixed_dictionaries({}, optional={"x": st.integers(0, 9), "y": st.text(max_size=2)}),
+}
+RECORDS = st.fixed_dictionaries(
+    {"n": st.just(1)}, optional={name: st.none() | values for name, values in FIELDS.items()}
+)
+
+
+def lines(*records, **options):
+    return put("a.jsonl", "".join(f"{json.dumps(record, **options)}\n" for record in records))
+
+
+@settings(max_examples=100)
+@given(st.lists(RECORDS, min_size=1, max_size=6), st.integers(20, 600), st.booleans())
+def test_rows_are_exact_whatever_the_split_size(records, split_bytes, ascii_only):
+    frame = Direct(split_bytes).jsonl(lines(*records, ensure_ascii=ascii_only))
+    expected = frame_of(records)
+    assert (frame.schema, frame.to_dicts()) == (expected.schema, expected.to_dicts())
+
+
+@settings(max_examples=100)
+@given(st.lists(st.sampled_from([*'{}[],: \r1-.e"\\', '"a"', '{"a":', "null", "2}"]), max_size=7))
+def test_polars_admits_no_line_that_python_would_not(tokens):
+    line = "".join(tokens)
+    quick, exact = Direct(max_bad_records=9), Direct(max_bad_records=9)
+    put("a.jsonl", f'{{"a":1.5}}\n{line}\n')
+    put("b.jsonl", f'{{"a":1.5}}\r{line}\n')  # A lone CR keeps a block from Polars.
+    options = {"schema": {"a": pl.Float64}}
+    assert quick.jsonl("a.jsonl", **options).rows() == exact.jsonl("b.jsonl", **options).rows()
+    assert quick.skipped_lines == exact.skipped_lines
+
+
+@pytest.mark.parametrize(
+    "line", ['{"a":1,}', '{"a":1"b":[]}', '{"b":[1 2]}', '{"b":[1,]}', '{"b":[01]}']
+)
+def test_broken_punctuation_is_bad_even_in_a_column_that_is_not_read(line):
+    direct = Direct(max_bad_records=1)
+    assert direct.jsonl(put("a.jsonl", f'{{"a":1,"b":[1]}}\n{line}\n'), ["a"]).rows() == [(1,)]
+    assert direct.skipped_lines == [2]
+
+
+def test_uniform_rows_are_left_to_polars(root, monkeypatch):
+    parsed, record_of = [], json_rows.record_of
+    monkeypatch.setattr(json_rows, "record_of", lambda *a: parsed.append(1) or record_of(*a))
+    put(f"{root}/k=1/a.jsonl", '{"a": 1, "b": null}\r\n \r\n' * 5000 + '{"c": [1], "a": 0.5}')
+    frame = Direct().jsonl(root)
+    assert frame.rows() == [(1.0, None, None, 1)] * 5000 + [(0.5, None, [1], 1)]
+    assert len(parsed) < 500
+
+
+@pytest.mark.parametrize("split_bytes", [None, 5])
+@pytest.mark.parametrize("values", [[1, "1"], [1, True], [[1], ["a"]], [{"x": 1}, 2]])
+def test_values_are_never_coerced(values, split_bytes):
+    path = lines(*({"a": value} for value in values))
+    with pytest.raises(DataError, match=r"a\.jsonl.*Column 'a' holds both.*pl\.String"):
+        Direct(split_bytes).jsonl(path)
+    as_text = [v if isinstance(v, str) else json.dumps(v, separators=(",", ":")) for v in values]
+    assert Direct(split_bytes).jsonl(path, schema={"a": pl.String})["a"].to_list() == as_text
+
+
+@pytest.mark.parametrize("split_bytes", [None, 5])
+def test_an_integer_that_a_float_would_round_is_a_bad_record(split_bytes):
+    with pytest.raises(DataError, match=r"line 1: .* cannot hold 9007199254740993"):
+        Direct(split_bytes).jsonl(lines({"a": 2**53 + 1}, {"a": 0.5}))
+
+
+def test_bad_lines_are_each_named_once():
+    deep = '{"a":' * 100 + "1" + "}" * 100
+    bad = [b"[1]", b"{", b'{"a":"\xff"}', b'{"a":1e999}', b'{"s":"\\ud800"}', deep.encode()]
+    direct = Direct(40, max_bad_records=9)
+    frame = direct.jsonl(put("a.jsonl", b"\n".join([b'{"a":1}', *bad, b'{"a":2,"a":3}'])))
+    assert frame.rows() == [(1,), (2,)]
+    assert direct.skipped_lines == [2, 3, 4, 5, 6, 7]
+
+
+def test_stated_types():
+    schema = {"i": pl.Int8, "d": pl.List(pl.Date), "m": pl.Decimal(30, 20), "absent": pl.Int8}
+    good = '{"x": 1, "i": 2.0, "d": ["2024-01-31"], "m": 0.12345678901234567891}'
+    bad = ['{"i": 1.9}', '{"i": 300}', '{"i": "1"}', '{"d": ["x"]}']
+    direct = Direct(max_bad_records=9)
+    frame = direct.jsonl(put("a.jsonl", "\n".join([good, *bad])), schema=schema)
+    assert frame.schema == {"x": pl.Int64} | schema
+    assert frame.rows() == [(1, 2, [dt.date(2024, 1, 31)], Decimal("0.12345678901234567891"), None)]
+    assert direct.skipped_lines == [2, 3, 4, 5]
+
+
+def test_keys_that_are_data_are_refused():
+    path = lines(*({"a": {f"{n}-{k}": 1 for k in range(60)}} for n in range(100)))
+    with pytest.raises(DataError, match="limit of 5,000 different fields"):
+        Direct().jsonl(path)
+    assert Direct().jsonl(path, schema={"a": pl.String}).height == 100
+
+
+def test_files_without_rows():
+    assert Direct().jsonl(put("a.jsonl", "")).shape == (0, 0)
+    assert Direct().jsonl(put("a.jsonl", "\n \n")).shape == (0, 0)
+    assert Direct().jsonl("a.jsonl", schema={"a": pl.Int8}).schema == {"a": pl.Int8}

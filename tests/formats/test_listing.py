@@ -1,0 +1,103 @@
+import os
+
+import pytest
+
+from cmr.dataflow.publish import Success
+from cmr.errors import DataError, MissingError, UsageError
+from cmr.formats import listing
+from cmr.formats.listing import list_files, patterns
+from cmr.services.routing import RoutingStore
+from tests.formats.direct import Direct, put
+
+PART = "part-0000{}-270101-000000-abcdef0123.txt"
+
+
+def names(root, *paths):
+    entries = list_files(Direct().builder, patterns([f"{root}/{path}" for path in paths])).entries
+    return [entry.url.removeprefix(f"{root}/") for entry in entries]
+
+
+def fill(root, *paths):
+    RoutingStore().put_all((f"{root}/{path}", path.encode()) for path in paths)
+
+
+def test_odd_names_are_each_read_once(root):
+    odd = sorted(["a b", "a+b", "a%20b", "a#b", "a?b", "a[b", "a[b]", "\u00e9t\u00e9", "d[1]/x"])
+    fill(root, *odd, "ab", "d1/x")
+    assert Direct().lines(root) == sorted([*odd, "ab", "d1/x"])
+    assert Direct().lines([f"{root}/{name}" for name in odd * 2]) == odd
+    assert "d[1]/x" in names(root, "d[1]/*")
+
+
+def test_globs(root):
+    fill(root, "a.txt", "_b.txt", ".c.txt", "d.csv", "e/f.txt", "e/g/h.txt", "e/_temporary/i.txt")
+    assert names(root, "*.txt") == ["_b.txt", "a.txt"]
+    assert names(root, "*/*.txt") == ["e/f.txt"]
+    assert names(root, "e/**/*.txt") == names(root, "e/*") == ["e/f.txt", "e/g/h.txt"]
+    assert names(root, "e", "[ad].???") == ["a.txt", "d.csv", "e/f.txt", "e/g/h.txt"]
+    for nothing in ("*.json", "missing", "a.txt/*"):
+        with pytest.raises(MissingError, match="No files match"):
+            names(root, nothing)
+
+
+def test_a_folder_from_spark(root):
+    fill(root, "part-0.csv", ".part-0.csv.crc", "_SUCCESS", "_temporary/0/x", "_k=1/part-1.csv")
+    assert names(root, "") == names(root, "*") == ["_k=1/part-1.csv", "part-0.csv"]
+
+
+def test_a_delta_table_is_refused(root):
+    fill(root, "t/part-0.parquet", "t/_delta_log/0.json")
+    with pytest.raises(DataError, match="Delta table"):
+        names(root, "t")
+
+
+def test_our_own_folder_is_read_by_its_marker(root):
+    first, second, stray = (PART.format(number) for number in range(3))
+    fill(f"{root}/out", first, second, stray, "notes.md")
+    for pattern in ("out", "out/part-*", "*/*.txt"):
+        with pytest.raises(DataError, match="unfinished output"):
+            names(root, pattern)
+    put(f"{root}/out/_SUCCESS", Success(job="job", files=[first, second]).dump())
+    for pattern in ("out", "out/*", "out/part-*", "*/*.txt"):
+        assert names(root, pattern) == [f"out/{first}", f"out/{second}"]
+    assert names(root, "out/*.md") == ["out/notes.md"]
+    RoutingStore().delete([f"{root}/out/{second}"])
+    with pytest.raises(MissingError, match="_SUCCESS lists it"):
+        names(root, "out")
+
+
+def test_folder_markers_are_skipped(aws, aws_bucket):
+    for key in ("in/", "in/sub/", "in/sub_$folder$", "in/sub/a"):
+        aws("s3").put_object(Bucket=aws_bucket.removeprefix("s3://"), Key=key, Body=b"")
+    assert names(aws_bucket, "in") == ["in/sub/a"]
+
+
+def test_many_small_files_share_tasks(tmp_path):
+    expected = [f"{number:04}" for number in range(2500)]
+    fill(tmp_path / "in", *expected)
+    direct = Direct()
+    assert direct.lines("in") == expected
+    assert 1 < direct.stream.parts < 20
+
+
+def test_a_slow_listing_shows_progress(tmp_path, monkeypatch, capsys):
+    fill(tmp_path, "in/a", "in/b")
+    names(tmp_path, "in")
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(listing, "_PROGRESS_SECONDS", 0)
+    names(tmp_path, "in")
+    assert f"2 files listed for {tmp_path}/in" in capsys.readouterr().err
+
+
+def test_a_local_glob_visits_only_what_it_could_match(tmp_path, monkeypatch):
+    fill(tmp_path, "a.txt", "huge/b")
+    visited, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: visited.append(str(path)) or scandir(path))
+    assert names(tmp_path, "*.txt") == ["a.txt"]
+    assert not any("huge" in path for path in visited)
+
+
+@pytest.mark.parametrize("paths", [[], None, b"a", [1], "", "https://example.invalid/a"])
+def test_what_is_no_path_is_refused(paths):
+    with pytest.raises(UsageError):
+        patterns(paths)
