@@ -9,7 +9,7 @@ import polars as pl
 from cmr.frames.batches import regrouped, size_of, slices
 from cmr.frames.spool import Spool
 
-_ROW = "\0row"
+_ROW = "__cmr_row"
 _FAN_IN = 64
 
 
@@ -70,10 +70,10 @@ def _write_run(frames: Iterable[pl.DataFrame], order: Order, limit_bytes: int) -
 def _merge(runs: list[_Run], order: Order) -> Iterator[pl.DataFrame]:
     """Load blocks in the order of their first keys. What sorts before the latest is final."""
     blocks = [(run.blocks, number) for run in runs for number in range(run.firsts.height)]
-    firsts = order.sort(pl.concat(run.firsts for run in runs).with_row_index("\0block"))
+    firsts = order.sort(pl.concat(run.firsts for run in runs).with_row_index("__cmr_block"))
     left_over = Spool(0)
     for group in firsts.iter_slices(_FAN_IN):
-        loaded = [spool[number] for spool, number in map(blocks.__getitem__, group["\0block"])]
+        loaded = [spool[number] for spool, number in map(blocks.__getitem__, group["__cmr_block"])]
         merged = order.sort(pl.concat([*left_over, *loaded]))
         final = merged[_ROW].index_of(group[_ROW][-1])
         assert final is not None

@@ -15,7 +15,7 @@ from cmr.task.context import USER_ERRORS, Task
 from cmr.task.failures import show
 
 ONE_ROUND_SEGMENTS = 200_000
-_FINAL = "\0final"
+_FINAL = "__cmr_final"
 
 
 @dataclass(frozen=True)

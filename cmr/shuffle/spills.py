@@ -21,7 +21,7 @@ Route = Callable[[pl.DataFrame, Task], tuple[pl.DataFrame, pl.Series]]
 """Gives the frame to send, and the partition of each of its rows."""
 
 _LENGTH = struct.Struct("<Q")
-_PARTITION = "\0partition"
+_PARTITION = "__cmr_partition"
 _LOCAL_SPILL_BYTES = 64 << 20
 _REMOTE_SPILL_BYTES = 512 << 20
 

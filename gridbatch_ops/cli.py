@@ -1,0 +1,88 @@
+"""The gridbatch command: stored tables."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+import gridbatch_ops as gb
+from cmr.cli.app import Json, LocalStack, Workspace, launch, new_app
+
+app = new_app("Look after a workspace's stored tables.")
+Name = Annotated[str, typer.Argument(metavar="TABLE")]
+
+
+@app.command()
+def tables(
+    as_json: Json = False, workspace: Workspace = None, localstack: LocalStack = False
+) -> None:
+    """List the stored tables."""
+    found = gb.tables()
+    print(
+        json.dumps(list(map(_facts, found)), indent=2)
+        if as_json
+        else "\n".join(map(_summary, found))
+    )
+
+
+@app.command()
+def show(
+    name: Name,
+    rows: Annotated[int, typer.Option(min=0, help="How many rows to print.")] = 5,
+    files: Annotated[bool, typer.Option("--files", help="Print only its Parquet files.")] = False,
+    as_json: Json = False,
+    workspace: Workspace = None,
+    localstack: LocalStack = False,
+) -> None:
+    """Show a table's schema, index and first rows. It needs no worker."""
+    table = gb.table(name)
+    if files:
+        print("\n".join(table.files))
+    elif as_json:
+        print(json.dumps(_facts(table) | {"files": table.files}, indent=2))
+    else:
+        print(_summary(table))
+        for column, dtype in _facts(table)["schema"].items():
+            print(f"  {column}: {dtype}")
+        if rows and table.files:
+            print(table.preview(rows))
+
+
+@app.command()
+def compact(name: Name, workspace: Workspace = None, localstack: LocalStack = False) -> None:
+    """Merge a table's small files. `cmr gc` later removes the old ones."""
+    table = gb.table(name)
+    before = len(table.files)
+    table.compact()
+    print(f"{name}: {before:,} files, now {len(table.files):,}")
+
+
+@app.command()
+def drop(name: Name, workspace: Workspace = None, localstack: LocalStack = False) -> None:
+    """Remove a table and its files."""
+    gb.drop_table(name)
+
+
+def _facts(table: gb.StoredTable) -> dict[str, Any]:
+    manifest = table.node.snapshot.manifest
+    index = manifest.index
+    return {
+        "name": table.name,
+        "version": table.version,
+        "rows": manifest.rows,
+        "bytes": sum(file.size for file in manifest.files),
+        "schema": {name: str(dtype) for name, dtype in manifest.polars_schema.items()},
+        "index": index and {"columns": index.columns, "chunks": index.chunks},
+    }
+
+
+def _summary(table: gb.StoredTable) -> str:
+    facts, index = _facts(table), table.node.snapshot.manifest.index
+    size = f"{facts['rows']:,} rows, {facts['bytes']:,} bytes in {len(table.files):,} files"
+    return f"{table.name}  version {table.version}, {size}" + (
+        f", indexed by {index}" if index else ""
+    )
+
+
+def main() -> None:
+    launch(app)

@@ -1,0 +1,313 @@
+"""A table: lazy operators over rows. `collect`, `count`, `save` and `write_*` each run one job."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import or_
+from typing import Any, Literal, overload
+
+import polars as pl
+
+from cmr.client.job import Job
+from cmr.dataflow.builder import Node, check_partitions
+from cmr.dataflow.head import check_count
+from cmr.errors import UsageError
+from cmr.formats.table_writing import csv_format, parquet_format, table_jsonl_format
+from cmr.frames.sorting import Order
+from cmr.mapreduce.dataset import Dataset, Folder
+from gridbatch_ops import actions
+from gridbatch_ops.operators import native, sequence
+from gridbatch_ops.operators.base import names_of
+from gridbatch_ops.operators.calling import Calling, Map, Output
+from gridbatch_ops.operators.cartesian import Cartesian
+from gridbatch_ops.operators.distribute import Distribute, new_index
+from gridbatch_ops.operators.expressions import parse
+from gridbatch_ops.operators.functions import user_function
+from gridbatch_ops.operators.group_by import group_by
+from gridbatch_ops.operators.join import Join, join_keys
+from gridbatch_ops.operators.neighbor import Neighbor
+from gridbatch_ops.operators.recurse import Recurse
+from gridbatch_ops.operators.sort import Sort
+from gridbatch_ops.storage.manifest import Index
+
+Columns = str | Sequence[str]
+Fn = Callable[..., Any]
+Schema = Mapping[str, Any]
+How = Literal["inner", "left", "right", "full", "semi", "anti"]
+
+
+class Table:
+    """Operators that take `fn` also take `batch`, `outputs` and `schema`.
+
+    A record is a dict. `fn` returns one, returns `None`, or yields any number. With `batch=True`
+    it takes frames, lined up row by row, and returns a frame. With `outputs` it emits
+    `(name, record)`, and the operator returns a table for each name. `schema` states the types
+    of what it emits, which otherwise come from all that it emitted.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    @overload
+    def map(self, fn: Fn, *, batch: bool = ..., schema: Schema | None = ...) -> "Table": ...
+    @overload
+    def map(
+        self, fn: Fn, *, outputs: Sequence[str], batch: bool = ..., schema: Schema | None = ...
+    ) -> tuple["Table", ...]: ...
+    def map(
+        self,
+        fn: Fn,
+        *,
+        batch: bool = False,
+        outputs: Sequence[str] | None = None,
+        schema: Schema | None = None,
+    ) -> Any:
+        """`fn(record)` for each row, in order."""
+        return _tables(Map((self.node,), user_function(fn, batch, outputs, schema)))
+
+    def distribute(
+        self,
+        by: Columns | None = None,
+        chunks: int | None = None,
+        partitioner: Callable[[Any, int], Any] | None = None,
+        like: "Table | None" = None,
+    ) -> "Table":
+        """An indexed table: rows with equal keys share a chunk, in their present order."""
+        if like is None:
+            check_partitions(chunks, "chunks")
+            return Table(Distribute((self.node,), new_index(by, chunks or 0, partitioner)))
+        index = _table(like, "like=").index
+        if index is None or chunks or partitioner:
+            raise UsageError("like= takes an indexed table, in place of chunks= and partitioner=.")
+        columns = index.columns if by is None else names_of(by, "by")
+        if len(columns) != len(index.columns):
+            raise UsageError(f"like= is indexed by {index}, which {columns} cannot stand for.")
+        return Table(Distribute((self.node,), index.changed(columns=columns)))
+
+    def join(
+        self,
+        other: "Table",
+        fn: Fn | None = None,
+        *,
+        on: Columns | None = None,
+        left_on: Columns | None = None,
+        right_on: Columns | None = None,
+        how: How = "inner",
+        together: bool = True,
+        batch: bool = False,
+        outputs: Sequence[str] | None = None,
+        schema: Schema | None = None,
+    ) -> Any:
+        """`fn(x, y)` for each pair with equal keys, or without `fn` the merged rows.
+
+        Equal keys come out together. `together=False` gives that up, so that a small side can be
+        broadcast and the large one need not move.
+        """
+        inputs = (self.node, _table(other, "join").node)
+        function = _optional(fn, batch, outputs, schema)
+        return _tables(Join(inputs, function, join_keys(on, left_on, right_on, how), how, together))
+
+    def cartesian(
+        self,
+        other: "Table",
+        fn: Fn | None = None,
+        *,
+        batch: bool = False,
+        outputs: Sequence[str] | None = None,
+        schema: Schema | None = None,
+    ) -> Any:
+        """`fn(x, y)` once for every pair, in no set order, or without `fn` the merged rows."""
+        inputs = (self.node, _table(other, "cartesian").node)
+        return _tables(Cartesian(inputs, _optional(fn, batch, outputs, schema)))
+
+    def recurse(self, fn: Fn, *, batch: bool = False, schema: Schema | None = None) -> "Table":
+        """One row, from an associative `fn(a, b)`. With `batch=True`, `fn(frame)` shrinks rows."""
+        return Table(Recurse((self.node,), user_function(fn, batch, None, schema)))
+
+    def neighbor(
+        self,
+        k: int,
+        fn: Fn,
+        *,
+        batch: bool = False,
+        outputs: Sequence[str] | None = None,
+        schema: Schema | None = None,
+    ) -> Any:
+        """`fn(r1, ..., rk)` for each window of k neighbouring rows, across chunk edges too."""
+        check_partitions(0 if k is None else k, "k")
+        return _tables(Neighbor((self.node,), user_function(fn, batch, outputs, schema), k))
+
+    def select(self, *exprs: Any, **named_exprs: Any) -> "Table":
+        """As on a LazyFrame, for expressions that work row by row."""
+        return Table(native.Select(self.node, parse(exprs, named_exprs)))
+
+    def with_columns(self, *exprs: Any, **named_exprs: Any) -> "Table":
+        """As on a LazyFrame, for expressions that work row by row."""
+        return Table(native.WithColumns(self.node, parse(exprs, named_exprs)))
+
+    def filter(self, *predicates: Any, **constraints: Any) -> "Table":
+        """As on a LazyFrame, for expressions that work row by row."""
+        equalities = [pl.col(name) == value for name, value in constraints.items()]
+        return Table(native.Filter(self.node, [*parse(predicates, {}), *equalities]))
+
+    def rename(self, mapping: Mapping[str, str]) -> "Table":
+        """Rename columns, from each key to its value."""
+        if not isinstance(mapping, Mapping):
+            raise UsageError("rename takes a dict of old names to new ones.")
+        return Table(native.Rename((self.node,), dict(mapping)))
+
+    def drop(self, *columns: Columns | pl.Expr) -> "Table":
+        """Without those columns."""
+        selections = parse(columns, {})
+        if all(selection.meta.is_column() for selection in selections):
+            names = dict.fromkeys(selection.meta.output_name() for selection in selections)
+            return Table(native.Rename((self.node,), names))
+        return self.select(~reduce(or_, (selection.meta.as_selector() for selection in selections)))
+
+    def union(self, *others: "Table") -> "Table":
+        """These rows, and then the others'. Columns are matched by name."""
+        return Table(sequence.Union((self.node, *(_table(t, "union").node for t in others))))
+
+    def head(self, n: int = 5) -> "Table":
+        """The first `n` rows."""
+        return Table(sequence.Head((self.node,), check_count(n)))
+
+    def group_by(self, *keys: Any, **named_keys: Any) -> "Groups":
+        """Follow with `agg`. With no keys, the whole table is one group."""
+        expressions = parse(keys, named_keys)
+        if any(expression.meta.has_multiple_outputs() for expression in expressions):
+            raise UsageError("group_by takes each key by itself, not a selector of several.")
+        return Groups(self.node, expressions)
+
+    def sort(
+        self, by: Columns, descending: bool | Sequence[bool] = False, within_chunks: bool = False
+    ) -> "Table":
+        """A stable sort, with nulls first: of the whole table, or of each chunk where it lies."""
+        columns = names_of(by, "sort")
+        flags = (descending,) * len(columns) if isinstance(descending, bool) else tuple(descending)
+        if len(flags) != len(columns) or not all(isinstance(flag, bool) for flag in flags):
+            raise UsageError("sort takes its columns as one list, and descending= for all or each.")
+        return Table(Sort((self.node,), Order(columns, flags), within_chunks))
+
+    def to_dataset(self) -> Dataset[dict[str, Any]]:
+        """The rows as `cmr` records, within the same job."""
+        return Dataset(sequence.ToDataset((self.node,)))
+
+    @property
+    def schema(self) -> pl.Schema:
+        """The column types. Where they depend on the data, this runs a job to find them."""
+        return actions.schema(self.node)
+
+    @property
+    def index(self) -> Index | None:
+        """How the rows are laid out in chunks, or `None` for a plain table."""
+        return actions.index(self.node)
+
+    def collect(self) -> pl.DataFrame:
+        """Run a job, and return the rows."""
+        return actions.collect(self.node)
+
+    def count(self) -> int:
+        """Run a job, and return the number of rows."""
+        return actions.count(self.node)
+
+    def explain(self) -> str:
+        """The stages that `collect` would run, and what moves between them."""
+        return actions.explain(self.node)
+
+    def save(self, name: str, *, overwrite: bool = False, wait: bool = True) -> Job:
+        """Store it in the workspace, with its index, in one atomic step."""
+        return actions.save({name: self.node}, overwrite, wait)
+
+    def write_parquet(
+        self,
+        dest: Folder,
+        *,
+        overwrite: bool = False,
+        wait: bool = True,
+        compression: str | None = "zstd",
+    ) -> Job:
+        """Write a folder of ordered Parquet files."""
+        return actions.write({dest: self.node}, parquet_format(compression), overwrite, wait)
+
+    def write_csv(
+        self,
+        dest: Folder,
+        *,
+        overwrite: bool = False,
+        wait: bool = True,
+        compression: str | None = None,
+        separator: str = ",",
+    ) -> Job:
+        """Write a folder of ordered CSV files, each with a header."""
+        return actions.write({dest: self.node}, csv_format(compression, separator), overwrite, wait)
+
+    def write_jsonl(
+        self,
+        dest: Folder,
+        *,
+        overwrite: bool = False,
+        wait: bool = True,
+        compression: str | None = None,
+    ) -> Job:
+        """Write a folder of ordered JSON Lines files."""
+        return actions.write({dest: self.node}, table_jsonl_format(compression), overwrite, wait)
+
+    def __iter__(self) -> Iterator[Any]:
+        raise UsageError("A table is lazy. Call .collect() for its rows, or .head(n).collect().")
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a table cannot be used inside a function. Join it, or collect it first")
+
+
+class Groups:
+    def __init__(self, node: Node, keys: list[pl.Expr]) -> None:
+        self._node, self._keys = node, keys
+
+    def agg(self, *aggs: Any, **named_aggs: Any) -> Table:
+        """One row for each group, in no set order, from any Polars aggregations."""
+        expressions = parse(aggs, named_aggs)
+        if not (expressions or self._keys):
+            raise UsageError("group_by().agg() needs a key or an aggregation.")
+        return Table(group_by(self._node, self._keys, expressions))
+
+
+def save(tables: Mapping[str, Table], *, overwrite: bool = False, wait: bool = True) -> Job:
+    """Store several tables from one job. A step that they share runs once."""
+    return actions.save(_nodes(tables, "save"), overwrite, wait)
+
+
+def write_parquet(
+    tables: Mapping[Any, Table],
+    *,
+    overwrite: bool = False,
+    wait: bool = True,
+    compression: str | None = "zstd",
+) -> Job:
+    """Write several tables, each to its folder, from one job."""
+    return actions.write(
+        _nodes(tables, "write_parquet"), parquet_format(compression), overwrite, wait
+    )
+
+
+def _nodes(tables: Mapping[Any, Table], role: str) -> dict[Any, Node]:
+    if not isinstance(tables, Mapping) or not tables:
+        raise UsageError(f"{role} takes a dict of one or more tables.")
+    return {name: _table(table, role).node for name, table in tables.items()}
+
+
+def _table(value: object, role: str) -> Table:
+    if not isinstance(value, Table):
+        raise UsageError(f"{role} takes a table, not a {type(value).__name__}. See gb.from_frame.")
+    return value
+
+
+def _optional(fn: Fn | None, batch: bool, outputs: Sequence[str] | None, schema: Any) -> Any:
+    if fn is None and (batch or outputs or schema):
+        raise UsageError("batch=, outputs= and schema= describe fn, and there is none.")
+    return None if fn is None else user_function(fn, batch, outputs, schema)
+
+
+def _tables(node: Calling) -> Table | tuple[Table, ...]:
+    if node.function and node.function.named:
+        return tuple(Table(Output((node,), name)) for name in node.function.outputs)
+    return Table(node)

@@ -1,0 +1,203 @@
+"""Calling a user's function on rows that an operator has lined up, and gathering what it emits.
+
+An operator only lines rows up. Record functions, batch functions, several outputs and stated
+schemas are all handled here, once.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from types import GeneratorType
+from typing import Any
+
+import polars as pl
+
+from cmr.errors import DataError, UsageError
+from cmr.frames.batches import size_of
+from cmr.frames.chunks import Named
+from cmr.frames.rows import frame_of
+from cmr.frames.schemas import conform
+from cmr.mapreduce.columns import IMMUTABLE
+from cmr.mapreduce.steps import Function
+from cmr.shipping.capture import capture_function
+from cmr.task.context import USER_ERRORS, Task
+from cmr.task.failures import show
+from gridbatch_ops.operators.base import names_of, schema_from
+from gridbatch_ops.operators.records import Record, records_of
+
+_MOST_RECORDS = 8192
+_MOST_BYTES = 4 << 20
+
+
+@dataclass
+class LinedUp:
+    """Frames of one height. Row i of each is one call's arguments."""
+
+    frames: Sequence[pl.DataFrame]
+    present: Sequence[pl.Series] = ()
+    """In an outer join, for each frame, which of its rows are really there."""
+
+    def batches(self) -> Iterable[Sequence[pl.DataFrame]]:
+        return [self.frames] if any(frame.height for frame in self.frames) else []
+
+    def calls(self, function: object) -> Iterable[tuple[Record | None, ...]]:
+        if not self.present:
+            return zip(*map(records_of, self.frames), strict=True)
+        return zip(*map(_records_or_none, self.frames, self.present), strict=True)
+
+
+def _records_or_none(frame: pl.DataFrame, present: pl.Series) -> Iterator[Record | None]:
+    found = records_of(frame.filter(present) if frame.width else frame)
+    return (next(found) if there else None for there in present.to_list())
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    captured: Function
+    batch: bool = False
+    outputs: tuple[str, ...] = ("",)
+    schemas: Mapping[str, pl.Schema] = field(default_factory=dict)
+
+    @property
+    def named(self) -> bool:
+        return self.outputs != ("",)
+
+    def apply(self, rows: Iterator[LinedUp], task: Task) -> Iterator[Named]:
+        yield from ((output, schema.to_frame()) for output, schema in self.schemas.items())
+        call = self._on_batches if self.batch else self._on_records
+        for output, frame in call(self.captured.load(), rows, task):
+            yield output, self.fitted(output, frame)
+
+    def fitted(self, output: str, frame: pl.DataFrame) -> pl.DataFrame:
+        if (schema := self.schemas.get(output)) is None:
+            return frame
+        if extra := [name for name in frame.columns if name not in schema]:
+            raise DataError(
+                f"{self.captured.name} emitted a field {extra[0]!r} that schema= lacks."
+            )
+        return conform(frame, schema)
+
+    def _on_batches(
+        self, function: Callable[..., Any], rows: Iterator[LinedUp], task: Task
+    ) -> Iterator[Named]:
+        for frames in (frames for lined_up in rows for frames in lined_up.batches()):
+            try:
+                # Cloned, since some of Polars' methods change a frame in place.
+                result = function(*(frame.clone() for frame in frames))
+                for item in self._items(result):
+                    output, frame = self._split(item, pl.DataFrame | pl.LazyFrame, "Polars frames")
+                    yield output, frame.lazy().collect()
+            except USER_ERRORS as error:
+                task.fail(f"a batch of {frames[0].height:,} rows", error)
+
+    def _on_records(
+        self, function: Callable[..., Any], rows: Iterator[LinedUp], task: Task
+    ) -> Iterator[Named]:
+        gathered = Gathered()
+        for lined_up in rows:
+            for arguments, result in _results(function, lined_up.calls(function), task):
+                try:
+                    emitted = map(self._snapshot, self._items(result))
+                    # Where it may be skipped, a call that fails halfway must leave nothing.
+                    for output, record in list(emitted) if task.may_skip else emitted:
+                        if gathered.add(output, record):
+                            yield from gathered.take()
+                except USER_ERRORS as error:
+                    if gathered.failed:
+                        raise
+                    task.reject(_shown(arguments), error)
+        yield from gathered.take()
+
+    def _items(self, result: Any) -> Iterable[Any]:
+        if result is None:
+            return ()
+        return result if isinstance(result, GeneratorType | list | Iterator) else (result,)
+
+    def _snapshot(self, item: Any) -> tuple[str, Record]:
+        output, record = self._split(item, dict, "dicts")
+        return output, snapshot(record)
+
+    def _split(self, item: Any, kind: Any, what: str) -> tuple[str, Any]:
+        output = ""
+        if self.named:
+            if not (isinstance(item, tuple) and len(item) == 2 and item[0] in self.outputs):
+                raise UsageError(
+                    f"{self.captured.name} emitted {show(item)}. With outputs= it must emit pairs "
+                    f"whose first item is one of {self.outputs}."
+                )
+            output, item = item
+        if not isinstance(item, kind):
+            raise UsageError(f"{self.captured.name} emitted {show(item)}. It must emit {what}.")
+        return output, item
+
+
+def _results(
+    function: Callable[..., Any], calls: Iterable[tuple[Any, ...]], task: Task
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The calls that gave something. Python runs `f(x, y)` far faster than `f(*pair)`."""
+    remaining = iter(calls)
+    first = next(remaining, None)
+    if first is None:
+        return
+    remaining = chain([first], remaining)
+    if len(first) == 2:
+        for x, y in remaining:
+            try:
+                if (result := function(x, y)) is not None:
+                    yield (x, y), result
+            except USER_ERRORS as error:
+                task.reject((x, y), error)
+        return
+    for arguments in remaining:
+        try:
+            if (result := function(*arguments)) is not None:
+                yield arguments, result
+        except USER_ERRORS as error:
+            task.reject(_shown(arguments), error)
+
+
+def _shown(arguments: tuple[Any, ...]) -> object:
+    return arguments[0] if len(arguments) == 1 else arguments
+
+
+def snapshot(record: Record) -> Record:
+    """The record as it is now, since the function that made it may change it next."""
+    if not record:
+        raise UsageError("A record needs at least one field. Emit None for no record.")
+    return (
+        dict(record) if IMMUTABLE.issuperset(map(type, record.values())) else copy.deepcopy(record)
+    )
+
+
+class Gathered:
+    """Records on their way into frames, in batches that stay small however large each is."""
+
+    def __init__(self) -> None:
+        self._records: dict[str, list[Record]] = {}
+        self._count, self._room = 0, 16
+        self.failed = False
+
+    def add(self, output: str, record: Record) -> bool:
+        self._records.setdefault(output, []).append(record)
+        self._count += 1
+        return self._count >= self._room
+
+    def take(self) -> list[Named]:
+        self.failed = True  # Until it is done: a clash of types is no one record's fault.
+        frames = [(output, frame_of(records)) for output, records in self._records.items()]
+        fitting = self._count * _MOST_BYTES // max(sum(size_of(frame) for _, frame in frames), 1)
+        self._room = max(1, min(8 * self._room, fitting, _MOST_RECORDS))
+        self._records, self._count, self.failed = {}, 0, False
+        return frames
+
+
+def user_function(fn: Any, batch: bool, outputs: Sequence[str] | None, schema: Any) -> UserFunction:
+    """`schema` is that of every output, or else a schema for each by name."""
+    names = ("",) if outputs is None else names_of(outputs, "outputs=")
+    by_output = bool(outputs and schema and all(isinstance(s, Mapping) for s in schema.values()))
+    if by_output and not set(schema) <= set(names):
+        raise UsageError(f"schema= names the outputs {list(schema)}, but they are {names}.")
+    stated = schema if by_output else {} if schema is None else dict.fromkeys(names, schema)
+    schemas = {output: schema_from(fields) for output, fields in stated.items()}
+    return UserFunction(capture_function(fn, "fn"), batch, names, schemas)

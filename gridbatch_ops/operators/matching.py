@@ -1,0 +1,178 @@
+"""Joining two streams of frames inside one task, in bounded memory.
+
+One side is held and the other streams past it. If the held side does not fit, both are sorted
+by key on disk and joined a few keys at a time.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+import polars as pl
+
+from cmr.errors import DataError, UsageError
+from cmr.frames.batches import batch_bytes, regrouped, size_of, working_bytes
+from cmr.frames.schemas import common_type, convert
+from cmr.frames.sorting import Order, sorted_frames, whole_groups
+from cmr.frames.spool import Spool
+from cmr.task.context import Task
+from gridbatch_ops.operators.base import Frames, require
+
+STREAMED, HELD = "__cmr_s", "__cmr_h"
+"""The prefix of each side's columns. Alone, it names one that is null where the side is absent."""
+
+
+class Keep(NamedTuple):
+    """Which rows a join gives."""
+
+    pairs: bool = True
+    """False for semi and anti joins, which give a streamed row at most once."""
+    lone_streamed: bool = False
+    lone_held: bool = False
+
+
+@dataclass(frozen=True)
+class Matcher:
+    streamed_on: tuple[str, ...]
+    held_on: tuple[str, ...]
+    keep: Keep
+    together: bool
+
+    @property
+    def _keys(self) -> list[str]:
+        return [f"__cmr_key{number}" for number in range(len(self.held_on))]
+
+    def __call__(self, streamed: Frames, held: Frames, task: Task) -> Frames:
+        limit_bytes = working_bytes(task)
+        spool = Spool(limit_bytes, held)
+        first = next(streamed)
+        first_held = spool[0].clear()
+        types = self._key_types(first.schema, first_held.schema)
+        lefts: Frames = (
+            self._keyed(f, STREAMED, self.streamed_on, types) for f in chain([first], streamed)
+        )
+        rights = (self._keyed(f, HELD, self.held_on, types) for f in spool)
+        if not spool.fits:
+            return self._in_key_order(lefts, rights, task)
+        right = pl.concat(rights, rechunk=True)
+        if self.together:
+            lefts = sorted_frames(
+                lefts, self._order(STREAMED, self.streamed_on, first), limit_bytes
+            )
+        # Each join builds its table anew, so give it enough rows to be worth that.
+        worthwhile = min(max(batch_bytes(task), 4 * size_of(right)), limit_bytes)
+        return self._probe(regrouped(lefts, worthwhile), right, self.keep, limit_bytes)
+
+    def _key_types(self, streamed: pl.Schema, held: pl.Schema) -> list[pl.DataType]:
+        for schema, on in ((streamed, self.streamed_on), (held, self.held_on)):
+            if schema:
+                require(on, schema, "join")
+        return [
+            key_type(streamed.get(left, pl.Null()), held.get(right, pl.Null()), left, right)
+            for left, right in zip(self.streamed_on, self.held_on, strict=True)
+        ]
+
+    def _keyed(
+        self, frame: pl.DataFrame, side: str, on: tuple[str, ...], types: list[pl.DataType]
+    ) -> pl.DataFrame:
+        keys = [
+            _as_key(frame.get_column(name, default=pl.Series()), dtype).alias(key)
+            for name, dtype, key in zip(on, types, self._keys, strict=True)
+        ]
+        present = pl.repeat(True, frame.height, eager=True).alias(side)
+        return pl.DataFrame([*keys, present, *(c.alias(f"{side}:{c.name}") for c in frame)])
+
+    def _order(self, side: str, on: tuple[str, ...], frame: pl.DataFrame) -> Order:
+        return Order.by([f"{side}:{name}" for name in on] if frame.width else self._keys)
+
+    def _probe(
+        self, lefts: Iterable[pl.DataFrame], right: pl.DataFrame, keep: Keep, limit_bytes: int
+    ) -> Frames:
+        keys = self._keys
+        lone = right if keep.lone_held else right.clear()
+        counts = _repeats(right, keys) if keep.pairs else None
+        how: pl._typing.JoinStrategy = "left" if keep.lone_streamed else "inner"
+        if not keep.pairs:
+            how = "anti" if keep.lone_streamed else "semi"
+        for left in lefts:
+            for piece in _bounded(left, right, counts, keys, limit_bytes):
+                order: pl._typing.MaintainOrderJoin = "left_right" if self.together else "none"
+                yield piece.join(right, keys, how, maintain_order=order)
+            if lone.height:
+                lone = lone.join(left, keys, "anti", maintain_order="left")
+        if lone.height:
+            lone = lone.sort(keys, maintain_order=True)
+            yield pl.concat([left.clear(), lone], how="diagonal")
+
+    def _in_key_order(self, lefts: Frames, rights: Frames, task: Task) -> Frames:
+        limit_bytes = working_bytes(task)
+        left, right = next(lefts), next(rights)
+        yield from self._probe([left.clear()], right.clear(), self.keep, limit_bytes)
+        blank = pl.concat([left.clear(), right.clear()], how="diagonal")
+        both = (
+            pl.concat([blank, f], how="diagonal") for f in chain([right], rights, [left], lefts)
+        )
+        ordered = sorted_frames(both, Order.by(self._keys), limit_bytes)
+        for group in whole_groups(ordered, self._keys, limit_bytes):
+            streamed = Spool(limit_bytes // 2, (f.filter(STREAMED)[:, left.columns] for f in group))
+            held = (frame.filter(HELD)[:, right.columns] for frame in group)
+            keep = self.keep
+            # A group with several blocks is one key, so any block tells whether it has a match.
+            for block in regrouped(held, limit_bytes // 2):
+                if block.height or keep is self.keep:
+                    yield from self._probe(streamed, block, keep, limit_bytes)
+                    keep = keep._replace(lone_streamed=False)
+                if not keep.pairs:
+                    break
+
+
+def key_type(left: pl.DataType, right: pl.DataType, left_name: str, right_name: str) -> pl.DataType:
+    """A type in which two keys are equal exactly when their values are."""
+    others = [dtype for dtype in (left, right) if not dtype.is_float()]
+    if len(others) == 1 and others[0].is_integer():
+        return common_type(others[0], pl.Int64(), left_name)
+    if not (len(others) == 1 and others[0].is_decimal()):  # 0.1 is not Decimal("0.1").
+        with suppress(DataError):
+            common = common_type(left, right, left_name)
+            return pl.Boolean() if common == pl.Null else common
+    raise UsageError(
+        f"join: {left_name!r} is {left} and {right_name!r} is {right}, which cannot be compared. "
+        "Cast one of them first."
+    )
+
+
+def _as_key(column: pl.Series, dtype: pl.DataType) -> pl.Series:
+    if column.dtype.is_float() and dtype.is_integer():  # Only a whole float can match.
+        whole = pl.when(column == column.floor()).then(column)
+        return pl.select(whole.cast(dtype, strict=False)).to_series()
+    return convert(column, dtype)
+
+
+def _repeats(right: pl.DataFrame, keys: list[str]) -> pl.DataFrame | None:
+    """The keys that the held side has more than once, and how often."""
+    counts = (
+        right.lazy().group_by(keys).len("__cmr_count").filter(pl.col("__cmr_count") > 1).collect()
+    )
+    return counts if counts.height else None
+
+
+def _bounded(
+    left: pl.DataFrame,
+    right: pl.DataFrame,
+    counts: pl.DataFrame | None,
+    keys: list[str],
+    limit_bytes: int,
+) -> Iterator[pl.DataFrame]:
+    """Slices of the streamed side whose pairs will fit in memory."""
+    if counts is None or not left.height:
+        yield left
+        return
+    pair_bytes = size_of(left) // left.height + size_of(right) // right.height + 1
+    matches = left[:, keys].join(counts, keys, "left", maintain_order="left")["__cmr_count"]
+    pieces = matches.fill_null(1).cast(pl.Int64).cum_sum() // max(limit_bytes // 2 // pair_bytes, 1)
+    start = 0
+    for length in pieces.rle().struct.field("len"):
+        yield left.slice(start, length)
+        start += length

@@ -1,0 +1,171 @@
+"""Writing to stored tables. Files go straight to the table's folder, and one commit shows them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NoReturn
+
+import polars as pl
+
+from cmr.dataflow.builder import Builder, Demand, Node, Stream
+from cmr.dataflow.chunks import Piece, piece_bytes, write
+from cmr.dataflow.flows import Flow
+from cmr.dataflow.publish import Ceremony
+from cmr.errors import UsageError
+from cmr.formats.table_writing import parquet_bytes
+from cmr.frames.batches import regrouped, slices
+from cmr.frames.schemas import conform, unify
+from cmr.protocol import jobs
+from cmr.task.context import Task
+from cmr.task.request import Access
+from gridbatch_ops.operators.base import Frames, Operator
+from gridbatch_ops.operators.distribute import chunks_of, distributed, require_placeable
+from gridbatch_ops.operators.stored import files_by_chunk, read_files, runs_of
+from gridbatch_ops.storage import catalog
+from gridbatch_ops.storage.catalog import Snapshot
+from gridbatch_ops.storage.changes import Append, Compact, Save
+from gridbatch_ops.storage.manifest import DataFile, Manifest, TablePaths
+
+_FILE_BYTES = 128 << 20
+_COMPACTED_BYTES = 32 << 20
+
+
+def save(builder: Builder, stream: Stream, name: str, *, overwrite: bool) -> None:
+    change = Save(name, stream.layout, overwrite)
+    existing = catalog.find(builder.access, name)
+    change.check(existing.manifest if existing else None)
+    _write_and_commit(builder, stream.flow, name, change)
+
+
+def append(builder: Builder, rows: Node, snapshot: Snapshot, token: str | None) -> None:
+    name, index = snapshot.paths.name, snapshot.manifest.index
+    (stream,) = builder.compile([(Fit((rows,), name, snapshot.manifest.polars_schema), Demand())])
+    if index:
+        stream = distributed(builder, stream, index)
+    _write_and_commit(builder, stream.flow, name, Append(name, index, token))
+
+
+def append_frame(
+    access: Access, frame: pl.DataFrame, snapshot: Snapshot, token: str | None
+) -> None:
+    paths, _, manifest = snapshot
+    schema, index, writer = manifest.polars_schema, manifest.index, access.call(jobs.new_id)
+    frame = _fitted(paths.name, schema, frame)
+    chunks = {0: frame}
+    if index and frame.height:
+        require_placeable(index)
+        labelled = frame.with_columns(chunks_of(index, frame, _raise).alias("__cmr_"))
+        pieces = labelled.partition_by("__cmr_", include_key=False, as_dict=True)
+        chunks = {chunk: piece for (chunk,), piece in pieces.items()}
+    files: list[DataFile] = []
+
+    def encoded() -> Iterator[tuple[str, bytes]]:
+        for chunk, rows in chunks.items():
+            for piece in slices(rows, _FILE_BYTES):
+                data = parquet_bytes(piece)
+                files.append(
+                    DataFile(f"{writer}.{len(files)}.parquet", chunk, piece.height, len(data))
+                )
+                yield paths.data(files[-1].name), data
+
+    access.store.put_all(encoded())
+    change = partial(Append(paths.name, index, token).apply, schema, files)
+    if not catalog.commit(access, paths.name, writer, change):  # The token was used meanwhile.
+        access.store.delete([paths.data(file.name) for file in files])
+
+
+def compact(builder: Builder, snapshot: Snapshot) -> bool:
+    """False if there is nothing to merge."""
+    runs = (
+        run
+        for files in files_by_chunk(snapshot.manifest)
+        for run in runs_of(files, _COMPACTED_BYTES)
+    )
+    groups = [run for run in runs if len(run) > 1]
+    if groups:
+        flow = read_files(builder, snapshot, groups, Demand())
+        _write_and_commit(builder, flow, snapshot.paths.name, Compact(groups))
+    return bool(groups)
+
+
+@dataclass(eq=False)
+class Fit(Operator):
+    """Rows with exactly the schema of the table that they are appended to."""
+
+    inputs: tuple[Node] = field()
+    name: str
+    target: pl.Schema
+
+    def schema(self, builder: Builder, *inputs: pl.Schema) -> pl.Schema:
+        return _fitted(self.name, self.target, inputs[0].to_frame()).schema
+
+    def compile(self, builder: Builder, inputs: list[Stream], demand: Demand) -> Stream:
+        stream = inputs[0].then("", partial(_all_fitted, self.name, self.target))
+        # A user's partitioner may tell 1 from 1.0.
+        converted = builder.schemas[self.inputs[0]] != self.target
+        return replace(stream, layout=None) if converted else stream
+
+
+def _all_fitted(name: str, schema: pl.Schema, frames: Frames, task: Task) -> Frames:
+    return (_fitted(name, schema, frame) for frame in frames)
+
+
+def _fitted(name: str, schema: pl.Schema, frame: pl.DataFrame) -> pl.DataFrame:
+    if frame.width and set(frame.columns) != set(schema):
+        raise UsageError(
+            f"The table {name} has the columns {schema.names()}, and these rows have "
+            f"{frame.columns}. Nothing was appended."
+        )
+    return conform(frame, schema)
+
+
+def _raise(key: object, error: BaseException) -> NoReturn:
+    raise error
+
+
+def _write_and_commit(
+    builder: Builder, frames: Flow[pl.DataFrame], name: str, change: Save | Append | Compact
+) -> None:
+    paths = TablePaths(builder.access.url, name)
+    line = f"write files for table {name}"
+    stage = write(builder, frames.then("", _to_parquet), line, partial(_file_url, paths))
+    commit, line = Commit(stage, name, change), f"commit them to table {name}"
+    builder.last_stages.append(
+        lambda: builder.add_stage("commit", commit, None, line, publishes=True)
+    )
+
+
+def _file_url(paths: TablePaths, task: Task, number: int) -> str:
+    return paths.data(f"{task.id.job}.{task.request.attempt}.{number}.parquet")
+
+
+def _to_parquet(frames: Frames, task: Task) -> Iterator[Piece]:
+    for frame in regrouped(frames, piece_bytes(task)):
+        task.note = frame.schema
+        if frame.height:
+            yield Piece(parquet_bytes(frame), frame.height)
+
+
+@dataclass
+class Commit(Ceremony):
+    stage: int
+    name: str
+    change: Save | Append | Compact
+
+    def perform(self, task: Task) -> None:
+        catalog.commit(task.link, self.name, task.id.job, self._change(task))
+
+    def _change(self, task: Task) -> Callable[[Manifest | None], Manifest | None]:
+        change, results = self.change, task.results(self.stage)
+        if isinstance(change, Compact):
+            chunks = [group[0].chunk for group in change.groups]
+        else:
+            chunks = [number if change.index else 0 for number in range(len(results))]
+        written = [
+            [DataFile(f.url.rpartition("/")[2], chunk, f.rows, f.size) for f in result.files]
+            for chunk, result in zip(chunks, results, strict=True)
+        ]
+        if isinstance(change, Compact):
+            return partial(change.apply, written)
+        schema = unify(filter(None, task.notes(self.stage)))
+        return partial(change.apply, schema, [file for files in written for file in files])

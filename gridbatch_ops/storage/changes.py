@@ -1,0 +1,65 @@
+"""The ways in which a table changes. Each is applied afresh to whichever version is the latest."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from cmr.errors import UsageError
+from cmr.frames.batches import encode
+from gridbatch_ops.storage.manifest import DataFile, Index, Manifest
+
+
+@dataclass(frozen=True)
+class Save:
+    name: str
+    index: Index | None
+    overwrite: bool
+
+    def check(self, old: Manifest | None) -> None:
+        if old and not old.dropped and not self.overwrite:
+            raise UsageError(f"The table {self.name} exists. Pass overwrite=True to replace it.")
+
+    def apply(self, schema: pl.Schema, files: list[DataFile], old: Manifest | None) -> Manifest:
+        self.check(old)
+        return Manifest(arrow_schema=encode(schema.to_frame()), index=self.index, files=files)
+
+
+@dataclass(frozen=True)
+class Append:
+    name: str
+    index: Index | None
+    token: str | None
+
+    def apply(
+        self, schema: pl.Schema, files: list[DataFile], old: Manifest | None
+    ) -> Manifest | None:
+        if old and self.token in old.tokens:
+            return None
+        if old is None or old.index != self.index or old.polars_schema != schema:
+            raise UsageError(
+                f"The table {self.name} has been dropped, or replaced by one with another schema "
+                "or index. Nothing was appended."
+            )
+        tokens = old.tokens if self.token is None else [*old.tokens, self.token]
+        return old.changed(files=[*old.files, *files], tokens=tokens)
+
+
+@dataclass(frozen=True)
+class Compact:
+    groups: list[list[DataFile]]
+    """Runs of files that are neighbours within a chunk."""
+
+    def apply(self, merged: list[list[DataFile]], old: Manifest | None) -> Manifest | None:
+        """Replaces only what it read, and only where all of that is still there."""
+        present = set(old.files if old else ())
+        replacements: dict[DataFile, list[DataFile]] = {}
+        for group, files in zip(self.groups, merged, strict=True):
+            if present.issuperset(group):
+                replacements |= {file: [] for file in group} | {group[0]: files}
+        if old is None or not replacements:
+            return None
+        return old.changed(files=[new for f in old.files for new in replacements.get(f, [f])])
+
+
+def drop(old: Manifest | None) -> Manifest | None:
+    return old and Manifest(dropped=True)

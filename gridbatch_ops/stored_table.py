@@ -1,0 +1,152 @@
+"""Stored tables, as a program opens, creates and changes them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import polars as pl
+
+from cmr.client import submit
+from cmr.client.job import Job
+from cmr.client.session import session
+from cmr.dataflow.builder import check_partitions
+from cmr.errors import UsageError
+from cmr.protocol import jobs
+from cmr.protocol.cleanup import Swept
+from cmr.services.interfaces import Span
+from cmr.shuffle.hashing import buckets
+from gridbatch_ops.lazy_table import Columns, Schema, Table
+from gridbatch_ops.operators import saving
+from gridbatch_ops.operators.base import require, schema_from
+from gridbatch_ops.operators.distribute import new_index
+from gridbatch_ops.operators.stored import Stored
+from gridbatch_ops.storage import catalog, changes
+from gridbatch_ops.storage.catalog import Snapshot
+from gridbatch_ops.storage.manifest import Manifest
+from gridbatch_ops.storage.sweep import sweep_table
+
+_DEFAULT_CHUNKS = 16
+
+
+class StoredTable(Table):
+    """One version of a stored table. It moves on only when changed through this object."""
+
+    node: Stored
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__(Stored(snapshot))
+        self.name = snapshot.paths.name
+
+    @property
+    def version(self) -> int:
+        return self.node.snapshot.manifest.version
+
+    @property
+    def files(self) -> list[str]:
+        """This version's Parquet files, for DuckDB, Spark or any other reader."""
+        paths, _, manifest = self.node.snapshot
+        return [paths.data(file.name) for file in sorted(manifest.files, key=lambda f: f.chunk)]
+
+    def append(
+        self, rows: pl.DataFrame | Table, token: str | None = None, *, wait: bool = True
+    ) -> Job | None:
+        """Add rows atomically, keeping the index. A token that was used before adds nothing.
+
+        A frame is written from here, with no job.
+        """
+        if not isinstance(rows, pl.DataFrame | Table):
+            raise UsageError(
+                f"append takes a Polars DataFrame or a table, not a {type(rows).__name__}."
+            )
+        token, latest, job = None if token is None else str(token), self._latest(), None
+        if token not in latest.manifest.tokens:
+            if isinstance(rows, Table):
+                builder = submit.new_builder()
+                saving.append(builder, rows.node, latest, token)
+                job = submit.run(builder, wait=wait)
+            else:
+                saving.append_frame(session(), rows, latest, token)
+        self._move_on()
+        return job
+
+    def compact(self, *, wait: bool = True) -> Job | None:
+        """Merge small files, if there are any. Appends and reads may go on meanwhile."""
+        builder = submit.new_builder()
+        job = submit.run(builder, wait=wait) if saving.compact(builder, self._latest()) else None
+        self._move_on()
+        return job
+
+    def preview(self, n: int = 5) -> pl.DataFrame:
+        """Up to `n` rows of its first file, read here with no job."""
+        if not self.files:
+            return self.node.snapshot.manifest.polars_schema.to_frame()
+        return pl.read_parquet(session().store.get(Span(self.files[0])), n_rows=n)
+
+    def __repr__(self) -> str:
+        manifest = self.node.snapshot.manifest
+        indexed = f", indexed by {manifest.index}" if manifest.index else ""
+        return f"<Table {self.name}, version {self.version}: {manifest.rows:,} rows{indexed}>"
+
+    def _latest(self) -> Snapshot:
+        access = session()
+        self.node.snapshot.paths.require_in(access.url)
+        return catalog.get(access, self.name)
+
+    def _move_on(self) -> None:
+        latest = catalog.find(session(), self.name)
+        if latest and not latest.manifest.dropped:
+            self.node = Stored(latest)
+
+
+def table(name: str) -> StoredTable:
+    """A stored table, at its present version."""
+    return StoredTable(catalog.get(session(), name))
+
+
+def tables() -> list[StoredTable]:
+    """The workspace's tables, by name."""
+    return [StoredTable(t) for t in catalog.all_tables(session()) if not t.manifest.dropped]
+
+
+def create_table(
+    name: str,
+    schema: Schema,
+    by: Columns | None = None,
+    chunks: int | None = None,
+    exist_ok: bool = False,
+    *,
+    partitioner: Callable[[Any, int], Any] | None = None,
+) -> StoredTable:
+    """An empty stored table. With `exist_ok`, one that exists must have this schema and index."""
+    check_partitions(chunks, "chunks")
+    columns, index = schema_from(schema), None
+    if not columns or (by is None and (chunks or partitioner)):
+        raise UsageError("create_table needs a schema, and by= if it is given chunks=.")
+    if by is not None:
+        index = new_index(by, chunks or _DEFAULT_CHUNKS, partitioner)
+        require(index.columns, columns, "create_table")
+        buckets(
+            [columns.to_frame()[key] for key in index.columns], 1
+        )  # Refuses what cannot be a key.
+
+    def change(old: Manifest | None) -> Manifest | None:
+        if old is None:
+            return changes.Save(name, index, overwrite=False).apply(columns, [], None)
+        if not exist_ok:
+            raise UsageError(f"The table {name} exists. Pass exist_ok=True, or drop it first.")
+        wanted = (
+            index.changed(chunks=old.index.chunks) if index and old.index and not chunks else index
+        )
+        if old.polars_schema != columns or old.index != wanted:
+            raise UsageError(f"The table {name} exists, with another schema or index.")
+        return None
+
+    catalog.commit(session(), name, session().call(jobs.new_id), change)
+    return table(name)
+
+
+def drop_table(name: str) -> None:
+    """Remove a table and its files. Those that a job still reads stay until `cmr gc`."""
+    access = session()
+    catalog.get(access, name)
+    catalog.commit(access, name, access.call(jobs.new_id), changes.drop)
+    sweep_table(access, name, float("-inf"), Swept())

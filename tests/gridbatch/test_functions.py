@@ -1,0 +1,185 @@
+"""Map, Cartesian, Recurse and Neighbor, and what a user's function may emit."""
+
+import datetime as dt
+from decimal import Decimal
+
+import polars as pl
+import pytest
+
+import cmr
+import gridbatch_ops as gb
+from gridbatch_ops.operators.records import only_looks_up_fields
+from tests.gridbatch.tables import chunked, numbers
+
+
+def test_map_returns_yields_or_drops_in_order():
+    def each(record):
+        for copy in range(record["n"] % 3):
+            record["copy"] = copy
+            yield record
+
+    assert numbers(6, 2, 0, 1).map(each).collect().rows() == [
+        *[(1, 0), (2, 0), (2, 1), (4, 0), (5, 0), (5, 1)]
+    ]
+    odd = numbers(6, 2).map(lambda r: r if r["n"] % 2 else None)
+    doubled = odd.map(lambda frame: frame.select(pl.col("n") * 2), batch=True)
+    assert doubled.collect()["n"].to_list() == [2, 6, 10]
+
+
+def test_one_schema_holds_all_that_was_emitted():
+    def changing(record):
+        n = record["n"]
+        yield {"x": None if n < 10 else n if n < 1500 else n + 0.5} | (
+            {"late": [n]} if n > 2990 else {}
+        )
+
+    table = numbers(3000, 10, 100).map(changing)
+    assert table.schema == {"x": pl.Float64, "late": pl.List(pl.Int64)}
+    frame = table.filter(pl.col("x").is_not_null()).collect()
+    assert frame.height == 2990
+    assert (frame.row(0), frame.row(-1)) == ((10.0, None), (2999.5, [2999]))
+
+
+def test_values_of_every_kind_are_kept():
+    record = {
+        "huge": 2**70,
+        "price": Decimal("1.50"),
+        "when": dt.datetime(2024, 1, 1, 2, tzinfo=dt.UTC),
+        "day": dt.date(2024, 1, 1),
+        "nested": {"a": [1, None], "b": [{"c": b"x"}], "empty": []},
+    }
+    assert numbers(1).map(lambda _: record).collect().to_dicts() == [record]
+
+
+@pytest.mark.parametrize(
+    ("emitted", "schema", "message"),
+    [
+        ([{"a": 1.9}], {"a": pl.Int64}, "cannot hold 1.9"),
+        ([{"a": "1"}], {"a": pl.Int64}, "cannot hold '1'"),
+        ([{"a": True}], {"a": pl.Int64}, "cannot hold True"),
+        ([{"a": 300}], {"a": pl.Int8}, "cannot hold 300"),
+        ([{"a": [1.5]}], {"a": pl.List(pl.Int64)}, "cannot hold 1.5"),
+        ([{"a": 1, "b": 2}], {"a": pl.Int64}, "field 'b'"),
+        ([{"a": 1}, {"a": "x"}], None, "both Int64 and String"),
+        ([{"a": 0.5}, {"a": 2**60 + 1}], None, "cannot hold 1152921504606846977"),
+        ([{"a": {1}}], None, "holds a set"),
+        ([("a", 1)], None, "must emit dicts"),
+    ],
+)
+def test_a_value_that_does_not_fit_is_an_error(emitted, schema, message):
+    with pytest.raises(cmr.JobFailedError, match=message):
+        numbers(1).map(lambda _: emitted, schema=schema).collect()
+
+
+def test_several_outputs_come_from_one_pass():
+    def sort_out(record):
+        cmr.increment("calls")
+        return ("even", record) if record["n"] % 2 == 0 else ("odd", {"text": str(record["n"])})
+
+    even, odd, none = numbers(5, 2).map(sort_out, outputs=("even", "odd", "none"))
+    job = gb.save({"even": even, "odd": odd, "none": none})
+    assert job.counters == {"calls": 5}
+    assert gb.table("even").collect().rows() == [(0,), (2,), (4,)]
+    assert gb.table("odd").collect().rows() == [("1",), ("3",)]
+    assert gb.table("none").count() == 0
+    assert odd.collect().rows() == [("1",), ("3",)]
+
+
+def test_steps_after_an_empty_table_give_empty_tables():
+    empty, full = numbers(3, 1).map(lambda _: None), numbers(3, 1)
+    steps = [
+        empty.filter(pl.col("n") > 0).select("n").rename({"n": "m"}).sort("m").head(2),
+        empty.group_by("n").agg(pl.len()),
+        empty.distribute("n", 3).neighbor(2, lambda a, b: a),
+        empty.recurse(lambda a, b: a),
+        empty.cartesian(full),
+        empty.join(full, on="n"),
+        full.join(empty, on="n"),
+    ]
+    assert gb.Table.union(*steps).count() == 0
+    assert full.join(empty, on="n", how="left").count() == 3
+    assert empty.join(full, lambda a, b: b, on="n", how="full").count() == 3
+
+
+def test_cartesian_of_a_cartesian_has_every_pair_once():
+    pairs = numbers(7, 3, 0).cartesian(numbers(5, 1), lambda x, y: {"a": x["n"], "b": y["n"]})
+    triples = pairs.cartesian(numbers(3)).collect()
+    assert triples.height == triples.n_unique() == 7 * 5 * 3
+
+
+def test_changing_a_record_affects_no_other_call():
+    def spoil(x, y):
+        seen = {"x": x["n"], "y": y["n"]}
+        x["n"] = y["n"] = -1
+        return seen
+
+    table = numbers(3)
+    assert sorted(table.cartesian(table, spoil).collect().rows()) == [
+        (x, y) for x in range(3) for y in range(3)
+    ]
+    assert table.neighbor(2, spoil).collect().rows() == [(0, 1), (1, 2)]
+    lists = gb.from_frame(pl.DataFrame({"items": [[1]]}))
+    popped = lists.cartesian(table, lambda x, y: {"item": x["items"].pop()})
+    assert popped.collect()["item"].to_list() == [1, 1, 1]
+
+
+def test_records_are_shared_only_with_a_function_that_cannot_tell():
+    def assigns(x, y):
+        x["a"] = y["a"]
+
+    def deletes(x, y):
+        del x["a"]
+
+    def adds(x, y):
+        x["a"] += 1
+
+    assert only_looks_up_fields(lambda x, y: {"a": x["a"]} if x["b"] > y["b"] else None)
+    unsafe = [assigns, deletes, adds, print, lambda *both: both, lambda x, y: x.pop("a")]
+    unsafe += [lambda x, y: y, lambda x, y: lambda: x, lambda x, y: locals()]
+    assert not any(map(only_looks_up_fields, unsafe))
+
+
+@pytest.mark.parametrize("sizes", [(), (0, 1, 2, 0, 1, 2, 1), (11,), (4, 4)])
+def test_neighbor_has_every_window_once_and_in_order(sizes):
+    table = numbers(12, *sizes)
+    by_record = table.neighbor(5, lambda *rs: {"window": [r["n"] for r in rs]})
+    by_batch = table.neighbor(
+        5, lambda *fs: pl.select(window=pl.concat_list([f["n"] for f in fs])), batch=True
+    )
+    windows = [list(range(start, start + 5)) for start in range(8)]
+    assert by_record.union(by_batch).collect()["window"].to_list() == windows * 2
+    assert "shuffle by" not in by_record.explain()
+
+
+@pytest.mark.parametrize("sizes", [(), (0, 5, 0), (1,) * 20])
+def test_recurse_merges_in_table_order(sizes):
+    letters = chunked(pl.DataFrame({"s": list("abcdefghijklmnopqrstuvwxyz")}), *sizes)
+    joined = letters.recurse(lambda a, b: {"s": a["s"] + b["s"]})
+    last_three = letters.recurse(lambda frame: frame.tail(3), batch=True)
+    assert joined.union(last_three).collect()["s"].to_list() == [
+        "abcdefghijklmnopqrstuvwxyz",
+        *"xyz",
+    ]
+
+
+def test_steps_declared_in_a_loop_see_their_own_round():
+    table = numbers(1)
+    for step in range(3):
+        table = table.map(lambda r: {"n": r["n"] * 10 + step + 1})  # noqa: B023
+    assert table.collect().item() == 123
+
+
+def test_a_skipped_record_leaves_nothing_and_is_listed():
+    def halting(record):
+        yield record
+        yield {"n": 6 // record["n"]}
+
+    cmr.configure(max_bad_records=1)
+    assert numbers(3, 1).map(halting).collect()["n"].to_list() == [1, 6, 2, 3]
+    assert [skipped.record for skipped in cmr.last_job().skipped] == ["{'n': 0}"]
+
+
+def test_tables_and_datasets_meet_in_one_job():
+    counts = numbers(10, 4).to_dataset().map_reduce(lambda r: [(r["n"] % 2, r["n"])], combiner=sum)
+    table = gb.from_dataset(counts.map(lambda pair: {"odd": pair[0], "total": pair[1]}))
+    assert table.sort("odd").collect().rows() == [(0, 20), (1, 25)]

@@ -1,0 +1,128 @@
+import datetime as dt
+import random
+from decimal import Decimal
+
+import polars as pl
+import polars.selectors as cs
+import pytest
+from polars.testing import assert_frame_equal
+
+import cmr
+import gridbatch_ops as gb
+from gridbatch_ops.operators.aggregates import take_apart
+from tests.gridbatch.tables import assert_same_rows, chunked, numbers
+
+c = pl.col
+FRAME = pl.DataFrame(
+    {
+        "g": ["a", "b", "a", None, "b", "a", "c"],
+        "x": [3, None, 1, 7, 5, 1, None],
+        "f": [0.5, 1.5, None, float("nan"), 2.0, -1.0, None],
+        "d": [dt.date(2024, 1, n) for n in range(1, 8)],
+        "p": [Decimal(n) / 4 for n in range(7)],
+    }
+)
+IN_PARTS = [
+    *(c("x").sum(), c("f").sum(), c("p").sum(), (c("x") > 1).sum(), c("x").mean(), c("f").mean()),
+    *(c("p").mean(), c("x").min(), c("f").max(), c("f").nan_max(), c("d").max(), c("x").first()),
+    *(c("x").last(), c("x").last(ignore_nulls=True), c("x").count(), c("x").len(), pl.len()),
+    *((c("x").sum() / pl.len() + 1).round(1), c("x").filter(c("f") > 0).sum()),
+]
+WHOLE = [
+    *(c("x").median(), c("x").n_unique(), c("f").std(), c("x"), c("d").mean(), c("x").null_count()),
+    *(c("x").drop_nulls().first(), c("x").sort_by("d").last(), (c("x") - c("x").mean()).max()),
+    *(c("x").cum_sum(), pl.lit(1).sum(), c("x").unique().sum()),
+]
+
+
+@pytest.mark.parametrize("keys", [["g"], [(c("x") % 2).alias("x")], []])
+@pytest.mark.parametrize("aggregations", [IN_PARTS, WHOLE])
+def test_aggregations_agree_with_polars(aggregations, keys):
+    named = [e.alias(f"a{n}") for n, e in enumerate(aggregations)]
+    expected = (
+        FRAME.group_by(keys or pl.repeat(0, pl.len()))
+        .agg(named)
+        .drop("repeat", "literal", strict=False)
+    )
+    table = chunked(FRAME, 1, 0, 2).group_by(*keys).agg(named)
+    found = table.collect()
+    assert found.schema == table.schema
+    assert_same_rows(found, expected, check_dtypes=False)
+
+
+def test_the_common_aggregations_are_done_before_the_shuffle():
+    assert all(take_apart([e], FRAME.schema) for e in IN_PARTS)
+    assert not any(take_apart([e], FRAME.schema) for e in WHOLE)
+
+
+def test_selectors_and_names_are_as_in_polars():
+    aggregations = [
+        cs.numeric().max().name.suffix("_max"),
+        c("x", "f").sum(),
+        pl.all().count().name.prefix("n_"),
+    ]
+    found = chunked(FRAME, 3).group_by("g").agg(aggregations).collect()
+    assert_same_rows(found, FRAME.group_by("g").agg(aggregations), check_dtypes=False)
+
+
+@pytest.mark.parametrize("beside", [[], [c("n").median().alias("m")]])
+def test_a_sum_never_wraps_round(beside):
+    table = chunked(pl.DataFrame({"n": [2**31 - 1] * 3}, {"n": pl.Int32}), 2)
+    assert table.group_by().agg(pl.all().sum(), *beside).collect()["n"].item() == 3 * (2**31 - 1)
+    huge = chunked(pl.DataFrame({"n": [2**63 - 1, 5]}), 1)
+    with pytest.raises(cmr.JobFailedError, match=r"pl\.Int128"):
+        huge.group_by().agg(c("n").sum(), *beside).collect()
+    assert huge.group_by().agg(c("n").cast(pl.Int128).sum()).collect().item() == 2**63 + 4
+
+
+def test_no_keys_give_one_row_even_of_nothing():
+    assert numbers(0, 0).group_by().agg(c("n").sum(), pl.len()).collect().rows() == [(0, 0)]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda t: t.filter(c("n") > c("n").mean()),
+        lambda t: t.with_columns(c("n").shift()),
+        lambda t: t.select(pl.all().cum_sum()),
+        lambda t: t.select(c("n").sum().over("n")),
+        lambda t: t.select(pl.len()),
+        lambda t: t.map(dict).select(pl.all().reverse()),
+        lambda t: t.group_by(c("n").rank()).agg(pl.len()),
+    ],
+)
+def test_what_does_not_work_row_by_row_is_refused(step):
+    with pytest.raises(cmr.Error, match="row by row"):
+        step(numbers(4, 2)).collect()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda t: t.select("m"),
+        lambda t: t.filter(c("m") > 0).select("n"),
+        lambda t: t.drop("m"),
+        lambda t: t.rename({"m": "k"}),
+        lambda t: t.sort("m"),
+        lambda t: t.distribute("m"),
+        lambda t: t.group_by("m").agg(pl.len()),
+        lambda t: t.join(t, on="m"),
+    ],
+)
+@pytest.mark.parametrize("known", [True, False])
+def test_a_misspelt_column_is_named_beside_the_real_ones(step, known):
+    with pytest.raises(cmr.Error, match=r"""["']m["'].*["']n["']"""):
+        step(numbers(2) if known else numbers(2).map(dict)).count()
+
+
+def test_larger_than_memory_with_a_heavy_key():
+    draw = random.Random(2)
+    keys = [draw.choice(["heavy", None, f"key {draw.randrange(20_000)}"]) for _ in range(40_000)]
+    frame = pl.DataFrame({"k": keys, "n": range(len(keys))})
+    cmr.configure(memory_bytes=150_000, split_bytes=400_000)
+    table = gb.from_frame(frame).distribute("k", 1)
+    expected = frame.sort("k", descending=True, maintain_order=True)
+    assert_frame_equal(table.sort("k", descending=True).collect(), expected)
+    for aggregations in ([c("n").sum(), c("n").last().alias("last")], [c("n").median()]):
+        found = table.group_by("k").agg(aggregations).collect()
+        assert_same_rows(found, frame.group_by("k").agg(aggregations))

@@ -1,0 +1,76 @@
+import json
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import ROOT, python
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def books():
+    draw = random.Random(1)
+    Path("books").mkdir()
+    texts = {}
+    for name in ("a.txt", "b.txt"):
+        lines = (" ".join(f"w{draw.randrange(300)}" for _ in range(5)) for _ in range(60))
+        texts[name] = "\n".join(lines)
+        Path("books", name).write_text(texts[name])
+    return texts
+
+
+def written(folder):
+    lines = (line for part in Path(folder).glob("part-*") for line in part.read_text().splitlines())
+    return dict(map(json.loads, lines))
+
+
+def test_word_count(books):
+    expected = Counter(" ".join(books.values()).split())
+    printed = python(EXAMPLES / "wordcount.py", "books", CMR_SPLIT_BYTES=500).stdout
+    assert printed.startswith(f"600 words, {len(expected)} distinct")
+    python(EXAMPLES / "wordcount.py", "books/*.txt", "counts")
+    assert written("counts") == expected
+
+
+def test_inverted_index(books):
+    python(EXAMPLES / "inverted_index.py", "books", "index")
+    words = set(" ".join(books.values()).split())
+    assert written("index") == {w: [n for n in books if w in books[n].split()] for w in words}
+
+
+def test_grep(books):
+    printed = python(EXAMPLES / "grep.py", r"w1\b", "books").stdout.splitlines()
+    lines = [line for text in books.values() for line in text.split("\n") if "w1" in line.split()]
+    assert lines
+    assert [line.rpartition(":")[2] for line in printed] == lines
+
+
+def test_pagerank_is_one_job(workspace):
+    links = {"a": "bc", "b": "c", "c": "a", "d": "ae", "e": ""}
+    Path("links").write_text("\n".join(" ".join([page, *to]) for page, to in links.items()))
+    ranks = dict.fromkeys(links, 1.0)
+    for _ in range(12):
+        ranks = {
+            page: 0.15 + 0.85 * sum(ranks[p] / len(to) for p, to in links.items() if page in to)
+            for page in links
+        }
+    printed = python(EXAMPLES / "pagerank.py", "links", 12).stdout.splitlines()
+    found = {page: float(rank) for rank, page in map(str.split, printed)}
+    assert found == pytest.approx(ranks, abs=1e-6)
+    assert len(list((workspace / "jobs").iterdir())) == 1
+
+
+@pytest.mark.parametrize("aws_too", [False, True], ids=["embedded", "aws"])
+def test_the_logistics_analyses_find_exactly_the_planted_faults(aws_too, request):
+    if aws_too:
+        request.getfixturevalue("on_aws")
+    python(EXAMPLES / "logistics/generate.py", "data", 8000)
+    planted = json.loads(Path("data/planted.json").read_text())
+    assert all(planted.values())
+    assert json.loads(python(EXAMPLES / "logistics/analyse.py", "data").stdout) == planted
+    if not aws_too:
+        by_mapreduce = python(EXAMPLES / "logistics/duplicates_by_mapreduce.py", "data")
+        assert json.loads(by_mapreduce.stdout) == planted["duplicates"]
