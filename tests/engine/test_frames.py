@@ -1,0 +1,51 @@
+import polars as pl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from polars.testing import assert_frame_equal
+
+from cmr.frames.rows import frame_of
+from cmr.frames.sorting import Order, sorted_frames, whole_groups
+
+SCHEMA = {"a": pl.Float64, "b": pl.String}
+rows = st.tuples(
+    st.sampled_from([None, float("nan"), -1.0, 2.0]), st.sampled_from([None, "x", "y"])
+)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(rows, min_size=1, max_size=90), st.integers(1, 9), st.integers(1, 900), st.booleans()
+)
+def test_sorting_and_grouping_do_not_depend_on_memory(values, height, limit_bytes, descending):
+    frame = pl.DataFrame(values, SCHEMA, orient="row").with_row_index()
+    order = Order(("a", "b"), (descending, False))
+    pieces = list(sorted_frames(frame.iter_slices(height), order, limit_bytes))
+    assert_frame_equal(pl.concat(pieces), order.sort(frame))
+
+    groups = list(whole_groups(pieces, ["a", "b"], limit_bytes))
+    assert_frame_equal(pl.concat(group.whole() for group in groups), order.sort(frame))
+    distinct = [group.whole().n_unique(["a", "b"]) for group in groups]
+    assert sum(distinct) == frame.n_unique(["a", "b"])
+    assert all(group.fits or keys == 1 for group, keys in zip(groups, distinct, strict=True))
+
+
+def nullable(values):
+    return st.none() | values
+
+
+numbers = nullable(st.integers(-(2**53), 2**53) | st.floats(allow_nan=False))
+records = st.fixed_dictionaries(
+    {
+        "n": numbers,
+        "lists": nullable(st.lists(nullable(st.lists(numbers, max_size=2)), max_size=2)),
+        "struct": nullable(
+            st.fixed_dictionaries({"s": nullable(st.text(max_size=2)), "n": numbers})
+        ),
+    }
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(records, min_size=1, max_size=5))
+def test_records_come_back_equal_from_a_frame(given_records):
+    assert frame_of(given_records).to_dicts() == given_records

@@ -1,0 +1,81 @@
+import datetime as dt
+from decimal import Decimal
+
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cmr
+from cmr.shuffle import rounds
+from cmr.shuffle.hashing import buckets, key_bytes
+from tests.gridbatch.tables import numbers
+
+ALL = 2**31
+
+
+@pytest.mark.parametrize(
+    ("value", "hashed"),
+    [
+        # From the appendix of the Apache Iceberg specification.
+        (34, 2017239379),
+        ("iceberg", 1210000089),
+        (dt.date(2017, 11, 16), -653330422),
+        (dt.time(22, 31, 8), -662762989),
+        (dt.datetime(2017, 11, 16, 22, 31, 8), -2047944441),
+        (
+            dt.datetime(2017, 11, 16, 14, 31, 8, tzinfo=dt.timezone(dt.timedelta(hours=-8))),
+            -2047944441,
+        ),
+        (b"\x00\x01\x02\x03", -188683207),
+        # Equal numbers hash alike.
+        (34.0, 2017239379),
+        (Decimal("34.00"), 2017239379),
+    ],
+)
+def test_the_hash_is_icebergs(value, hashed):
+    assert buckets([pl.Series([value])], ALL).item() == hashed % ALL
+
+
+columns = st.one_of(
+    st.lists(st.none() | values, min_size=1, max_size=5).map(
+        lambda v, t=dtype: pl.Series(v, dtype=t)
+    )
+    for values, dtype in [
+        (st.integers(-(2**63), 2**63 - 1), pl.Int64),
+        (st.integers(0, 2**64 - 1), pl.UInt64),
+        (st.integers(-128, 127), pl.Int8),
+        (st.booleans(), pl.Boolean),
+        (st.floats(), pl.Float64),
+        (st.floats(width=32), pl.Float32),
+        (st.text(), pl.String),
+        (st.text(), pl.Categorical),
+        (st.binary(), pl.Binary),
+        (st.dates(), pl.Date),
+        (st.times(), pl.Time),
+        (st.datetimes(dt.datetime(1700, 1, 1), dt.datetime(2200, 1, 1)), pl.Datetime("ns")),
+        (st.datetimes(), pl.Datetime("ms")),
+        (st.timedeltas(dt.timedelta(-9999), dt.timedelta(9999)), pl.Duration),
+    ]
+)
+
+
+@given(columns)
+def test_a_key_hashes_alike_in_a_column_and_as_an_object(column):
+    for fields, keys in (([column], column), ([column, column], zip(column, column, strict=True))):
+        as_objects = pl.Series([key_bytes(key) for key in keys], dtype=pl.Binary)
+        assert buckets(fields, ALL).equals(buckets([as_objects], ALL), check_names=False)
+
+
+def test_two_rounds_give_what_one_does(monkeypatch):
+    cmr.configure(split_bytes=100)
+    lists = cmr.from_items(range(200)).map_reduce(
+        lambda n: [(n % 23, n)], lambda key, values: [(key, list(values))], partitions=17
+    )
+    totals = numbers(100, 10, 10, 10).distribute("n", 18).group_by(pl.col("n") % 3).agg(pl.len())
+    expected = lists.collect(), sorted(totals.collect().rows())
+    monkeypatch.setattr(rounds, "ONE_ROUND_SEGMENTS", 10)
+    assert "round 2 of 2" in lists.explain()
+    assert "round 2 of 2" in totals.explain()
+    assert (lists.collect(), sorted(totals.collect().rows())) == expected
+    assert cmr.last_job().metrics["segments_from_store"] == 0
