@@ -1,16 +1,59 @@
 """Where tables begin. Nothing is listed or read until a job runs."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import polars as pl
 
 from cmr.errors import UsageError
+from cmr.formats.csv import CsvSource
+from cmr.formats.jsonl_table import JsonlSource
 from cmr.formats.listing import Paths, patterns
 from cmr.formats.parquet import ParquetSource
 from cmr.mapreduce.dataset import Dataset
 from gridbatch_ops.lazy_table import Table
 from gridbatch_ops.operators.memory import FromFrame
 from gridbatch_ops.operators.sequence import FromDataset
+
+
+def read_csv(
+    paths: Paths,
+    *,
+    schema: Mapping[str, Any] | None = None,
+    null_values: str | Sequence[str] | None = None,
+    separator: str | None = None,
+    has_header: bool = True,
+    skip_rows: int = 0,
+    encoding: str = "utf-8",
+    decimal_comma: bool | None = None,
+    date_format: str | None = None,
+    keep_blank_rows: bool = False,
+) -> Table:
+    """The rows of CSV or TSV files, by path and then by position.
+
+    A column that `schema` does not name gets a type that holds all of its values unchanged. Where
+    a file can be read in two ways, the error names the option that chooses.
+    """
+    source = CsvSource(
+        patterns(paths),
+        schema=schema,
+        null_values=null_values,
+        separator=separator,
+        has_header=has_header,
+        skip_rows=skip_rows,
+        encoding=encoding,
+        decimal_comma=decimal_comma,
+        date_format=date_format,
+        keep_blank_rows=keep_blank_rows,
+    )
+    return Table(source)
+
+
+def read_jsonl(
+    paths: Paths, *, schema: Mapping[str, Any] | None = None, encoding: str = "utf-8"
+) -> Table:
+    """One row for each JSON object. `schema` may name only some of the columns."""
+    return Table(JsonlSource(patterns(paths), schema, encoding))
 
 
 def read_parquet(paths: Paths) -> Table:

@@ -78,7 +78,7 @@ def decide(name: str, evidence: Evidence | None, options: CsvOptions) -> Column:
     spelling: Spelling | None = None
     if evidence and evidence.example:
         if stated is None or stated.is_numeric():
-            spelling = _number(name, evidence, options.decimal_comma)
+            spelling = _number(name, evidence, options)
         if stated is None or stated.is_temporal():
             spelling = _moment(name, evidence, options, numeric=bool(spelling)) or spelling
         if spellings.TRUTH in evidence.fitting:
@@ -95,7 +95,7 @@ def decide(name: str, evidence: Evidence | None, options: CsvOptions) -> Column:
     return Column(dtype, False, number, (*options.stated_moments, *spellings.CLEAR_MOMENTS))
 
 
-def _number(name: str, evidence: Evidence, decimal_comma: bool | None) -> Number | None:
+def _number(name: str, evidence: Evidence, options: CsvOptions) -> Number | None:
     point, comma = (
         next((spelling for spelling in family if spelling in evidence.fitting), None)
         for family in (spellings.WITH_POINT, spellings.WITH_COMMA)
@@ -103,17 +103,17 @@ def _number(name: str, evidence: Evidence, decimal_comma: bool | None) -> Number
     if point == INTEGER:
         return point
     if point and point.grouping == SPACES and point.dtype.is_integer():
-        return None  # As telephone numbers are written.
-    if decimal_comma is not None:
-        return (comma if decimal_comma else None) or point
+        return point if name in options.schema else None  # Telephone numbers look the same.
+    if options.decimal_comma is not None:
+        return (comma if options.decimal_comma else None) or point
     if comma is None or (point == FLOAT and not evidence.semicolons):
         return point
     if point is None and evidence.semicolons and comma.dtype.is_float():
         return comma
     if point is None and not evidence.semicolons and comma.dtype.is_integer():
         return None  # As network addresses are written.
-    options = "decimal_comma=True if a comma is the decimal mark, or False if a point is"
-    raise _ambiguous(name, evidence, options)
+    choices = "decimal_comma=True if a comma is the decimal mark, or False if a point is"
+    raise _ambiguous(name, evidence, choices)
 
 
 def _moment(name: str, evidence: Evidence, options: CsvOptions, numeric: bool) -> Moment | None:

@@ -92,11 +92,12 @@ class Footer:
     @cached_property
     def _time_units(self) -> dict[str, str]:
         elements, _ = thrift.read_value(self._fields[_SCHEMA][1], 0, LIST)
-        units: dict[str, str] = {}
-        for element in elements:
-            unit = _TIME_UNITS.get(next(iter(element.get(10, {}).get(8, {}).get(2, {})), 0), "")
-            name = element[4].decode()
-            units[name] = "" if name in units else unit  # A nested field may share the name.
+        units, nested = {}, 0
+        for element in elements[1:]:  # Depth first, from the root.
+            if not nested:
+                unit = element.get(10, {}).get(8, {}).get(2, {})
+                units[element[4].decode()] = _TIME_UNITS.get(next(iter(unit), 0), "")
+            nested = max(nested - 1, 0) + element.get(5, 0)
         return units
 
     def excerpt(self, groups: Sequence[RowGroup], moved_to: dict[int, int]) -> bytes:
