@@ -1,6 +1,7 @@
 """Time cmr beside its peers: scripts/python -m scripts.benchmark --help"""
 
 import argparse
+import signal
 import subprocess
 import sys
 import tempfile
@@ -85,7 +86,7 @@ def run_rounds(options, rows, save):
             from scripts.benchmark import cloud
 
             variables = stack.enter_context(cloud.emulated_workspace())
-            inputs = [cloud.uploaded(Path(folder), names, variables) for folder in inputs]
+            inputs = [cloud.uploaded(Path(folder), names) for folder in inputs]
         ours = measure.Runner(OURS, *inputs, scratch, options.limit, options.exact, variables)
         if not options.latency:
             runners = {engine: replace(ours, engine=engine) for engine in options.engines}
@@ -101,6 +102,8 @@ def run_rounds(options, rows, save):
 
 
 def main():
+    # Trials have sessions of their own, so they end only if this process unwinds.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     options = parse_options()
     kept = options.results
     results = Results.model_validate_json(kept.read_text()) if kept.exists() else Results()

@@ -131,6 +131,9 @@ def write_tpch(folder, table, scale):
     program = Path(sys.executable).with_name("tpchgen-cli")
     options = [f"--scale-factor={3 * scale}", f"--tables={table}", f"--parts={FILES}", "--quiet"]
     subprocess.run([program, "parquet", *options, f"--output-dir={folder.parent}"], check=True)
+    # Its files ask for Arrow's string views, which Daft cannot read and Ray Data cannot join.
+    for path in folder.iterdir():
+        pl.read_parquet(path, memory_map=False).write_parquet(path, compression="snappy")
 
 
 def generate(root, scale, name):

@@ -3,10 +3,12 @@
 Rows still move between partitions through the peer's shuffle.
 """
 
+import gc
 import io
 import os
 import pickle
 from collections import defaultdict
+from contextlib import contextmanager
 from pathlib import Path
 
 from scripts.benchmark.programs import RULE_COLUMNS, RULES, violation
@@ -36,12 +38,25 @@ def _s3():
     return s3fs.S3FileSystem()
 
 
-def arrow_s3():
-    """Arrow asks AWS for a bucket's region unless it is given the endpoint like this."""
+def read_table(path, columns=None):
+    import pyarrow.parquet as pq
     from pyarrow.fs import S3FileSystem
 
+    if not on_s3(path):
+        return pq.ParquetFile(path).read(columns)
+    # Given a bare s3:// path, Arrow would ask the real AWS for the bucket's region.
     endpoint, region = os.environ["AWS_ENDPOINT_URL_S3"], os.environ["AWS_DEFAULT_REGION"]
-    return S3FileSystem(endpoint_override=endpoint, region=region)
+    s3 = S3FileSystem(endpoint_override=endpoint, region=region)
+    return pq.ParquetFile(path.removeprefix("s3://"), filesystem=s3, pre_buffer=True).read(columns)
+
+
+@contextmanager
+def _collector_paused():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def summed(lines, mapper):
@@ -62,6 +77,7 @@ def flat_pairs(lines, mapper):
     return {"key": keys, "value": values}
 
 
+@_collector_paused()
 def pickled_pairs(lines, mapper):
     """Columns for any mapper: one row a key. Pickles of equal keys may differ, unlike reprs."""
     groups = defaultdict(list)
@@ -79,6 +95,7 @@ def unpickling(reducer):
     return reduce_pickles
 
 
+@_collector_paused()
 def reduced(table, reducer):
     """The reducer's records for an Arrow table of pairs."""
     groups = table.group_by("key", use_threads=False).aggregate([("value", "list")])
@@ -90,10 +107,10 @@ def reduced(table, reducer):
     ]
 
 
-def violations(table):
-    """The broken rules in an Arrow table of scans."""
+def violations(path):
+    """The broken rules in a file of scans."""
     found = []
-    for batch in table.to_batches(max_chunksize=20_000):
+    for batch in read_table(path, RULE_COLUMNS).to_batches(max_chunksize=20_000):
         columns = (batch[name].to_numpy(zero_copy_only=False).tolist() for name in RULE_COLUMNS)
         for barcode, source, weight in zip(*columns, strict=True):
             scan = {"barcode": barcode, "source": source, "weight": weight}
@@ -108,6 +125,18 @@ def repeated_barcodes(table):
 
     counts = table.group_by("barcode", use_threads=False).aggregate([([], "count_all")])
     return counts.filter(pc.field("count_all") > 1)
+
+
+def repeated_in_chunk(folder):
+    import pyarrow as pa
+
+    return repeated_barcodes(pa.concat_tables(read_table(p, ["barcode"]) for p in files_in(folder)))
+
+
+def chunk_numbers(keys):
+    from pandas.util import hash_array
+
+    return hash_array(keys.to_numpy(), categorize=False) % PARTITIONS
 
 
 def as_columns(records):

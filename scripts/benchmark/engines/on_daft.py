@@ -12,6 +12,8 @@ from scripts.benchmark import programs
 from scripts.benchmark.engines import by_hand
 from scripts.benchmark.engines.by_hand import CORES, PARTITIONS
 
+TEXT, NUMBER = DataType.string(), DataType.int64()
+
 
 @contextmanager
 def started():
@@ -51,12 +53,12 @@ def _count_words(folder):
         totals = by_hand.summed(by_hand.lines_of(path), programs.words)
         return {"word": list(totals), "n": list(totals.values())}
 
-    counts = _each_file(folder, count, word=DataType.string(), n=DataType.int64())
+    counts = _each_file(folder, count, word=TEXT, n=NUMBER)
     return counts.groupby("word").sum("n").to_arrow()
 
 
-def _map_reduce(folder, mapper, reducer, gather=by_hand.flat_pairs, value_type=DataType.int64):
-    record = DataType.struct({"c0": str, "c1": int, "c2": int})
+def _map_reduce(folder, mapper, reducer, gather=by_hand.flat_pairs, value_type=NUMBER):
+    record = DataType.struct({"c0": TEXT, "c1": NUMBER, "c2": NUMBER})
 
     @daft.func.batch(return_dtype=record, unnest=True, use_process=True)
     def reduce_groups(keys, lists):
@@ -67,7 +69,7 @@ def _map_reduce(folder, mapper, reducer, gather=by_hand.flat_pairs, value_type=D
     def map_file(path):
         return gather(by_hand.lines_of(path), mapper)
 
-    pairs = _each_file(folder, map_file, key=DataType.string(), value=value_type())
+    pairs = _each_file(folder, map_file, key=TEXT, value=value_type)
     groups = pairs.groupby("key").agg(col("value").list_agg())
     return groups.select(reduce_groups(col("key"), col("value"))).to_arrow()
 
@@ -90,17 +92,15 @@ def inverted(data, out):
 
 def nested(data, out):
     reducer, gather = by_hand.unpickling(programs.total_baskets), by_hand.pickled_pairs
-    return _map_reduce(f"{data}/baskets", programs.baskets, reducer, gather, DataType.binary)
+    return _map_reduce(f"{data}/baskets", programs.baskets, reducer, gather, DataType.binary())
 
 
 def rules(data, out):
-    import pyarrow.parquet as pq
-
     def check(path):
-        found = by_hand.violations(pq.read_table(path, columns=programs.RULE_COLUMNS))
+        found = by_hand.violations(path)
         return {"barcode": [barcode for barcode, _ in found], "rule": [rule for _, rule in found]}
 
-    found = _each_file(f"{data}/scans", check, barcode=DataType.string(), rule=DataType.int64())
+    found = _each_file(f"{data}/scans", check, barcode=TEXT, rule=NUMBER)
     return found.drop_null().to_arrow()
 
 
@@ -131,6 +131,7 @@ def interlace(data, out):
 
 
 def join(data, out):
+    daft.set_execution_config(enable_scan_task_split_and_merge=True)
     items, orders = _read(f"{data}/lineitem"), _read(f"{data}/orders")
     joined = items.join(orders, left_on="l_orderkey", right_on="o_orderkey")
     return joined.groupby("o_orderpriority").sum("l_quantity").to_arrow()

@@ -1,5 +1,6 @@
 """Dask on a local cluster of one process a core."""
 
+import pickle
 from collections import Counter
 from contextlib import contextmanager
 
@@ -8,7 +9,7 @@ from distributed import Client, LocalCluster, get_client
 
 from scripts.benchmark import programs
 from scripts.benchmark.engines import by_hand
-from scripts.benchmark.engines.by_hand import CORES, PARTITIONS
+from scripts.benchmark.engines.by_hand import CORES
 
 
 @contextmanager
@@ -22,13 +23,16 @@ def started():
         dashboard_address=None,
         scheduler_kwargs=scheduler,
     )
-    with cluster, Client(cluster):
+    # On one machine, the task shuffle is twice as fast as the default.
+    with cluster, Client(cluster), dask.config.set({"dataframe.shuffle.method": "tasks"}):
         yield
 
 
 def _each(paths, function):
+    # Dask is slow to send large lists and dicts, as it looks at each of their items.
     client = get_client()
-    return client.gather(client.map(function, paths, pure=False))
+    futures = client.map(lambda path: pickle.dumps(function(path)), paths, pure=False)
+    return map(pickle.loads, client.gather(futures))
 
 
 def _count_words(folder):
@@ -51,26 +55,23 @@ def _map_reduce(folder, mapper, reducer, gather=by_hand.flat_pairs, value_type="
         return pa.table(gather(by_hand.lines_of(path), mapper)).to_pandas()
 
     def reduce_partition(frame):
-        return by_hand.reduced(pa.Table.from_pandas(frame, preserve_index=False), reducer)
+        records = by_hand.reduced(pa.Table.from_pandas(frame, preserve_index=False), reducer)
+        return pd.DataFrame(by_hand.as_columns(records))
 
-    meta = pd.DataFrame({"key": pd.Series(dtype="str"), "value": pd.Series(dtype=value_type)})
     with dask.config.set({"dataframe.convert-string": False}):
-        pairs = dd.from_map(map_file, by_hand.files_in(folder), meta=meta)
-        partitions = pairs.shuffle("key", ignore_index=True, shuffle_method="tasks").to_delayed()
-        parts = dask.compute(*map(dask.delayed(reduce_partition), partitions))
-    return [record for part in parts for record in part]
+        pairs = dd.from_map(
+            map_file, by_hand.files_in(folder), meta={"key": "str", "value": value_type}
+        )
+        partitions = pairs.shuffle("key", ignore_index=True)
+        return partitions.map_partitions(
+            reduce_partition, meta={"c0": "str", "c1": int, "c2": int}
+        ).compute()
 
 
-def _read(folder, *columns):
+def _read(folder, *columns, **options):
     import dask.dataframe as dd
 
-    return dd.read_parquet(folder, columns=list(columns) or None)
-
-
-def _read_arrow(path, columns):
-    import pyarrow.parquet as pq
-
-    return pq.read_table(path, columns=columns)
+    return dd.read_parquet(folder, columns=list(columns) or None, **options)
 
 
 def tiny(data, out):
@@ -95,10 +96,8 @@ def nested(data, out):
 
 
 def rules(data, out):
-    def check(path):
-        return by_hand.violations(_read_arrow(path, programs.RULE_COLUMNS))
-
-    return [found for part in _each(by_hand.files_in(f"{data}/scans"), check) for found in part]
+    parts = _each(by_hand.files_in(f"{data}/scans"), by_hand.violations)
+    return [found for part in parts for found in part]
 
 
 def duplicates(data, out):
@@ -111,13 +110,16 @@ def duplicates(data, out):
 
 
 def distribute(data, out):
-    scans = _read(f"{data}/scans").shuffle("barcode", npartitions=PARTITIONS, ignore_index=True)
-    scans.to_parquet(out, write_index=False)
+    def numbered(frame):
+        return frame.assign(chunk=by_hand.chunk_numbers(frame["barcode"]))
+
+    scans = _read(f"{data}/scans").map_partitions(numbered)
+    scans.to_parquet(out, partition_on=["chunk"], write_index=False)
 
 
 def indexed(data, out):
     def repeated(chunk):
-        return by_hand.repeated_barcodes(_read_arrow(chunk, ["barcode"])).to_pylist()
+        return by_hand.repeated_in_chunk(chunk).to_pylist()
 
     return [row.values() for part in _each(by_hand.files_in(out), repeated) for row in part]
 
@@ -129,14 +131,18 @@ def interlace(data, out):
 
 
 def join(data, out):
-    items = _read(f"{data}/lineitem", "l_orderkey", "l_quantity")
+    # By default, decimals would become Python objects.
+    items = _read(f"{data}/lineitem", "l_orderkey", "l_quantity", dtype_backend="pyarrow")
+    items = items.astype({"l_quantity": "float64[pyarrow]"})
+    items = items.astype({"l_orderkey": "int64", "l_quantity": "float64"})
     orders = _read(f"{data}/orders", "o_orderkey", "o_orderpriority")
     joined = items.merge(orders, left_on="l_orderkey", right_on="o_orderkey")
     return joined.groupby("o_orderpriority")["l_quantity"].sum().compute().reset_index()
 
 
 def skewed(data, out):
-    joined = _read(f"{data}/payments").merge(_read(f"{data}/accounts"), on="account")
+    accounts = _read(f"{data}/accounts").repartition(npartitions=1)
+    joined = _read(f"{data}/payments").merge(accounts, on="account")
     return joined.groupby("segment")["cents"].sum().compute().reset_index()
 
 

@@ -37,9 +37,8 @@ def _each_file(folder, function):
 
 
 def _read(folder, *columns):
-    filesystem = by_hand.arrow_s3() if by_hand.on_s3(folder) else None
-    dataset = ray.data.read_parquet(folder, filesystem=filesystem)
-    return dataset.select_columns(list(columns)) if columns else dataset
+    """Several times faster than `ray.data.read_parquet` on inputs of this size."""
+    return _each_file(folder, lambda path: by_hand.read_table(path, list(columns) or None))
 
 
 def _count_words(folder):
@@ -80,10 +79,10 @@ def nested(data, out):
 
 
 def rules(data, out):
-    def check(table):
-        return pa.table(by_hand.as_columns(by_hand.violations(table)))
+    def check(path):
+        return pa.table(by_hand.as_columns(by_hand.violations(path)))
 
-    return _collect(_each_block(_read(f"{data}/scans", *programs.RULE_COLUMNS), check))
+    return _collect(_each_file(f"{data}/scans", check))
 
 
 def duplicates(data, out):
@@ -92,16 +91,14 @@ def duplicates(data, out):
 
 
 def distribute(data, out):
-    _read(f"{data}/scans").repartition(PARTITIONS, keys=["barcode"]).write_parquet(out)
+    def numbered(table):
+        return table.append_column("chunk", [by_hand.chunk_numbers(table["barcode"])])
+
+    _each_block(_read(f"{data}/scans"), numbered).write_parquet(out, partition_cols=["chunk"])
 
 
 def indexed(data, out):
-    import pyarrow.parquet as pq
-
-    def repeated(chunk):
-        return by_hand.repeated_barcodes(pq.read_table(chunk, columns=["barcode"]))
-
-    return _collect(_each_file(out, repeated))
+    return _collect(_each_file(out, by_hand.repeated_in_chunk))
 
 
 def interlace(data, out):
@@ -120,9 +117,13 @@ def join(data, out):
 
 
 def skewed(data, out):
-    payments, accounts = _read(f"{data}/payments"), _read(f"{data}/accounts")
-    joined = payments.join(accounts, "inner", PARTITIONS, on=("account",))
-    return _collect(joined.groupby("segment").aggregate(Sum("cents")))
+    accounts = ray.put(_collect(_read(f"{data}/accounts")))
+
+    def joined(payments):
+        return payments.join(ray.get(accounts), "account", join_type="inner")
+
+    payments = _each_block(_read(f"{data}/payments"), joined)
+    return _collect(payments.groupby("segment").aggregate(Sum("cents")))
 
 
 def sort(data, out):

@@ -52,14 +52,8 @@ def _read(folder, **types):
     """The named columns of Parquet files."""
     if not by_hand.on_s3(folder):
         return _spark().read.parquet(folder).select(*types)
-
-    def read(path):
-        import pyarrow.parquet as pq
-
-        key = path.removeprefix("s3://")
-        return pq.read_table(key, columns=list(types), filesystem=by_hand.arrow_s3())
-
-    return _each_file(folder, ", ".join(f"{name} {kind}" for name, kind in types.items()), read)
+    schema = ", ".join(f"{name} {kind}" for name, kind in types.items())
+    return _each_file(folder, schema, lambda path: by_hand.read_table(path, list(types)))
 
 
 def _count_words(folder):
@@ -111,15 +105,8 @@ def nested(data, out):
 
 
 def rules(data, out):
-    import pyarrow as pa
-
-    def check(batches):
-        for batch in batches:
-            if found := by_hand.violations(pa.table(batch)):
-                yield pa.record_batch(by_hand.as_columns(found))
-
-    scans = _spark().read.parquet(f"{data}/scans").select(programs.RULE_COLUMNS)
-    return scans.mapInArrow(check, "c0 string, c1 long").toArrow()
+    paths = _spark().sparkContext.parallelize(by_hand.files_in(f"{data}/scans"), CORES)
+    return paths.flatMap(by_hand.violations).collect()
 
 
 def _repeated(scans):
@@ -131,7 +118,7 @@ def duplicates(data, out):
 
 
 def distribute(data, out):
-    scans = _spark().read.parquet(f"{data}/scans")
+    scans = _spark().read.parquet(f"{data}/scans").repartition(PARTITIONS, "barcode")
     scans.write.bucketBy(PARTITIONS, "barcode").saveAsTable(Path(out).name, path=out)
 
 
@@ -156,7 +143,7 @@ def interlace(data, out):
 def join(data, out):
     items = _read(f"{data}/lineitem", l_orderkey="long", l_quantity="decimal(15,2)")
     orders = _read(f"{data}/orders", o_orderkey="long", o_orderpriority="string")
-    joined = items.join(orders.hint("shuffle_hash"), items.l_orderkey == orders.o_orderkey)
+    joined = items.join(sf.broadcast(orders), items.l_orderkey == orders.o_orderkey)
     return joined.groupBy("o_orderpriority").sum("l_quantity").collect()
 
 
