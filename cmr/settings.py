@@ -2,14 +2,26 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError
 
 from cmr.errors import UsageError
 
 _CGROUP_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
-_TASKS_SHARE_OF_MEMORY = 0.6
+TASKS_SHARE_OF_MEMORY = 0.6
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    if isinstance(value, list | tuple):
+        return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
+    return value
+
+
+Several = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+"""A list, or one string with commas."""
 
 
 class Settings(BaseModel):
@@ -22,10 +34,35 @@ class Settings(BaseModel):
     lease_seconds: float = Field(default=30, gt=0, le=3600)
     task_seconds: float | None = Field(default=None, gt=0)
     max_bad_records: int = Field(default=0, ge=0)
+    name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.:-]{1,100}$")
+    detach: bool = False
+
+    requirements: str | None = Field(default=None, min_length=1)
+    include: Several = ()
+    env: Several = ()
+    """Only names. The values are this process's own."""
+
+    ec2: int = Field(default=0, ge=0, le=10_000)
+    spot: bool = False
+    instance_type: Several = ()
+    subnet: Several = ()
+    idle_seconds: float = Field(default=300, gt=0)
+    lambdas: int = Field(default=0, ge=0, le=1000)
+    lambda_megabytes: int = Field(default=2048, ge=512, le=10_240)
+    lambda_seconds: int = Field(default=900, ge=10, le=900)
+    max_hours: float = Field(default=12, ge=0.1, le=24 * 30)
+
+    @property
+    def wants_fleet(self) -> bool:
+        return bool(self.ec2 or self.lambdas)
 
     @property
     def local_slots(self) -> int:
-        return host_cores() if self.slots is None else self.slots
+        if self.detach:
+            return 0
+        if self.slots is None:
+            return 0 if self.wants_fleet else host_cores()
+        return self.slots
 
     @property
     def budget_bytes(self) -> int:
@@ -33,7 +70,7 @@ class Settings(BaseModel):
         if self.memory_bytes:
             return int(self.memory_bytes)
         shared_by = max(self.local_slots, host_cores())
-        return int(_host_memory_bytes() * _TASKS_SHARE_OF_MEMORY / shared_by)
+        return int(_host_memory_bytes() * TASKS_SHARE_OF_MEMORY / shared_by)
 
 
 _configured: dict[str, Any] = {}
@@ -66,7 +103,8 @@ def _resolve(given: dict[str, Any]) -> Settings:
             known = ", ".join(Settings.model_fields)
             raise UsageError(f"There is no setting {name!r}. The settings are {known}.") from None
         source = name if name in given else f"CMR_{name.upper()}"
-        raise UsageError(f"{source}={problem['input']!r}: {problem['msg']}.") from None
+        shown = "" if name == "env" else f"={problem['input']!r}"  # It may hold a secret.
+        raise UsageError(f"{source}{shown}: {problem['msg']}.") from None
 
 
 def host_cores() -> int:

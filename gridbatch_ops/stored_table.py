@@ -58,13 +58,13 @@ class StoredTable(Table):
                 f"append takes a Polars DataFrame or a table, not a {type(rows).__name__}."
             )
         token, latest, job = None if token is None else str(token), self._latest(), None
-        if token not in latest.manifest.tokens:
-            if isinstance(rows, Table):
-                builder = submit.new_builder()
+        if isinstance(rows, Table):
+            builder = submit.new_builder()  # Whatever the token: a named run counts its calls.
+            if token not in latest.manifest.tokens:
                 saving.append(builder, rows.node, latest, token)
                 job = submit.run(builder, wait=wait)
-            else:
-                saving.append_frame(session(), rows, latest, token)
+        elif token not in latest.manifest.tokens:
+            saving.append_frame(session(), rows, latest, token)
         self._move_on()
         return job
 

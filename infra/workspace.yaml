@@ -122,6 +122,15 @@ Resources:
       SqsManagedSseEnabled: true
       Tags: [{Key: "cmr:workspace", Value: !Ref Name}]
 
+  LambdaLogs:
+    Type: AWS::Logs::LogGroup
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${Name}
+      RetentionInDays: 14
+      Tags: [{Key: "cmr:workspace", Value: !Ref Name}]
+
   # Who workers are
 
   Ec2Role:
@@ -132,6 +141,17 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - {Effect: Allow, Action: "sts:AssumeRole", Principal: {Service: ec2.amazonaws.com}}
+      Policies:
+        # An instance leaves its group without being replaced, and reports that it has booted.
+        - PolicyName: fleet
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action:
+                  - autoscaling:DeleteScheduledAction
+                  - autoscaling:TerminateInstanceInAutoScalingGroup
+                Resource: !Sub arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*:autoScalingGroupName/${Name}-*
       Tags: [{Key: "cmr:workspace", Value: !Ref Name}]
 
   InstanceProfile:
@@ -149,13 +169,17 @@ Resources:
         Statement:
           - {Effect: Allow, Action: "sts:AssumeRole", Principal: {Service: lambda.amazonaws.com}}
       Policies:
-        - PolicyName: logs
+        - PolicyName: fleet
           PolicyDocument:
             Version: "2012-10-17"
             Statement:
               - Effect: Allow
-                Action: ["logs:CreateLogGroup", "logs:CreateLogStream", "logs:PutLogEvents"]
-                Resource: !Sub arn:${AWS::Partition}:logs:${AWS::Region}:${AWS::AccountId}:log-group:/aws/lambda/${Name}*
+                Action: ["logs:CreateLogStream", "logs:PutLogEvents"]
+                Resource: !GetAtt LambdaLogs.Arn
+              # Workers call more workers, and their own successors.
+              - Effect: Allow
+                Action: lambda:InvokeFunction
+                Resource: !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${Name}-*
       Tags: [{Key: "cmr:workspace", Value: !Ref Name}]
 
   SecurityGroup:
@@ -269,7 +293,91 @@ Resources:
                 - arn:*:s3:::${All}/*
                 - All: !Join ["/*,arn:*:s3:::", !Split [",", !Ref WriteBuckets]]
 
+  # What people may do. This is attached to nobody: give it and WorkspacePolicy to whoever is to
+  # start and stop cloud workers. It lets them launch instances of any size.
+
+  LaunchPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      ManagedPolicyName: !Sub ${Name}-launch
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Sid: Look
+            Effect: Allow
+            Action:
+              - autoscaling:DescribeAutoScalingGroups
+              - autoscaling:DescribeScalingActivities
+              - ec2:DescribeInstanceTypeOfferings
+              - ec2:DescribeInstanceTypes
+              - ec2:DescribeLaunchTemplates
+              - ec2:DescribeLaunchTemplateVersions
+              - ec2:DescribeSecurityGroups
+              - ec2:DescribeSubnets
+              - lambda:GetAccountSettings
+              - lambda:ListFunctions
+            Resource: "*"
+          - Sid: Grants
+            Effect: Allow
+            Action: cloudformation:DescribeStacks
+            Resource: !Ref AWS::StackId
+          - Sid: Images
+            Effect: Allow
+            Action: ssm:GetParameter
+            Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}::parameter/aws/service/ami-amazon-linux-latest/*
+          - Sid: Roles
+            Effect: Allow
+            Action: iam:PassRole
+            Resource: [!GetAtt Ec2Role.Arn, !GetAtt LambdaRole.Arn]
+          # An account's first Auto Scaling group makes this role of AWS's own.
+          - Sid: FirstUse
+            Effect: Allow
+            Action: iam:CreateServiceLinkedRole
+            Resource: "*"
+            Condition: {StringEquals: {"iam:AWSServiceName": autoscaling.amazonaws.com}}
+          # Auto Scaling tests that its caller could launch the template directly.
+          - Sid: Instances
+            Effect: Allow
+            Action: ["ec2:CreateLaunchTemplate", "ec2:CreateSecurityGroup", "ec2:RunInstances"]
+            Resource: "*"
+          - Sid: NewTags
+            Effect: Allow
+            Action: ec2:CreateTags
+            Resource: "*"
+            Condition:
+              StringEquals:
+                ec2:CreateAction: [CreateLaunchTemplate, CreateSecurityGroup, RunInstances]
+          - Sid: Templates
+            Effect: Allow
+            Action: ["ec2:CreateLaunchTemplateVersion", "ec2:DeleteLaunchTemplate"]
+            Resource: "*"
+            Condition: {StringEquals: {"aws:ResourceTag/cmr:workspace": !Ref Name}}
+          - Sid: Groups
+            Effect: Allow
+            Action:
+              - autoscaling:CreateAutoScalingGroup
+              - autoscaling:CreateOrUpdateTags
+              - autoscaling:DeleteAutoScalingGroup
+              - autoscaling:PutScheduledUpdateGroupAction
+              - autoscaling:SuspendProcesses
+              - autoscaling:UpdateAutoScalingGroup
+            Resource: !Sub arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*:autoScalingGroupName/${Name}-*
+          - Sid: Functions
+            Effect: Allow
+            Action:
+              - lambda:CreateFunction
+              - lambda:DeleteFunction
+              - lambda:GetFunctionConfiguration
+              - lambda:InvokeFunction
+              - lambda:PutFunctionRecursionConfig
+              - lambda:TagResource
+            Resource: !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${Name}-*
+
 Outputs:
+  WorkspacePolicy:
+    Value: !Ref WorkspacePolicy
+  LaunchPolicy:
+    Value: !Ref LaunchPolicy
   InstanceProfile:
     Value: !Ref InstanceProfile
   Ec2RoleArn:

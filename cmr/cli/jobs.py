@@ -76,6 +76,8 @@ def resume(job: JobId, workspace: Workspace = None, localstack: LocalStack = Fal
         cmr.attach(job).resume().wait()
     else:
         row = session().call(jobs.resume, job)
+        if is_remote(session().url):
+            session().fleets.wake(session().fleets.live())
         typer.echo(f"Job {job} is {row.state}. To follow it: cmr wait {job}", err=True)
 
 

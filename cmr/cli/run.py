@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from cmr.cli.app import LocalStack, Workspace, export
+from cmr.cli import fleet
+from cmr.cli.app import LocalStack, Workspace
+from cmr.cli.fleet import export_settings
 
 app = typer.Typer()
 
@@ -21,6 +23,7 @@ LeaseSeconds = Annotated[float | None, Option(help="Silence after which a task i
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
+    context: typer.Context,
     script: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
     args: Annotated[list[str] | None, typer.Argument()] = None,
     slots: Slots = None,
@@ -29,17 +32,44 @@ def run(
     lease_seconds: LeaseSeconds = None,
     task_seconds: Annotated[float | None, Option(help="The time limit of one task.")] = None,
     max_bad_records: Annotated[int | None, Option(help="Records that a job may skip.")] = None,
+    name: Annotated[
+        str | None, Option(help="A rerun under this name attaches to the jobs that it started.")
+    ] = None,
+    detach: Annotated[
+        bool, Option("--detach", help="Print each job's id, and do not wait for it.")
+    ] = False,
+    requirements: fleet.Requirements = None,
+    include: Annotated[
+        list[str] | None, Option(metavar="PATH", help="A file or folder for tasks. Repeatable.")
+    ] = None,
+    env: Annotated[
+        list[str] | None, Option(metavar="NAME[=VALUE]", help="A variable for tasks. Repeatable.")
+    ] = None,
+    ec2: fleet.Ec2 = None,
+    spot: fleet.Spot = False,
+    instance_type: fleet.InstanceType = None,
+    subnet: fleet.Subnet = None,
+    idle_seconds: fleet.IdleSeconds = None,
+    lambdas: fleet.Lambdas = None,
+    lambda_megabytes: fleet.LambdaMegabytes = None,
+    lambda_seconds: fleet.LambdaSeconds = None,
+    max_hours: fleet.MaxHours = None,
     workspace: Workspace = None,
     localstack: LocalStack = False,
 ) -> None:
     """Run a script here, and its jobs in the workspace."""
-    export("slots", slots)
-    export("split_bytes", split_bytes)
-    export("memory_bytes", memory_bytes)
-    export("lease_seconds", lease_seconds)
-    export("task_seconds", task_seconds)
-    export("max_bad_records", max_bad_records)
+    export_settings(context.params | {"env": [_set_variable(given) for given in env or ()]})
     os.execv(sys.executable, [sys.executable, str(script), *(args or ())])
+
+
+def _set_variable(given: str) -> str:
+    """Only its name becomes a setting, so that no message can show its value."""
+    name, equals, value = given.partition("=")
+    if not name.isidentifier():
+        raise typer.BadParameter("It takes NAME or NAME=VALUE.", param_hint="--env")
+    if equals:
+        os.environ[name] = value
+    return name
 
 
 @app.command()

@@ -1,11 +1,14 @@
-"""Commands that make and sweep a workspace."""
+"""Commands that make, check, sweep and remove a workspace."""
 
+import sys
 from typing import Annotated
 
 import typer
 from typer import Option
 
+from cmr.cli import fleet
 from cmr.cli.app import LocalStack, Workspace
+from cmr.errors import UsageError
 
 app = typer.Typer()
 
@@ -27,6 +30,63 @@ def init(
 
     create_workspace(url, read_buckets=read_bucket or (), write_buckets=write_bucket or (), say=say)
     print(f"export CMR_WORKSPACE={url}")
+
+
+@app.command()
+def doctor(
+    context: typer.Context,
+    run: Annotated[
+        bool, Option("--run", help="Also run a small job, and check its answer.")
+    ] = False,
+    ec2: fleet.Ec2 = None,
+    spot: fleet.Spot = False,
+    instance_type: fleet.InstanceType = None,
+    subnet: fleet.Subnet = None,
+    lambdas: fleet.Lambdas = None,
+    workspace: Workspace = None,
+    localstack: LocalStack = False,
+) -> None:
+    """Name any credential, permission or resource that is missing.
+
+    With --ec2 or --lambda, the job of --run is done by cloud workers, which are then stopped.
+    """
+    from cmr.cli.self_check import self_check
+    from cmr.client.session import session
+    from cmr.fleet.doctor import examine
+    from cmr.settings import current_settings
+
+    fleet.export_settings(context.params)
+    healthy = True
+    for finding in examine(current_settings(), session):
+        print(finding, flush=True)
+        healthy = healthy and finding.verdict != "FAILED"
+    if not healthy:
+        raise typer.Exit(1)
+    if run:
+        print(self_check())
+
+
+@app.command()
+def destroy(
+    tables: Annotated[bool, Option("--tables", help="Remove stored tables too.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
+    workspace: Workspace = None,
+    localstack: LocalStack = False,
+) -> None:
+    """Remove a workspace, with its jobs and its cloud workers. Your own files stay."""
+    from cmr.client.progress import say
+    from cmr.client.session import close_sessions, session
+    from cmr.fleet.destroy import plan_removal, require_workspace
+    from cmr.settings import current_settings
+
+    require_workspace(current_settings().workspace)
+    plan = plan_removal(session(), say, tables=tables)
+    say(str(plan))
+    if not yes:
+        if not sys.stdin.isatty():
+            raise UsageError("Nothing was removed. Pass --yes to go ahead without being asked.")
+        typer.confirm("Go ahead?", abort=True, err=True)
+    plan.carry_out(close_sessions)
 
 
 @app.command()

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from cmr.client import session as sessions
 from cmr.client.progress import Progress, say
@@ -15,7 +15,11 @@ from cmr.protocol import cleanup, jobs, presence
 from cmr.protocol.records import JobRow, Result, Skipped, State
 from cmr.protocol.status import JobStatus, job_status
 from cmr.protocol.view import JobView
+from cmr.services.interfaces import is_remote
 from cmr.settings import Settings, current_settings
+
+if TYPE_CHECKING:
+    from cmr.fleet.records import FleetRow
 
 _FIRST_PROGRESS_SECONDS = 0.7
 _PROGRESS_SECONDS = 0.5
@@ -34,6 +38,7 @@ class Job:
         self._after_success = list(after_success)
         self._opened = view
         self._following: Future[JobRow] | None = None
+        self._watchdog: Callable[[], None] | None = None
 
     @property
     def state(self) -> State:
@@ -67,6 +72,8 @@ class Job:
 
     def wait(self) -> Self:
         """Work on it until it ends. Raises `JobFailedError` unless it succeeded."""
+        if current_settings().detach and self.state == "running":
+            raise UsageError(f"A detached run cannot wait. Use: cmr wait {self.id}")
         return self.watch(current_settings(), cancel_if_interrupted=True)
 
     def cancel(self) -> Self:
@@ -80,7 +87,16 @@ class Job:
         if self._following and self.state != "running":
             wait([self._following])
         self._session.call(jobs.resume, self.id)
+        if is_remote(self.workspace):
+            self.worked_by(self._session.fleets.live())
         self.follow(current_settings())
+        return self
+
+    def worked_by(self, fleets: Sequence["FleetRow"]) -> Self:
+        """Wake those fleets. A wait will fail, and not hang, if they end before the job does."""
+        if fleets:
+            self._session.fleets.wake(fleets)
+            self._watchdog = self._session.fleets.watchdog(self.id, fleets)
         return self
 
     def follow(self, settings: Settings) -> Future[JobRow]:
@@ -107,11 +123,13 @@ class Job:
         return f"<Job {self.id}: {self.state}>"
 
     def _show_progress(self, following: Future[JobRow]) -> JobRow:
-        with Progress() as progress:
+        with Progress(expects_workers=bool(self._watchdog)) as progress:
             seconds = _FIRST_PROGRESS_SECONDS
             while not wait([following], seconds).done:
                 with suppress(UnavailableError):
                     progress.show(self.status(), lambda: self._session.call(presence.live_workers))
+                    if self._watchdog:
+                        self._watchdog()
                 seconds = max(_PROGRESS_SECONDS, min(5, progress.seconds / 30))
         row = following.result()
         if row.state == "succeeded" and row.ended:

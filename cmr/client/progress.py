@@ -20,12 +20,12 @@ def say(message: str) -> None:
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, *, expects_workers: bool = False) -> None:
         self._started = time.monotonic()
         self._bars: rich.progress.Progress | None = None
         self._rows: dict[str, rich.progress.TaskID] = {}
         self._said: tuple[list[str], float] = ([], 0)
-        self._warned = False
+        self._warned = expects_workers
 
     @property
     def seconds(self) -> float:

@@ -10,16 +10,20 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
-from functools import cache
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from cmr.client.crew import Crew
+from cmr.client.progress import say
 from cmr.errors import UsageError
 from cmr.services.interfaces import Store, is_remote
 from cmr.services.routing import absolute
 from cmr.services.workspace import Workspace, marker_url, open_workspace
 from cmr.settings import current_settings
 from cmr.task.context import current_task
+
+if TYPE_CHECKING:
+    from cmr.fleet.fleets import Fleets
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,6 +40,12 @@ class Session:
     @property
     def store(self) -> Store:
         return self.workspace.store
+
+    @cached_property
+    def fleets(self) -> "Fleets":
+        from cmr.fleet.fleets import Fleets  # It imports boto3.
+
+        return Fleets(self, say)
 
     def call(
         self,

@@ -5,28 +5,36 @@ import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cmr.client import detaching, naming, tracebacks
 from cmr.client import session as sessions
-from cmr.client import tracebacks
 from cmr.client.job import Job, submitted
+from cmr.client.progress import say
 from cmr.dataflow.builder import Builder
 from cmr.dataflow.chunks import Count
 from cmr.dataflow.flows import Flow
-from cmr.errors import Error, UsageError
+from cmr.errors import AccessError, Error, UsageError
 from cmr.protocol import jobs, names, presence, rows
 from cmr.protocol.records import Environment, Graph, JobRow, Limits, Result
 from cmr.protocol.view import JobView, read_results, stage_commits
-from cmr.services.interfaces import Span
+from cmr.services.interfaces import Span, is_remote
 from cmr.settings import Settings, current_settings
 from cmr.shipping.capture import Captured
 from cmr.shipping.modules import describe_environment
+from cmr.shipping.variables import ship_variables
 from cmr.worker.serve import is_in_this_process
 
 _SLOTS_WHEN_UNKNOWN = 8
 
 tracebacks.shorten()
+
+
+@dataclass(kw_only=True)
+class NamedBuilder(Builder):
+    place: naming.Place
 
 
 def new_builder(*, to_run: bool = True) -> Builder:
@@ -36,23 +44,34 @@ def new_builder(*, to_run: bool = True) -> Builder:
     session = sessions.session()
     others = [w for w in session.call(presence.live_workers) if not is_in_this_process(w.id)]
     slots = settings.local_slots + sum(worker.slots for worker in others)
-    job = session.call(jobs.new_id)
-    return Builder(session, settings, job, slots or _SLOTS_WHEN_UNKNOWN)
+    if settings.wants_fleet:
+        slots = max(slots, settings.local_slots + session.fleets.slots_for(settings))
+    job, slots = session.call(jobs.new_id), slots or _SLOTS_WHEN_UNKNOWN
+    if not (to_run and settings.name):
+        return Builder(session, settings, job, slots)
+    place = naming.next_place(session, settings.name)
+    if place.job:
+        job, slots = place.job.id, place.row.slots
+    return NamedBuilder(session, settings, job, slots, attached=bool(place.job), place=place)
 
 
 def store_job(builder: Builder) -> tuple[JobRow, Graph]:
     """Put everything in the store that the job's tasks will read."""
     builder.finish()
-    programs, environment = _pack(builder)
+    programs, sources = _pickled(builder)
+    environment = _ship_environment(builder, sources)
     for prepare in builder.before_submit:
         prepare()
     builder.access.store.put(builder.paths.programs, programs)
     graph = Graph(
-        stages=tuple(builder.stages), environment=environment, limits=_limits(builder.settings)
+        stages=tuple(builder.stages),
+        environment=environment,
+        limits=_limits(builder.settings),
+        read_buckets=_buckets_read(builder),
     )
     row = JobRow(
         id=builder.job,
-        name=Path(sys.argv[0] if sys.argv else "").name,
+        name=builder.settings.name or Path(sys.argv[0] if sys.argv else "").name,
         created=builder.access.call(rows.now),
         destinations=tuple(builder.destinations),
         pins=tuple(builder.pins),
@@ -61,11 +80,34 @@ def store_job(builder: Builder) -> tuple[JobRow, Graph]:
 
 
 def run(builder: Builder, *, wait: bool = True) -> Job:
+    if builder.settings.detach:
+        detaching.check(builder)
+    job = (
+        _attach(builder)
+        if isinstance(builder, NamedBuilder) and builder.attached
+        else _start(builder)
+    )
+    submitted[:] = [job]
+    if builder.settings.detach:
+        return detaching.let_go(builder, job)
+    job.follow(builder.settings)
+    return job.wait() if wait else job
+
+
+def _start(builder: Builder) -> Job:
     session = sessions.session(builder.access.url)
     try:
         row, graph = store_job(builder)
+        fleets = (
+            session.fleets.provide(builder.settings, row, graph) if is_remote(session.url) else []
+        )
+        if isinstance(builder, NamedBuilder):
+            named = naming.NameRow(
+                job=row.id, slots=builder.slots, fingerprint=_fingerprint(builder)
+            )
+            builder.place.take(session, named)
         session.call(jobs.create, row, graph)
-    except UsageError:
+    except (UsageError, AccessError):
         for folder in (builder.paths.scratch, builder.paths.kept):
             session.store.delete_folder(folder)
         raise
@@ -79,12 +121,34 @@ def run(builder: Builder, *, wait: bool = True) -> Job:
         job.cancel()
         raise
     session.call(jobs.start, row.id)
-    job.follow(builder.settings)
-    return job.wait() if wait else job
+    return job.worked_by(fleets)
+
+
+def _attach(builder: NamedBuilder) -> Job:
+    """Go on with the job that an earlier run started, from wherever it has got to."""
+    session = sessions.session(builder.access.url)
+    builder.finish()
+    builder.place.require_same(_fingerprint(builder))
+    view = session.call(JobView.open, builder.job)
+    if any(
+        old.name != new.name for old, new in zip(view.graph.stages, builder.stages, strict=False)
+    ):
+        raise UsageError(f"The input of job {builder.job} has changed. Choose another name.")
+    say(f"Attaching to job {builder.job} of the run {builder.place.name}.")
+    job, row = Job(session.url, builder.job, builder.after_success, view), builder.place.job
+    if row is None or row.state == "succeeded":
+        return job
+    fleets = (
+        session.fleets.provide(builder.settings, row, view.graph) if is_remote(session.url) else []
+    )
+    session.call(jobs.resume, row.id)
+    return job.worked_by(fleets)
 
 
 def results(builder: Builder, stage: int) -> list[Result]:
     """Run the job, and give what the tasks of one stage committed."""
+    if builder.settings.detach:
+        raise detaching.cannot_wait("collect and count return a job's result")
     run(builder)
     commits = builder.access.call(stage_commits, builder.job, stage)
     return list(read_results(builder.access.store, builder.paths, commits[1:]))
@@ -99,14 +163,16 @@ def count(builder: Builder, counts: Flow[int]) -> int:
 def collected(
     builder: Builder, stage: int, output: str = ""
 ) -> Iterator[tuple[list[Result], Iterator[bytes]]]:
-    """Run the job, and give one stage's results and files. The files are then removed."""
+    """Run the job, and give one stage's results and files. Only a named run keeps the files."""
     found, store = results(builder, stage), builder.access.store
     files = [file for result in found for file in result.files if file.output == output]
     yield found, store.get_all(Span(file.url) for file in files)
-    store.delete_folder(builder.paths.collected)
+    if not builder.settings.name:
+        store.delete_folder(builder.paths.collected)
 
 
-def _pack(builder: Builder) -> tuple[bytes, Environment]:
+def _pickled(builder: Builder) -> tuple[bytes, list[str]]:
+    """The stages' programs, and the source code of the user's functions in them."""
     sources: dict[str, str] = {}
 
     class Pickler(pickle.Pickler):
@@ -117,12 +183,34 @@ def _pack(builder: Builder) -> tuple[bytes, Environment]:
 
     buffer = io.BytesIO()
     Pickler(buffer, 5).dump(builder.programs)
-    environment, archive = describe_environment(sources.values())
+    return buffer.getvalue(), list(sources.values())
+
+
+def _ship_environment(builder: Builder, sources: list[str]) -> Environment:
+    store, url, settings = builder.access.store, builder.access.url, builder.settings
+    environment, archive = describe_environment(sources, settings.include)
     if archive and environment.modules:
-        builder.access.store.put(
-            names.modules_url(builder.access.url, environment.modules), archive
-        )
-    return buffer.getvalue(), environment
+        store.put(names.modules_url(url, environment.modules), archive)
+    if is_remote(url) or settings.requirements:
+        from cmr.shipping.recipes import ship_recipe  # An embedded run must not pay for this.
+
+        recipe = ship_recipe(store, url, environment.imports, settings.requirements)
+        environment = environment.changed(recipe=recipe)
+    return environment.changed(
+        variables=ship_variables(store, builder.paths.variables, settings.env)
+    )
+
+
+def _fingerprint(builder: Builder) -> str:
+    sources = _pickled(builder)[1]
+    modules = describe_environment(sources, builder.settings.include)[0].modules or ""
+    places = [*builder.input_patterns, *builder.destinations, *builder.updates]
+    return naming.fingerprint([*sources, modules, *places])
+
+
+def _buckets_read(builder: Builder) -> tuple[str, ...]:
+    outside = (e.url for e in builder.inputs if not e.url.startswith(f"{builder.access.url}/"))
+    return tuple(sorted({url.split("/", 3)[2] for url in outside if is_remote(url)}))
 
 
 def _limits(settings: Settings) -> Limits:

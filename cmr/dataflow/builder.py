@@ -110,6 +110,8 @@ class Builder:
     job: str
     slots: int
     """How many tasks are expected to run at once."""
+    attached: bool = False
+    """An earlier run under this name started the job, so its output may exist already."""
 
     stages: list[Stage] = field(default_factory=list)
     programs: list[Program] = field(default_factory=list)
@@ -124,6 +126,8 @@ class Builder:
     """Each path or glob that was given, and whether it would match a new file at some URL."""
     destinations: list[str] = field(default_factory=list)
     pins: list[str] = field(default_factory=list)
+    updates: list[str] = field(default_factory=list)
+    """For each stored table that the job changes, how the pins of that table begin."""
 
     before_submit: list[Callable[[], None]] = field(default_factory=list)
     before_start: list[Callable[[], None]] = field(default_factory=list)

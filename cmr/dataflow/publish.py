@@ -1,7 +1,7 @@
 """Putting a job's files in the user's folder, so that whoever lists it sees each row once.
 
 A late zombie can do no harm here. It copies only from staged files, which are gone by the time
-the job succeeds, and deletes only what a committed plan froze.
+the job succeeds or another takes its folder, and deletes only what a committed plan froze.
 """
 
 import re
@@ -86,11 +86,12 @@ class Destination:
 
     def seal(self, store: Store, job: str, publication: Publication) -> None:
         marker = f"{self.folder}/{MARKER}"
-        if store.stat(publication.staged_marker):
-            store.delete(publication.old_parts)
+        store.delete(publication.old_parts)
+        try:
             store.copy(publication.staged_marker, marker)
-        elif Success.load(store.get(Span(marker))).job != job:
-            raise MissingError(f"The staged output of job {job} is gone. Run it again.")
+        except MissingError:  # Another attempt may have got to the end, and not yet committed.
+            if not store.stat(marker) or Success.load(store.get(Span(marker))).job != job:
+                raise MissingError(f"The staged output of job {job} is gone. Run it again.") from None
         store.delete([publication.staged_marker, *(staged for staged, _ in publication.copies)])
 
 
@@ -101,7 +102,7 @@ class Copy:
 
     def plan(self, task: Task) -> Sequence[Part]:
         folder, job = self.destination.folder, task.id.job
-        task.link.call(jobs.take_destination, folder, job)
+        task.link.call(jobs.take_destination, folder, job, publishing=True)
         files = [file for result in task.results(self.stage) for file in result.files]
         task.note = frozen = self.destination.prepare(
             task.store, job, files, f"{task.folder}/{MARKER}"
@@ -112,7 +113,6 @@ class Copy:
         ]
 
     def run(self, detail: Any, task: Task) -> None:
-        task.link.call(jobs.confirm_destination, self.destination.folder, task.id.job)
         self.destination.copy(task.store, *detail)
 
 
@@ -136,7 +136,6 @@ class Seal(Ceremony):
     destination: Destination
 
     def perform(self, task: Task) -> None:
-        task.link.call(jobs.confirm_destination, self.destination.folder, task.id.job)
         self.destination.seal(task.store, task.id.job, task.plan_note(self.stage))
 
 
@@ -145,7 +144,8 @@ def publish(
 ) -> None:
     destination = Destination(absolute(folder), suffix, overwrite)
     _refuse_overlap(builder, destination)
-    destination.old_output(builder.access.store)
+    if not builder.attached:
+        destination.old_output(builder.access.store)
     line = f"write {suffix.lstrip('.')} files"
     if is_remote(builder.access.url) and not is_remote(destination.folder):
         stage = chunks.write(builder, pieces, line, chunks.outliving_the_job)
@@ -165,10 +165,18 @@ def publish(
 
 def _download(builder: Builder, stage: int, destination: Destination) -> None:
     store, paths = builder.access.store, builder.paths
+    if builder.attached:  # An earlier run may have fetched all of it, or a part.
+        marker = store.stat(f"{destination.folder}/{MARKER}")
+        if marker and builder.job.encode() in store.get(Span(marker.url)):
+            return
+        fetched = (e.url for e in store.walk(destination.folder))
+        store.delete([url for url in fetched if builder.job in url.rpartition("/")[2]])
     commits = builder.access.call(stage_commits, builder.job, stage)
     files = [file for result in read_results(store, paths, commits) for file in result.files]
     publication = destination.prepare(store, builder.job, files, f"{paths.collected}/{MARKER}")
     destination.copy(store, publication.copies, publication.old_marker)
+    if builder.settings.name:  # Sealing removes what was copied, and a rerun may want it.
+        publication = publication._replace(copies=[])
     destination.seal(store, builder.job, publication)
 
 

@@ -3,24 +3,21 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
-from typing import Any
 
 import boto3
-from botocore.config import Config
 
 from cmr.errors import AccessError, MissingError, UsageError
+from cmr.fleet.account import Clients, clients
+from cmr.fleet.kept_tables import restore_in
 from cmr.fleet.stack import Stack
 from cmr.services.aws.names import bucket_and_key, queue_prefix, resource_name
 from cmr.services.aws.s3 import S3Store
 from cmr.services.aws.s3_boto import BotoS3
 from cmr.services.aws.s3_native import can_spell
-from cmr.services.aws.sdk import CLIENT_OPTIONS, configured_region, translated
+from cmr.services.aws.sdk import configured_region, translated
 from cmr.services.interfaces import TASK_QUEUES, Span, is_remote
 from cmr.services.routing import absolute
 from cmr.services.workspace import Marker, marker_url
-
-Clients = Callable[[str], Any]
 
 _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 
@@ -42,7 +39,7 @@ def create_workspace(
     grants = {key: _joined(buckets) for key, buckets in lists.items() if buckets}
     bucket_region = _existing_region(bucket)
     region = (bucket_region and _marked_region(url)) or bucket_region or _own_region()
-    client = _clients(region)
+    client = clients(region)
     stack = Stack(client("cloudformation"), resource_name(url), say)
     if grants or not _made_by_others(stack, url, client):
         deployed = stack.parameters()
@@ -60,6 +57,7 @@ def create_workspace(
             )
     # Last, so that nobody opens a workspace that is half made.
     S3Store().put(marker_url(url), Marker(region=region).dump().encode())
+    restore_in(url)
     say(f"{url} is ready, in {region}")
 
 
@@ -128,14 +126,3 @@ def _has_services(url: str, client: Clients) -> bool:
         client("dynamodb").get_item(TableName=table, Key=key)
         return True
     return False
-
-
-def _clients(region: str) -> Clients:
-    session = boto3.Session()
-
-    @cache
-    def client(service: str) -> Any:
-        with translated("Signing in to AWS", service):
-            return session.client(service, region, config=Config(**CLIENT_OPTIONS))
-
-    return client

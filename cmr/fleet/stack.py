@@ -20,6 +20,10 @@ def template() -> str:
     return resources.files("cmr.infra").joinpath("workspace.yaml").read_text()
 
 
+def _parameters_of(stack: dict[str, Any]) -> dict[str, str]:
+    return {given["ParameterKey"]: given["ParameterValue"] for given in stack["Parameters"]}
+
+
 class Stack:
     def __init__(self, client: Any, name: str, say: Callable[[str], None]) -> None:
         self._client = client
@@ -37,7 +41,12 @@ class Stack:
             return None
         if stack["StackStatus"] not in _USABLE:
             raise self._failure(stack)
-        return {given["ParameterKey"]: given["ParameterValue"] for given in stack["Parameters"]}
+        return _parameters_of(stack)
+
+    def deployed(self) -> dict[str, str] | None:
+        """The parameters of the stack, in whatever state it is. This changes nothing."""
+        stack = self._describe()
+        return stack and _parameters_of(stack)
 
     def create(self, parameters: dict[str, str]) -> None:
         self._say(f"Creating the stack {self.name}")

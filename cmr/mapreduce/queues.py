@@ -33,7 +33,8 @@ def check_name(name: str) -> str:
 
 
 def write_queue(builder: Builder, records: Flow[Any], name: str, *, overwrite: bool) -> None:
-    _previous_output(builder.access, name, overwrite)
+    if not builder.attached:
+        _previous_output(builder.access, name, overwrite)
     pieces = records.then("", _to_messages)
     stage = chunks.write(builder, pieces, "write messages", chunks.outliving_the_job)
     builder.destinations.append(f"queue {name}")
@@ -43,7 +44,7 @@ def write_queue(builder: Builder, records: Flow[Any], name: str, *, overwrite: b
         send = builder.add_stage(
             "publish", Send(stage, name, overwrite), None, line, publishes=True
         )
-        announce = Announce(stage, send, name)
+        announce = Announce(stage, name)
         builder.add_stage("seal", announce, None, "list them", after=[send], publishes=True)
 
     builder.last_stages.append(add_stages)
@@ -101,9 +102,9 @@ class Send:
     overwrite: bool
 
     def plan(self, task: Task) -> Sequence[Part]:
-        task.link.call(jobs.take_destination, f"queue {self.name}", task.id.job)
+        task.link.call(jobs.take_destination, f"queue {self.name}", task.id.job, publishing=True)
         task.link.call(outputs.create_queue, self.name)
-        task.note = [_previous_output(task.link, self.name, self.overwrite)]
+        _previous_output(task.link, self.name, self.overwrite)
         urls = [file.url for result in task.results(self.stage) for file in result.files]
         return [Part(url, f"the queue {self.name}") for url in urls]
 
@@ -114,17 +115,12 @@ class Send:
 @dataclass
 class Announce(Ceremony):
     stage: int
-    send: int
     name: str
 
     def perform(self, task: Task) -> None:
-        task.link.call(jobs.confirm_destination, f"queue {self.name}", task.id.job)
-        (previous,) = task.plan_note(self.send)
-        if previous:
-            task.link.call(outputs.empty, self.name, previous)
         messages = sum(task.notes(self.stage))
         output = outputs.OutputRow(job=task.id.job, stage=self.stage, messages=messages)
-        task.link.call(outputs.announce, self.name, previous, output)
+        task.link.call(outputs.announce, self.name, output)
 
 
 @dataclass
@@ -145,6 +141,7 @@ class QueueSource(RecordNode):
 
     def compile(self, builder: Builder, inputs: list[Stream], demand: Demand) -> Stream:
         access, name = builder.access, self._name
+        builder.input_patterns[f"queue {name}"] = lambda url: url.startswith(f"queue {name}/")
         output = self._output or access.call(outputs.find, name)
         if output is None:
             raise UsageError(f"No finished job has written the queue {name} in {access.url}.")

@@ -32,6 +32,10 @@ def sent_key(job: str, stage: int) -> Key:
     return Key(f"sent/{job}/{stage}")
 
 
+def usage_group(job: str) -> str:
+    return f"usage/{job}"
+
+
 def reduce_queue(job: str, stage: int, partition: int) -> str:
     return f"{REDUCE_QUEUE_PREFIX}{job}-{stage}-{partition}"
 
@@ -48,6 +52,10 @@ def modules_url(workspace: str, digest: str) -> str:
     return f"{workspace}/code/{digest}.zip"
 
 
+def wheel_url(workspace: str, key: str) -> str:
+    return f"{workspace}/code/{key}"
+
+
 class JobPaths:
     """`scratch` goes when the job succeeds. `kept` stays until gc removes the job."""
 
@@ -58,6 +66,7 @@ class JobPaths:
         self.logs = f"{self.kept}/logs"
         self.collected = f"{self.kept}/collected"
         self.programs = f"{self.scratch}/programs"
+        self.variables = f"{self.scratch}/variables.json"
 
     def attachment(self, name: str) -> str:
         return f"{self.scratch}/attached/{name}"

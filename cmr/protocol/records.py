@@ -1,5 +1,6 @@
 """What jobs keep in the ledger and the store, and what travels in their messages."""
 
+from hashlib import sha256
 from typing import Literal, NamedTuple
 
 from pydantic import Field
@@ -30,6 +31,22 @@ class Stage(Model):
     """It changes what the user sees, so the job can no longer be cancelled."""
 
 
+class Recipe(Model):
+    """What to install, so that a host runs a job as its submitter's machine would."""
+
+    python: str
+    wheels: tuple[str, ...]
+    """Packages that are on no index, stored by content. The first is our own."""
+    requirements: tuple[str, ...] = ()
+    preferences: tuple[str, ...] = ()
+    """The submitter's versions of all that those depend on, to be used where they fit."""
+    indexes: tuple[str, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        return sha256(self.model_dump_json().encode()).hexdigest()[:32]
+
+
 class Environment(Model):
     """What a task process needs before it can load a job's functions."""
 
@@ -41,6 +58,11 @@ class Environment(Model):
     """Where the submitter found those modules."""
     imports: tuple[str, ...] = ()
     """The installed top-level modules that the job's code imports."""
+    directory: int | None = None
+    """Which of the roots tasks run in, for a job that includes files."""
+    recipe: Recipe | None = None
+    variables: str | None = None
+    """The URL of its environment variables, which go with its scratch data."""
 
 
 class Limits(Model):
@@ -58,6 +80,8 @@ class Graph(Record):
     stages: tuple[Stage, ...]
     environment: Environment
     limits: Limits = Field(default_factory=Limits)
+    read_buckets: tuple[str, ...] = ()
+    """Where its input lies outside the workspace, which cloud workers must be granted."""
 
 
 class Failure(Model):

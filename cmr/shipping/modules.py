@@ -4,27 +4,35 @@ import ast
 import hashlib
 import importlib.util
 import io
+import os
 import site
 import sys
 import sysconfig
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
 from cmr import __version__
+from cmr.errors import UsageError
 from cmr.protocol.records import Environment
 from cmr.shipping.capture import python_version
 
 _OURS = ("cmr", "gridbatch_ops", "__main__", "__mp_main__")
+_INCLUDED_BYTES = 256 << 20  # Each task process holds the whole archive in memory.
 
 
-def describe_environment(sources: Iterable[str]) -> tuple[Environment, bytes | None]:
-    """What code with these sources needs, and the archive of its local modules."""
+def describe_environment(
+    sources: Iterable[str], include: Sequence[str] = ()
+) -> tuple[Environment, bytes | None]:
+    """What code with these sources needs, and the archive of its modules and included files."""
     pending = [name for source in sources for name in _imports_of(source, "")]
     pending += local_modules()
-    files: dict[tuple[Path, Path], bytes] = {}
+    files = {(Path.cwd(), path): path.read_bytes() for path in _included(include)}
+    for (_, path), data in files.items():
+        if path.suffix == ".py":
+            pending += _imports_of(data, ".".join(path.parent.parts))
     installed, seen = set[str](), set[str]()
     while pending:
         name = pending.pop()
@@ -48,8 +56,15 @@ def describe_environment(sources: Iterable[str]) -> tuple[Environment, bytes | N
         modules=hashlib.sha256(archive).hexdigest() if files else None,
         roots=tuple(map(str, roots)),
         imports=tuple(sorted(installed - sys.stdlib_module_names)),
+        directory=roots.index(Path.cwd()) if include else None,
     )
     return environment, archive if files else None
+
+
+def main_script() -> Path | None:
+    """`None` in a notebook or a shell."""
+    file = getattr(sys.modules.get("__main__"), "__file__", None)
+    return Path(file) if file and Path(file).is_file() else None
 
 
 def local_modules() -> list[str]:
@@ -65,6 +80,32 @@ def make_importable(environment: Environment, archive: bytes, folder: Path) -> N
         else:
             modules.extractall(folder)
             sys.path[:0] = [str(folder / str(number)) for number in range(len(environment.roots))]
+    if environment.directory is not None:
+        os.chdir(sys.path[environment.directory])
+
+
+def _included(include: Sequence[str]) -> list[Path]:
+    """The named files, and the visible ones in the named folders, from the working directory."""
+    files: list[Path] = []
+    for given in include:
+        path = Path(os.path.relpath(given))
+        if path.parts[:1] == ("..",):
+            raise UsageError(f"Cannot include {given}: it is outside the working directory.")
+        below = (file for file in path.rglob("*") if file.is_file())
+        found = [path] if path.is_file() else [f for f in below if _is_visible(f.relative_to(path))]
+        if not found:
+            raise UsageError(f"Cannot include {given}: there is no file there.")
+        files += found
+    if (size := sum(file.stat().st_size for file in files)) > _INCLUDED_BYTES:
+        raise UsageError(
+            f"The included files come to {size >> 20:,} MiB, and the limit is "
+            f"{_INCLUDED_BYTES >> 20}. Put large ones on S3, and load them with cmr.per_process."
+        )
+    return files
+
+
+def _is_visible(path: Path) -> bool:
+    return not any(part.startswith(".") or part == "__pycache__" for part in path.parts)
 
 
 def _is_unchanged(environment: Environment, name: str, source: bytes) -> bool:

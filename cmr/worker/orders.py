@@ -6,7 +6,7 @@ is safe to repeat.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from cmr.protocol import advance, attempts, cleanup, jobs
 from cmr.protocol.records import PLAN, Attempt, Failure, JobRow, Order, Result, TaskId, TaskRow
@@ -75,7 +75,8 @@ class Orders:
             own.remove(task.number)
         elif own and job.id not in self.declined:
             instead = task._replace(number=own.pop())
-            if await self._do(job, row, instead, False, lambda: None) == 0:
+            if await self._do(job, row, instead, False, lambda: None) is not None:
+                # Its own message may be hidden for a whole lease, behind our claim.
                 await advance.send(job, task.stage, [instead.number])
             return True
         return False
@@ -107,7 +108,7 @@ class Orders:
         elif failure := attempts.verdict(state, row.epoch):
             await jobs.end(self._workspace, row, "failed", failure.changed(task=task))
         elif claimed:
-            return 0
+            return min(attempts.pause_seconds(state, attempt), lease_seconds)
         elif not backup:
             until = min((other.until for other in attempts.running(state)), default=now)
             return min(max(until - now, 0), lease_seconds)
@@ -148,10 +149,26 @@ class Orders:
 
     async def _declines(self, job: JobView) -> bool:
         if job.id not in self.declined:
-            declined = await self._host.runner.prepare(self._workspace, job.graph.environment)
+            prepare = self._host.runner.prepare(self._workspace, job.graph.environment)
+            declined = await (self._building(prepare) if job.graph.environment.recipe else prepare)
             if declined:
                 self._decline(job, declined)
-        return job.id in self.declined
+        return job.id in self.declined or self._host.stopping.is_set()
+
+    async def _building(self, prepare: Awaitable[Declined | None]) -> Declined | None:
+        """An environment may take minutes. That is not idling, and must not delay a stop."""
+        building = asyncio.ensure_future(prepare)
+        stopping = asyncio.create_task(self._host.stopping.wait())
+        idle_seconds = self._workspace.now() - self.last_worked
+        self.attempts_running += 1
+        try:
+            await asyncio.wait([building, stopping], return_when=asyncio.FIRST_COMPLETED)
+            return building.result() if building.done() else None
+        finally:
+            building.cancel()
+            stopping.cancel()
+            self.attempts_running -= 1
+            self.last_worked = max(self.last_worked, self._workspace.now() - idle_seconds)
 
     def _decline(self, job: JobView, declined: Declined) -> None:
         if job.id not in self.declined:

@@ -4,10 +4,12 @@ import asyncio
 import os
 import signal
 import socket
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass, replace
+from typing import Any
 
-from cmr.services.workspace import open_workspace
+from cmr.services.workspace import Workspace, open_workspace
 from cmr.settings import Settings, host_cores
 from cmr.worker.attempt import Host
 from cmr.worker.slots import Slots
@@ -42,19 +44,68 @@ def _process_name() -> str:
     return f"{socket.gethostname()[:24]}-{os.getpid()}-"
 
 
+@dataclass(frozen=True)
+class Post:
+    """A worker that is ready to run, with what surrounds it."""
+
+    workspace: Workspace
+    host: Host
+    worker: Worker
+
+    async def run_beside(self, *duties: Coroutine[Any, Any, None]) -> None:
+        """The duties decide when the worker leaves. One that fails makes it leave at once."""
+        tasks = [asyncio.create_task(duty) for duty in duties]
+        for task in tasks:
+            task.add_done_callback(self._stop_if_failed)
+        self.host.say(
+            f"Worker {self.host.id} joined {self.workspace.url} with {self.host.slots} slots."
+        )
+        try:
+            await self.worker.run()
+        finally:
+            for task in tasks:
+                task.cancel()
+            outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        self.host.say(f"Worker {self.host.id} left.")
+
+    def _stop_if_failed(self, duty: asyncio.Task[None]) -> None:
+        if not duty.cancelled() and duty.exception():
+            self.worker.stop()
+
+
+@asynccontextmanager
+async def joining(
+    settings: Settings,
+    say: Callable[[str], None],
+    *,
+    name: str | None = None,
+    idle_exit_seconds: float | None = None,
+    built_from: str | None = None,
+) -> AsyncIterator[Post]:
+    with closing(Slots(settings.slots or host_cores(), built_from=built_from)) as slots:
+        slots.warm_up(slots.count)
+        async with open_workspace(settings.workspace) as workspace:
+            host = local_host(settings, slots, say)
+            if name:
+                host = replace(host, id=name + workspace.new_id()[:6])
+            worker = Worker(
+                workspace, host, idle_exit_seconds=idle_exit_seconds, poll_seconds=_POLL_SECONDS
+            )
+            yield Post(workspace, host, worker)
+
+
+def stop_on_signals(worker: Worker) -> None:
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(stop, worker.stop)
+
+
 async def serve(
     settings: Settings, *, idle_exit_seconds: float | None, say: Callable[[str], None]
 ) -> None:
     """Work until idle for that long, or until SIGTERM or SIGINT."""
-    with closing(Slots(settings.slots or host_cores())) as slots:
-        slots.warm_up(slots.count)
-        async with open_workspace(settings.workspace) as workspace:
-            host = local_host(settings, slots, say)
-            worker = Worker(
-                workspace, host, idle_exit_seconds=idle_exit_seconds, poll_seconds=_POLL_SECONDS
-            )
-            for stop in (signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(stop, worker.stop)
-            say(f"Worker {host.id} joined {workspace.url} with {host.slots} slots.")
-            await worker.run()
-            say(f"Worker {host.id} left.")
+    async with joining(settings, say, idle_exit_seconds=idle_exit_seconds) as post:
+        stop_on_signals(post.worker)
+        await post.run_beside()

@@ -1,28 +1,49 @@
 """A host's task processes, reused from one task to the next."""
 
+import asyncio
 import os
 import shutil
 import sys
 import tempfile
+import threading
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from cmr import __version__
-from cmr.protocol.records import Environment
+from cmr.errors import UnfitWorkerError
+from cmr.protocol.records import Environment, Failure, Result
 from cmr.services.workspace import Workspace
 from cmr.settings import host_cores
 from cmr.shipping.capture import python_version
+from cmr.shipping.variables import fetch_variables, redacted
 from cmr.task.request import Answer, Declined, Request
 from cmr.worker.process import TaskProcess
 from cmr.worker.runner import Listener
 
 _FOLDER_PREFIX = "cmr-worker-"
 _CACHE_BYTES = 20 << 30
+_ENVIRONMENTS_KEPT = 1024
+
+
+class Runtime(NamedTuple):
+    """How a job's task processes are started on this host."""
+
+    python: str
+    variables: dict[str, str]
+
+
+_PLAIN = Runtime(sys.executable, {})
 
 
 class Slots:
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, *, built_from: str | None = None) -> None:
+        """`built_from` is the digest of the recipe that this very interpreter was given, if any."""
         self.count = count
+        self._built_from = built_from
+        self._runtimes: dict[Environment, asyncio.Future[Runtime | Declined]] = {}
+        self._closed = threading.Event()
         _remove_folders_of_dead_workers()
         self._folder = Path(tempfile.mkdtemp(prefix=f"{_FOLDER_PREFIX}{os.getpid()}-"))
         self._cache_bytes = min(_CACHE_BYTES, shutil.disk_usage(self._folder).free // 4)
@@ -37,43 +58,99 @@ class Slots:
     def warm_up(self, count: int) -> None:
         """Start processes now, so that they load while the job is being submitted."""
         while len(self._idle) < min(count, self.count):
-            self._idle.insert(0, self._start(sys.executable))
+            self._idle.insert(0, self._start(_PLAIN))
 
     async def prepare(self, workspace: Workspace, environment: Environment) -> Declined | None:
-        if environment.python != python_version():
-            return Declined(f"it needs Python {environment.python}, and this is {python_version()}")
-        if environment.engine != __version__:
+        if environment.engine != __version__:  # We could not talk to its task processes.
             return Declined(f"it needs cmr {environment.engine}, and this is {__version__}")
-        return None
+        if environment.recipe is None and environment.python != python_version():
+            return Declined(f"it needs Python {environment.python}, and this is {python_version()}")
+        runtime = await self._runtime(workspace, environment)
+        return runtime if isinstance(runtime, Declined) else None
 
     async def run(self, request: Request, listener: Listener) -> Answer:
-        process = self._take(sys.executable, request.environment.modules)
+        runtime = await self._runtime(listener.workspace, request.environment)
+        if isinstance(runtime, Declined):
+            return runtime
+        if runtime.variables:
+            listener = _discreet(listener, runtime.variables)
+        process = self._take(runtime, request.environment.modules)
         try:
             answer = await process.run(request, listener)
         except BaseException:
             process.close()
             raise
         self._idle.append(process)
-        return answer
+        return _without_secrets(answer, runtime.variables) if runtime.variables else answer
 
     def close(self) -> None:
+        self._closed.set()
         while self._idle:
             self._idle.pop().close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _take(self, python: str, modules: str | None) -> TaskProcess:
+    async def _runtime(self, workspace: Workspace, environment: Environment) -> Runtime | Declined:
+        if not (environment.recipe or environment.variables):
+            return _PLAIN
+        if environment not in self._runtimes:
+            if len(self._runtimes) >= _ENVIRONMENTS_KEPT:
+                del self._runtimes[next(iter(self._runtimes))]
+            setting_up = asyncio.to_thread(self._set_up, workspace, environment)
+            self._runtimes[environment] = asyncio.ensure_future(setting_up)
+        future = self._runtimes[environment]
+        try:
+            return await asyncio.shield(future)  # Other slots wait for it too.
+        finally:
+            if future.done() and (future.exception() or isinstance(future.result(), Declined)):
+                self._runtimes.pop(environment, None)  # The next job may have better luck.
+
+    def _set_up(self, workspace: Workspace, environment: Environment) -> Runtime | Declined:
+        from cmr.shipping.building import Installer  # An embedded run needs neither.
+        from cmr.shipping.recipes import what_is_lacking
+
+        recipe = environment.recipe
+        variables = fetch_variables(workspace.store, environment.variables)
+        if not recipe or recipe.digest == self._built_from or not (lack := what_is_lacking(recipe)):
+            return Runtime(sys.executable, variables)
+        installer = Installer(workspace.store, workspace.url, recipe, variables, self._closed)
+        try:
+            return Runtime(installer.interpreter(), variables)
+        except UnfitWorkerError as error:
+            why = str(error).rstrip(".")
+            return Declined(f"it needs {lack}, and no environment could be built: {why}")
+
+    def _take(self, runtime: Runtime, modules: str | None) -> TaskProcess:
         for process in reversed(self._idle):
             # Python cannot unload a module, so a process serves one version of the user's.
-            if process.alive and process.python == python and process.modules in (None, modules):
+            suits = (process.python, process.variables) == runtime
+            if suits and process.alive and process.modules in (None, modules):
                 self._idle.remove(process)
                 return process
         if self._idle:
             self._idle.pop(0).close()
-        return self._start(python)
+        return self._start(runtime)
 
-    def _start(self, python: str) -> TaskProcess:
+    def _start(self, runtime: Runtime) -> TaskProcess:
         threads = max(1, host_cores() // self.count)
-        return TaskProcess(python, self._folder, self._cache_bytes, threads)
+        return TaskProcess(*runtime, self._folder, self._cache_bytes, threads)
+
+
+def _discreet(listener: Listener, variables: dict[str, str]) -> Listener:
+    def on_output(output: bytes) -> None:
+        text = redacted(output.decode(errors="surrogateescape"), variables)
+        listener.on_output(text.encode(errors="surrogateescape"))
+
+    return replace(listener, on_output=on_output)
+
+
+def _without_secrets(answer: Answer, variables: dict[str, str]) -> Answer:
+    if isinstance(answer, Failure):
+        texts = {name: getattr(answer, name) for name in ("message", "traceback", "record")}
+        return answer.changed(**{name: redacted(text, variables) for name, text in texts.items()})
+    if isinstance(answer, Result):
+        skipped = [one.changed(error=redacted(one.error, variables)) for one in answer.skipped]
+        return answer.changed(skipped=skipped)
+    return answer
 
 
 def _remove_folders_of_dead_workers() -> None:

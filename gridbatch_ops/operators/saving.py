@@ -33,7 +33,8 @@ _COMPACTED_BYTES = 32 << 20
 def save(builder: Builder, stream: Stream, name: str, *, overwrite: bool) -> None:
     change = Save(name, stream.layout, overwrite)
     existing = catalog.find(builder.access, name)
-    change.check(existing.manifest if existing else None)
+    if not builder.attached:
+        change.check(existing.manifest if existing else None)
     _write_and_commit(builder, stream.flow, name, change)
 
 
@@ -127,6 +128,7 @@ def _write_and_commit(
     builder: Builder, frames: Flow[pl.DataFrame], name: str, change: Save | Append | Compact
 ) -> None:
     paths = TablePaths(builder.access.url, name)
+    builder.updates.append(paths.pin(""))
     line = f"write files for table {name}"
     stage = write(builder, frames.then("", _to_parquet), line, partial(_file_url, paths))
     commit, line = Commit(stage, name, change), f"commit them to table {name}"

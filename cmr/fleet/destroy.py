@@ -1,0 +1,194 @@
+"""Removing a workspace. Only what is recognisably ours goes, since users keep files there too."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from cmr.errors import AccessError, ServiceError, UnavailableError, UsageError
+from cmr.fleet import ec2, records
+from cmr.fleet.fleets import Fleets
+from cmr.fleet.kept_tables import TABLES, KeptTables, kept_url, restore_in
+from cmr.fleet.stack import Stack
+from cmr.protocol import jobs, presence, rows
+from cmr.protocol.calls import for_each
+from cmr.services.aws.names import bucket_and_key
+from cmr.services.interfaces import TASK_QUEUES, Entry, is_remote
+from cmr.services.routing import RoutingStore, absolute
+from cmr.services.workspace import Workspace, marker_url
+from cmr.task.request import Access
+
+_JOB = r"\d{6}-\d{6}-[0-9a-f]+/"
+_OURS = {
+    "code": r"[0-9a-f]{64}(\.zip|/[^/]+\.whl)$",
+    "fleet": r"(ec2|lambda)-[0-9a-f]{8}/",
+    "jobs": _JOB,
+    "scratch": _JOB,
+}
+_OUR_TABLES = {TABLES: r"[^/]+/(data|manifests)/\d{6}-\d{6}-"}
+
+
+@dataclass
+class Removal:
+    url: str
+    say: Callable[[str], None]
+    steps: list[tuple[str, Callable[[], object]]] = field(default_factory=list)
+    last_steps: list[tuple[str, Callable[[], object]]] = field(default_factory=list)
+    """Those that need this process to have let go of the workspace."""
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        going = [f"  {what}" for what, _ in self.steps + self.last_steps if what]
+        return "\n".join([f"From {self.url}, this removes:", *going, *self.notes])
+
+    def carry_out(self, disconnect: Callable[[], None]) -> None:
+        for what, step in [*self.steps, ("", disconnect), *self.last_steps]:
+            if what:
+                self.say(f"Removing {what}")
+            step()
+        self.say("Done.")
+
+
+def require_workspace(location: str) -> None:
+    """Opening a folder would make it one."""
+    if not RoutingStore().stat(marker_url(absolute(location))):
+        raise UsageError(f"There is no workspace at {absolute(location)}.")
+
+
+def plan_removal(access: Access, say: Callable[[str], None], *, tables: bool) -> Removal:
+    """The marker goes last, so a removal that is cut short can be run again."""
+    plan, ledger = Removal(access.url, say), _has_ledger(access)
+    if ledger:
+        _plan_jobs_and_tables(plan, access, tables)
+    if is_remote(access.url):
+        _plan_aws(plan, access, Fleets(access, say), ledger)
+    folders = _OURS | (_OUR_TABLES if tables else {})
+    files = _our_files(access, folders)
+    what = f"{len(files):,} files of ours, {sum(f.size for f in files):,} bytes in all"
+    plan.steps.append((what, partial(_remove_files, access, folders)))
+    if tables:
+        plan.steps.append(("", partial(access.store.delete, [kept_url(access.url)])))
+    if not is_remote(access.url):
+        plan.last_steps.append(("the ledger and the queues", partial(_remove_folder, access.url)))
+    plan.notes.append("Files that your jobs wrote, and any others of yours, stay.")
+    return plan
+
+
+def _has_ledger(access: Access) -> bool:
+    try:
+        access.call(records.all_fleets)
+    except ServiceError as error:
+        if "ResourceNotFoundException" not in str(error):
+            raise
+        return False
+    return True
+
+
+def _plan_jobs_and_tables(plan: Removal, access: Access, tables: bool) -> None:
+    every, stored = access.call(jobs.all_jobs), access.call(rows.group, TABLES)
+    running = [row.id for row in every if row.state == "running"]
+    what = f"the records of {len(every):,} jobs"
+    what += f", cancelling those that still run: {', '.join(running)}" if running else ""
+    plan.steps.append((what, partial(access.call, _cancel_all)))
+    if stored and tables:
+        plan.steps.append((f"the stored tables {', '.join(stored)}", lambda: None))
+    elif not tables:
+        plan.steps.append(("", partial(_keep_tables, access)))
+    if stored and not tables:
+        again = ", and come back with `cmr init`" if is_remote(access.url) else ""
+        plan.notes.append(
+            f"The stored tables {', '.join(stored)} stay{again}. --tables removes them."
+        )
+    if workers := access.call(presence.live_workers):
+        plan.notes.append(f"{len(workers)} workers are alive. Stop any that you started yourself.")
+    if queues := access.call(_made_queues):
+        outputs = [queue for queue in queues if queue.startswith("out-")]
+        what = f"{len(queues):,} queues of jobs"
+        what += f", with any unread output in {', '.join(outputs)}" if outputs else ""
+        plan.steps.append((what, lambda: None))
+    plan.steps.append(("", partial(access.call, _drop_queues)))
+
+
+def _plan_aws(plan: Removal, access: Access, fleets: Fleets, ledger: bool) -> None:
+    account = fleets.account
+    ids = sorted(fleets.ids() if ledger else fleets.ids_on_aws())
+
+    def remove_fleets() -> None:
+        for fleet in ids:
+            if ledger:
+                fleets.stop([fleet])
+            else:
+                fleets.remove_from_aws(fleet)
+        for fleet in (fleet for fleet in ids if fleet.startswith("ec2")):
+            ec2.await_removal(account, f"{account.name}-{fleet}")  # They hold the security group.
+
+    plan.steps.insert(0, (f"the fleets {', '.join(ids)}" if ids else "", remove_fleets))
+    with suppress(AccessError):  # Then no launch of this user's can have made one.
+        for group in ec2.made_security_groups(account):
+            action, in_use = "ec2:DeleteSecurityGroup", "DependencyViolation"
+            remove = partial(account.call_patiently, action, group, in_use, GroupId=group)
+            plan.steps.append((f"the security group {group}", remove))
+    stack = Stack(account.client("cloudformation"), account.name, plan.say)
+    parameters = stack.deployed()
+    if parameters:
+        what = f"the stack {stack.name}: the ledger, task queues, roles and Lambda's logs"
+        plan.steps.append((what, stack.delete))
+    elif ledger:
+        plan.notes.append(
+            f"No stack {stack.name} made the ledger and the task queues, so they stay."
+        )
+    plan.last_steps.append(("", partial(access.store.delete, [marker_url(access.url)])))
+    if parameters and parameters.get("CreateBucket") == "true":
+        bucket = bucket_and_key(access.url)[0]
+        remove = partial(account.call, "s3:DeleteBucket", bucket, Bucket=bucket)
+        what = f"the bucket {bucket}, which the stack made, if nothing else is in it"
+        plan.last_steps.append((what, partial(remove, ignore=("BucketNotEmpty",))))
+
+
+def _our_files(access: Access, folders: dict[str, str]) -> list[Entry]:
+    return [
+        entry
+        for folder, pattern in folders.items()
+        for entry in access.store.walk(f"{access.url}/{folder}")
+        if re.match(pattern, entry.url.removeprefix(f"{access.url}/{folder}/"))
+    ]
+
+
+def _remove_files(access: Access, folders: dict[str, str]) -> None:
+    access.store.delete([entry.url for entry in _our_files(access, folders)])
+
+
+def _remove_folder(url: str) -> None:
+    for name in ("workspace.sqlite", "workspace.sqlite-wal", "workspace.sqlite-shm"):
+        with suppress(FileNotFoundError):
+            os.remove(f"{url}/{name}")
+    os.remove(marker_url(url))
+    restore_in(url)
+    for top in (*_OURS, TABLES):
+        for folder, _, _ in os.walk(f"{url}/{top}", topdown=False):
+            with suppress(OSError):  # It is not empty.
+                os.rmdir(folder)
+    with suppress(OSError):
+        os.rmdir(url)
+
+
+def _keep_tables(access: Access) -> None:
+    if stored := access.call(rows.group, TABLES):
+        access.store.put(kept_url(access.url), KeptTables(rows=stored).dump().encode())
+
+
+async def _cancel_all(workspace: Workspace) -> None:
+    for row in await jobs.all_jobs(workspace):
+        if row.state == "running":
+            with suppress(UsageError, UnavailableError):  # It is publishing.
+                await jobs.cancel(workspace, row.id)
+
+
+async def _made_queues(workspace: Workspace) -> list[str]:
+    return [queue for queue in await workspace.queues.names("") if queue not in TASK_QUEUES]
+
+
+async def _drop_queues(workspace: Workspace) -> None:
+    await for_each(workspace.queues.drop, await _made_queues(workspace))

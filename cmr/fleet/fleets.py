@@ -1,0 +1,203 @@
+"""A workspace's cloud workers: asking for them, looking at them and stopping them."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+from cmr.errors import AccessError, UnfitWorkerError, UsageError
+from cmr.fleet import ec2, functions, placement, records, seats
+from cmr.fleet.account import Account
+from cmr.fleet.demand import Demand
+from cmr.fleet.grants import require_grants
+from cmr.fleet.records import FleetRow, Kind, fleet_folder
+from cmr.protocol import jobs, presence
+from cmr.protocol.records import Environment, Graph, JobRow, Recipe
+from cmr.services.interfaces import is_remote
+from cmr.services.records import Model
+from cmr.services.workspace import Workspace
+from cmr.settings import Settings
+from cmr.shipping.building import Installer
+from cmr.shipping.recipes import ship_recipe
+from cmr.shipping.variables import fetch_variables
+from cmr.task.request import Access
+
+_LOOK_SECONDS = 10
+
+
+class FleetStatus(Model):
+    id: str
+    kind: Kind
+    description: str
+    workers: int
+    size: int
+    until: float
+    ended: str | None
+
+
+class Fleets:
+    def __init__(self, access: Access, say: Callable[[str], None]) -> None:
+        if not is_remote(access.url):
+            raise UsageError(
+                f"Cloud workers need a workspace on AWS, and {access.url} is a folder. "
+                "Make one with `cmr init s3://bucket/prefix`, and set CMR_WORKSPACE to it."
+            )
+        self._access, self._say = access, say
+
+    @cached_property
+    def account(self) -> Account:
+        return Account(self._access.store, self._access.url)
+
+    def slots_for(self, settings: Settings) -> int:
+        """Those of the fleets that the settings ask for."""
+        on_ec2 = settings.ec2 * placement.likely_cores(settings.instance_type)
+        return on_ec2 + settings.lambdas * functions.slots_of(settings)
+
+    def provide(self, settings: Settings, row: JobRow, graph: Graph) -> list[FleetRow]:
+        """For a job that is about to start: the fleets that it asks for, or else those there are.
+
+        A fleet that is there already is only topped up, so a script may be run again.
+        """
+        standing = [] if settings.wants_fleet else self.live()
+        if settings.wants_fleet or standing:
+            require_grants(self.account, graph.read_buckets, row.destinations)
+        return standing or self._launch(settings, graph.environment, max)
+
+    def add(self, settings: Settings) -> list[FleetRow]:
+        """More workers, set up for the latest running job, or else as this machine is."""
+        running = self._access.call(_running_jobs)
+        for row, graph in running:
+            require_grants(self.account, graph.read_buckets, row.destinations)
+        environment = running[-1][1].environment if running and not settings.requirements else None
+        fleets = self._launch(settings, environment, lambda present, more: present + more)
+        if running:
+            self.wake(fleets)
+        return fleets
+
+    def wake(self, fleets: Sequence[FleetRow]) -> None:
+        """Lambda workers sleep between jobs."""
+        for fleet in fleets:
+            if fleet.kind == "lambda":
+                self._access.call(seats.wake, self.account, fleet)
+
+    def statuses(self) -> list[FleetStatus]:
+        return [self._status(fleet) for fleet in self._access.call(records.all_fleets)]
+
+    def stop(self, wanted: Sequence[str] = ()) -> list[str]:
+        """Remove those fleets, or all of them. Gives their ids."""
+        known = self.ids()
+        if unknown := set(wanted) - known:
+            raise UsageError(f"There is no fleet {min(unknown)}. `cmr fleet list` shows them.")
+        stopping = sorted(wanted or known)
+        for fleet in stopping:
+            self._access.call(records.end, fleet, "it was stopped")  # Lambda workers watch this.
+            self.remove_from_aws(fleet)
+            self._access.call(seats.clear, fleet)
+            self._access.call(records.forget, fleet)
+        return stopping
+
+    def remove_from_aws(self, fleet: str) -> None:
+        remove = ec2.remove if fleet.startswith("ec2") else functions.remove
+        remove(self.account, f"{self.account.name}-{fleet}")
+
+    def ids(self) -> set[str]:
+        return {row.id for row in self._access.call(records.all_fleets)} | self.ids_on_aws()
+
+    def ids_on_aws(self) -> set[str]:
+        names: set[str] = set()
+        for deployed in (ec2.deployed, functions.deployed):
+            with suppress(AccessError):  # A user may be allowed only one kind.
+                names |= deployed(self.account)
+        return {name.removeprefix(f"{self.account.name}-") for name in names}
+
+    def watchdog(self, job: str, fleets: Sequence[FleetRow]) -> Callable[[], None]:
+        """For a waiting script to call often. It raises once nobody is left to run the job."""
+        due = time.monotonic() + _LOOK_SECONDS
+        heard: set[str] = set()
+
+        def look() -> None:
+            nonlocal due
+            if time.monotonic() < due:
+                return
+            due = time.monotonic() + _LOOK_SECONDS
+            workers = self._access.call(presence.live_workers)
+            for reason in {w.declined[job] for w in workers if job in w.declined} - heard:
+                heard.add(reason)
+                self._say(f"A worker cannot run job {job}: {reason}.")
+            if all(job in worker.declined for worker in workers):
+                self._require_hope(job, fleets)
+
+        return look
+
+    def _require_hope(self, job: str, fleets: Sequence[FleetRow]) -> None:
+        reasons = {fleet.id: self._why_useless(fleet.id, job) for fleet in fleets}
+        if all(reasons.values()) and self._access.call(jobs.get, job).state == "running":
+            causes = " ".join(f"Fleet {fleet}: {reason}." for fleet, reason in reasons.items())
+            raise UnfitWorkerError(
+                f"No worker is left for job {job}. {causes} "
+                f"Add some with `cmr fleet add` or `cmr worker`, or run `cmr cancel {job}`."
+            )
+        self.wake([fleet for fleet in fleets if not reasons[fleet.id]])  # A call can be dropped.
+
+    def _why_useless(self, fleet_id: str, job: str) -> str | None:
+        fleet = self._access.call(records.find, fleet_id)
+        if fleet is None:
+            return "it was stopped"
+        ended = self._status(fleet).ended
+        return ended or self._access.call(seats.declined, fleet_id).get(job)
+
+    def _status(self, fleet: FleetRow) -> FleetStatus:
+        ended, size = fleet.why_over(time.time()), fleet.size
+        if fleet.kind == "lambda":
+            workers = len(self._access.call(seats.taken, fleet.id))
+        else:
+            group = ec2.describe(self.account, f"{self.account.name}-{fleet.id}")
+            workers, size = ec2.instances_of(group), group["DesiredCapacity"] if group else 0
+            logs = fleet_folder(self._access.url, fleet.id)
+            ended = ended or (None if size else f"its instances have ended, with logs in {logs}/")
+        facts = fleet.model_dump(include={"id", "kind", "description", "until"})
+        return FleetStatus(**facts, workers=workers, size=size, ended=ended)
+
+    def live(self) -> list[FleetRow]:
+        fleets = (f for f in self._access.call(records.all_fleets) if not f.why_over(time.time()))
+        return [fleet for fleet in fleets if fleet.kind == "lambda" or self._status(fleet).size]
+
+    def _launch(
+        self, settings: Settings, environment: Environment | None, size: Callable[[int, int], int]
+    ) -> list[FleetRow]:
+        access, say, fleets = self._access, self._say, []
+        if settings.lambdas:  # First, since its package may be refused.
+            variables = fetch_variables(
+                access.store, environment.variables if environment else None
+            )
+            installer = Installer(
+                access.store, access.url, self._recipe(settings, environment), variables
+            )
+            fleets.append(
+                functions.deploy(
+                    access,
+                    self.account,
+                    settings,
+                    installer,
+                    lambda n: size(n, settings.lambdas),
+                    say,
+                )
+            )
+        if settings.ec2:
+            recipe = self._recipe(settings, environment)
+            fleets.append(
+                ec2.launch(
+                    access, self.account, settings, recipe, lambda n: size(n, settings.ec2), say
+                )
+            )
+        return fleets
+
+    def _recipe(self, settings: Settings, environment: Environment | None) -> Recipe:
+        if environment and environment.recipe:
+            return environment.recipe
+        return ship_recipe(self._access.store, self._access.url, (), settings.requirements)
+
+
+async def _running_jobs(workspace: Workspace) -> list[tuple[JobRow, Graph]]:
+    views = await Demand(workspace).running_jobs()
+    return [(await jobs.get(workspace, view.id), view.graph) for view in views]

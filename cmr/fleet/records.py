@@ -1,0 +1,58 @@
+"""What the ledger knows of fleets."""
+
+from hashlib import sha256
+from typing import Literal
+
+from cmr.services.interfaces import Key
+from cmr.services.records import Record, read, update
+from cmr.services.workspace import Workspace
+
+FLEETS = "fleets"
+Kind = Literal["ec2", "lambda"]
+
+
+class FleetRow(Record):
+    id: str
+    kind: Kind
+    description: str
+    size: int = 0
+    """How many workers it may have at once."""
+    slots: int
+    """Of each worker."""
+    until: float
+    """When it ends, whatever work is left."""
+    ended: str | None = None
+    """Why it ended before that."""
+
+    def why_over(self, now: float) -> str | None:
+        return self.ended or (None if now < self.until else "it reached its max_hours")
+
+
+def fleet_id(kind: Kind, *traits: object) -> str:
+    """The same for the same request, so that repeating one makes no second fleet."""
+    return f"{kind}-{sha256(repr(traits).encode()).hexdigest()[:8]}"
+
+
+def fleet_folder(workspace: str, fleet: str) -> str:
+    return f"{workspace}/fleet/{fleet}"
+
+
+async def find(workspace: Workspace, fleet: str) -> FleetRow | None:
+    return await read(workspace.ledger, Key(FLEETS, fleet), FleetRow)
+
+
+async def all_fleets(workspace: Workspace) -> list[FleetRow]:
+    return [FleetRow.load(text) for text in (await workspace.ledger.rows(FLEETS)).values()]
+
+
+async def put(workspace: Workspace, fleet: FleetRow) -> None:
+    await update(workspace.ledger, Key(FLEETS, fleet.id), FleetRow, lambda _: fleet)
+
+
+async def end(workspace: Workspace, fleet: str, reason: str) -> None:
+    key = Key(FLEETS, fleet)
+    await update(workspace.ledger, key, FleetRow, lambda row: row and row.changed(ended=reason))
+
+
+async def forget(workspace: Workspace, fleet: str) -> None:
+    await workspace.ledger.delete([Key(FLEETS, fleet)])

@@ -1,0 +1,123 @@
+"""What must be installed for a job: found on the submitter's machine, and checked on a worker's."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from cmr.protocol import names
+from cmr.protocol.records import Recipe
+from cmr.services.interfaces import Store
+from cmr.shipping.capture import python_version
+from cmr.shipping.declared import Declared, declared
+from cmr.shipping.modules import main_script
+from cmr.shipping.wheels import OUR_NAME, Wheel, own_requirements, own_wheel, repacked
+
+# Programs are pickles of these libraries' objects, so workers need the very same versions.
+_PICKLED = ("cloudpickle", "polars", "polars-hash")
+
+
+def ship_recipe(
+    store: Store, workspace: str, imports: Iterable[str], requirements: str | None
+) -> Recipe:
+    """The recipe of this process, with its wheels put in the workspace."""
+    recipe, wheels = make_recipe(imports, declared(main_script(), _path(requirements)))
+    for wheel in wheels:
+        if not store.stat(url := names.wheel_url(workspace, wheel.key)):
+            store.put(url, wheel.data)
+    return recipe
+
+
+def make_recipe(imports: Iterable[str], given: Declared | None) -> tuple[Recipe, list[Wheel]]:
+    given = given or Declared([_pin(name) for name in _providers(imports)])
+    direct = [*map(_pin, _PICKLED), *given.requirements]
+    ours = _closure(own_requirements())
+    installed = ours | _closure(direct)
+    shipped = {canonicalize_name(wheel.file_name.partition("-")[0]) for wheel in given.wheels}
+    # Asked for by name, a package that came from a file or from git could fetch a stranger's.
+    private = [n for n, found in installed.items() if n not in shipped and _is_private(found)]
+    wheels = [own_wheel(), *given.wheels, *(repacked(installed[name]) for name in sorted(private))]
+    recipe = Recipe(
+        python=python_version(),
+        wheels=tuple(wheel.key for wheel in wheels),
+        requirements=tuple(sorted(set(map(str, direct)))),
+        preferences=tuple(sorted(f"{name}=={found.version}" for name, found in installed.items())),
+        indexes=tuple(given.indexes),
+    )
+    return recipe, wheels
+
+
+def what_is_lacking(recipe: Recipe) -> str | None:
+    """Why this interpreter does not suit the recipe, or `None` if it does."""
+    if recipe.python != python_version():
+        return f"Python {recipe.python}"
+    if recipe.wheels[0] != own_wheel().key:
+        return "the submitter's build of cmr"
+    for requirement in map(Requirement, recipe.requirements):
+        if _applies(requirement, "") and not _is_met(requirement):
+            return requirement.name + str(requirement.specifier)
+    return None
+
+
+def _path(text: str | None) -> Path | None:
+    return None if text is None else Path(text)
+
+
+def _pin(name: str) -> Requirement:
+    return Requirement(f"{canonicalize_name(name)}=={metadata.version(name)}")
+
+
+def _providers(imports: Iterable[str]) -> set[str]:
+    found = {name for module in imports for name in _distributions_by_module().get(module, ())}
+    return {name for name in found if canonicalize_name(name) != OUR_NAME}
+
+
+_distributions_by_module = cache(metadata.packages_distributions)
+
+
+def _installed(requirement: Requirement) -> metadata.Distribution | None:
+    with suppress(metadata.PackageNotFoundError):
+        found = metadata.distribution(requirement.name)
+        if not requirement.url and requirement.specifier.contains(found.version, prereleases=True):
+            return found
+    return None
+
+
+def _needs(distribution: metadata.Distribution, extras: Iterable[str]) -> list[Requirement]:
+    needs = map(Requirement, distribution.requires or ())
+    return [need for need in needs if any(_applies(need, extra) for extra in extras)]
+
+
+def _applies(requirement: Requirement, extra: str) -> bool:
+    return requirement.marker is None or requirement.marker.evaluate({"extra": extra})
+
+
+def _is_met(requirement: Requirement) -> bool:
+    found = _installed(requirement)
+    return found is not None and all(map(_installed, _needs(found, requirement.extras)))
+
+
+def _closure(requirements: list[Requirement]) -> dict[str, metadata.Distribution]:
+    """Those of the requirements that are installed here, and of theirs in turn."""
+    installed: dict[str, metadata.Distribution] = {}
+    pending, seen = [need for need in requirements if _applies(need, "")], set[Requirement]()
+    while pending:
+        requirement = pending.pop()
+        name = canonicalize_name(requirement.name)
+        if requirement not in seen and name != OUR_NAME and (found := _installed(requirement)):
+            seen.add(requirement)
+            installed[name] = found
+            pending += _needs(found, ["", *requirement.extras])
+    return installed
+
+
+def _is_private(distribution: metadata.Distribution) -> bool:
+    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+    editable = origin.get("dir_info", {}).get("editable")  # Its modules travel as local ones.
+    by_conda = (distribution.read_text("INSTALLER") or "").strip() == "conda"
+    return bool(origin) and not editable and not by_conda

@@ -1,0 +1,84 @@
+"""The worker of an EC2 instance. Its exit status tells the boot script whether to be replaced."""
+
+import asyncio
+import sys
+import urllib.request
+from contextlib import suppress
+from http.client import HTTPException
+
+from cmr.client.progress import say
+from cmr.errors import Error, ServiceError
+from cmr.fleet.account import Account
+from cmr.fleet.demand import Demand
+from cmr.fleet.ec2 import PROBATION
+from cmr.services.workspace import Workspace
+from cmr.settings import Settings
+from cmr.worker.serve import Post, joining, stop_on_signals
+
+INTERRUPTED = 75
+_NOTICE_SECONDS = 1
+_LONGEST_LOOK_SECONDS = 10
+
+
+def has_spot_notice(metadata_service: str) -> bool:
+    """IMDSv2 answers 404 until there is one."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(method: str, path: str, headers: dict[str, str]) -> str:
+        url = f"{metadata_service.rstrip('/')}/latest/{path}"
+        with opener.open(
+            urllib.request.Request(url, None, headers, method=method), None, 2
+        ) as reply:
+            return str(reply.read().decode())
+
+    with suppress(OSError, HTTPException):
+        token = ask("PUT", "api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"})
+        return bool(
+            ask("GET", "meta-data/spot/instance-action", {"X-aws-ec2-metadata-token": token})
+        )
+    return False
+
+
+async def leave_on_notice(post: Post, metadata_service: str) -> None:
+    while not await asyncio.to_thread(has_spot_notice, metadata_service):  # noqa: ASYNC110
+        await asyncio.sleep(_NOTICE_SECONDS)
+    say("EC2 is taking this instance back. Handing its tasks over.")
+    post.worker.stop()
+
+
+async def leave_when_idle(post: Post, idle_seconds: float) -> None:
+    """It stays through a job's narrow phases, since nothing would bring it back for a wide one."""
+    demand, needed = Demand(post.workspace), post.workspace.now()
+    while post.workspace.now() - needed < idle_seconds:
+        await asyncio.sleep(min(_LONGEST_LOOK_SECONDS, idle_seconds / 4))
+        with suppress(Error):
+            if any(job.id not in post.worker.declined for job in await demand.running_jobs()):
+                needed = post.workspace.now()
+    say(f"There has been no job for this worker for {idle_seconds:g} s.")
+    post.worker.finish()
+
+
+def end_probation(workspace: Workspace, group: str) -> None:
+    account = Account(workspace.store, workspace.url)
+    request = {"AutoScalingGroupName": group, "ScheduledActionName": PROBATION}
+    try:  # Another instance may have come first.
+        account.call(
+            "autoscaling:DeleteScheduledAction", group, ignore=("ValidationError",), **request
+        )
+    except ServiceError as error:
+        say(f"{error} Unless another worker can, the fleet will end early.")
+
+
+async def work(workspace: str, group: str, metadata_service: str, idle_seconds: float) -> int:
+    async with joining(Settings(workspace=workspace), say) as post:
+        stop_on_signals(post.worker)
+        await post.run_beside(
+            asyncio.to_thread(end_probation, post.workspace, group),
+            leave_on_notice(post, metadata_service),
+            leave_when_idle(post, idle_seconds),
+        )
+        return INTERRUPTED if post.host.stopping.is_set() else 0
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(work(sys.argv[1], sys.argv[2], sys.argv[3], float(sys.argv[4]))))
