@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from cmr.errors import MissingError
-from cmr.protocol import jobs, names, outputs, presence, segments
+from cmr.protocol import jobs, names, outputs, presence, segments, usage
 from cmr.protocol.calls import for_each
 from cmr.protocol.records import PLAN, ActiveRow, JobRow, TaskId
 from cmr.protocol.view import JobView
@@ -55,6 +55,7 @@ async def collect_garbage(workspace: Workspace, older_than_seconds: float) -> Sw
     swept.jobs = [job for job, row in rows.items() if row.expired]
     for job in swept.jobs:
         await _delete_task_rows(workspace, job)
+        await usage.forget(workspace, job)
     orphaned = workspace.now() - ORPHAN_SECONDS
     await asyncio.to_thread(_sweep_files, workspace.store, workspace.url, rows, orphaned, swept)
     await _delete_job_rows(workspace, rows, orphaned)

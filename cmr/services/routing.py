@@ -7,6 +7,7 @@ from itertools import chain, groupby
 
 from cmr.errors import UsageError
 from cmr.services.embedded.folder import FolderStore
+from cmr.services.embedded.stand_ins import FolderAsS3
 from cmr.services.interfaces import Entry, Span, Store, is_remote
 
 
@@ -21,7 +22,9 @@ def absolute(location: str | os.PathLike[str]) -> str:
 
 
 class RoutingStore(Store):
-    _folder = FolderStore()
+    def __init__(self, workspace: str = "") -> None:
+        """Local files are metered only for an embedded workspace, where they stand for S3's."""
+        self._folder = FolderAsS3() if workspace and not is_remote(workspace) else FolderStore()
 
     @cached_property
     def _s3(self) -> Store:

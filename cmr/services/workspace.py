@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from random import Random, SystemRandom
 
 from cmr.errors import MissingError, UsageError
-from cmr.services.embedded.sqlite import Database, SqliteLedger, SqliteQueues
+from cmr.services.embedded.sqlite import Database
+from cmr.services.embedded.stand_ins import LedgerAsDynamo, QueuesAsSqs
 from cmr.services.interfaces import Ledger, Queues, Span, Store, is_remote
 from cmr.services.records import Record
 from cmr.services.routing import RoutingStore, absolute
@@ -44,7 +45,7 @@ def marker_url(workspace_url: str) -> str:
 async def open_workspace(location: str) -> AsyncIterator[Workspace]:
     """A folder becomes a workspace when first used. One on AWS is made by `cmr init`."""
     url = absolute(location)
-    store = RoutingStore()
+    store = RoutingStore(url)
     marker = await asyncio.to_thread(_read_marker, store, url)
     if is_remote(url):
         # Imported here because it takes 0.6 s, which an embedded run must not pay.
@@ -54,7 +55,7 @@ async def open_workspace(location: str) -> AsyncIterator[Workspace]:
             yield Workspace(url, queues, ledger, store)
     else:
         with closing(Database(os.path.join(url, "workspace.sqlite"))) as database:
-            yield Workspace(url, SqliteQueues(database), SqliteLedger(database), store)
+            yield Workspace(url, QueuesAsSqs(database), LedgerAsDynamo(database), store)
 
 
 def _read_marker(store: Store, url: str) -> Marker:

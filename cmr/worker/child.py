@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import Any, TypeVar
 from cmr.errors import Error
 from cmr.protocol import names
 from cmr.protocol.segments import Parcel
+from cmr.services import meter
 from cmr.services.cache import CachingReader
 from cmr.services.interfaces import Span
 from cmr.services.routing import RoutingStore
@@ -47,6 +49,8 @@ class Child:
                 os.chdir(start.surroundings.directory)
                 os.environ.clear()
                 os.environ.update(start.surroundings.variables)
+            if start.surroundings or start.request.workspace != self.url:
+                self.url = start.request.workspace
                 self._open_stores()
             answer = self._answer(start.request)
             for stream in (sys.stdout, sys.stderr):
@@ -54,7 +58,7 @@ class Child:
             self._connection.sendall(wire.pack(answer))
 
     def _answer(self, request: Request) -> Answer:
-        self.url, environment = request.workspace, request.environment
+        environment = request.environment
         if environment.modules and not self._modules:
             try:
                 archive = self.store.get(Span(names.modules_url(self.url, environment.modules)))
@@ -80,7 +84,7 @@ class Child:
         return pickle.loads(self._incoming.read(*wire.HEADER.unpack(header))) if header else None
 
     def _open_stores(self) -> None:
-        self.store = RoutingStore()
+        self.store = RoutingStore(self.url)
         self.cache = CachingReader(self.store, self._folder / "cache", self._cache_bytes)
 
 
@@ -97,7 +101,8 @@ def _die_with(supervisor: int) -> None:
 
 
 def main() -> None:
-    descriptor, supervisor, folder, cache_bytes = sys.argv[1:]
+    descriptor, shared_meter, supervisor, folder, cache_bytes = sys.argv[1:]
+    meter.process = meter.SharedMeter(int(shared_meter))
     _die_with(int(supervisor))
     with suppress(OSError):  # When memory runs out, Linux should pick us and not the supervisor.
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -112,5 +117,9 @@ def main() -> None:
     gc.freeze()
     connection = socket.socket(fileno=int(descriptor))
     connection.set_inheritable(False)
-    Child(connection, Path(folder), int(cache_bytes)).serve()
+    try:
+        Child(connection, Path(folder), int(cache_bytes)).serve()
+    except BaseException:  # Exit at once, or the supervisor would take its own SIGKILL for Linux's.
+        traceback.print_exc()
+        os._exit(1)
     os._exit(0)

@@ -15,6 +15,7 @@ from typing import Any
 import cmr
 from cmr.errors import Error
 from cmr.protocol.records import Failure
+from cmr.services.meter import SharedMeter
 from cmr.task import failures
 from cmr.task.request import Answer, Request
 from cmr.worker import wire
@@ -28,14 +29,18 @@ _INTERPRETER_BYTES = 512 << 20
 
 
 class TaskProcess:
-    def __init__(self, python: str, folder: Path, cache_bytes: int, threads: int) -> None:
-        self.python = python
+    def __init__(
+        self, python: str, variables: dict[str, str], folder: Path, cache_bytes: int, threads: int
+    ) -> None:
+        self.python, self.variables = python, variables
         self.modules: str | None = None
         self._threads = {"POLARS_MAX_THREADS": str(threads)}
         self._socket, theirs = socket.socketpair()
         self._output, their_output = os.pipe()
+        self._meter = SharedMeter()
         arguments = (
             theirs.fileno(),
+            self._meter.file.fileno(),
             os.getpid(),
             folder,
             cache_bytes,
@@ -46,12 +51,13 @@ class TaskProcess:
             stdin=subprocess.DEVNULL,
             stdout=their_output,
             stderr=their_output,
-            pass_fds=[theirs.fileno()],
-            env=self._threads | dict(os.environ),
+            pass_fds=[theirs.fileno(), self._meter.file.fileno()],
+            env=self._threads | dict(os.environ) | variables,
             start_new_session=True,  # Ctrl-C is the supervisor's to handle.
         )
         self._group = self._process.pid
         theirs.close()
+        self._meter.file.close()
         os.close(their_output)
         self._socket.setblocking(False)
         os.set_blocking(self._output, False)
@@ -82,6 +88,7 @@ class TaskProcess:
                 self._kill()
             self._read_output(listener.on_output)
             loop.remove_reader(self._output)
+            self._meter.pass_on()
 
     def close(self) -> None:
         self._kill()
@@ -89,7 +96,7 @@ class TaskProcess:
         os.close(self._output)
 
     async def _converse(self, request: Request, listener: Listener) -> Answer:
-        now = wire.Surroundings(os.getcwd(), self._threads | dict(os.environ))
+        now = wire.Surroundings(os.getcwd(), self._threads | dict(os.environ) | self.variables)
         await self._send(wire.Start(request, None if now == self._surroundings else now))
         self._surroundings = now
         while True:
@@ -136,6 +143,7 @@ class TaskProcess:
         failure = None
         while not failure and self.alive:
             await asyncio.sleep(_CHECK_SECONDS)
+            self._meter.pass_on()
             if seconds and time.monotonic() - started > seconds:
                 message = f"The task passed its time limit of {seconds:g} s (task_seconds)."
                 failure = Failure(kind="timeout", message=message)

@@ -8,6 +8,7 @@ import aioboto3
 from aiobotocore.config import AioConfig
 
 from cmr.services.aws.dynamodb import DynamoLedger
+from cmr.services.aws.metering import metered
 from cmr.services.aws.names import queue_prefix, resource_name
 from cmr.services.aws.sdk import CLIENT_OPTIONS, configured_region, translated
 from cmr.services.aws.sqs import LONGEST_POLL_SECONDS, SqsQueues
@@ -23,7 +24,8 @@ async def connect(url: str, region: str | None) -> AsyncIterator[tuple[Queues, L
         async def client(service: str, read_timeout: int) -> Any:
             config = AioConfig(**CLIENT_OPTIONS, read_timeout=read_timeout)
             where = region or configured_region(session)
-            return await clients.enter_async_context(session.client(service, where, config=config))
+            opening = session.client(service, where, config=config)
+            return metered(await clients.enter_async_context(opening))
 
         with translated("Signing in to AWS", url):
             session = aioboto3.Session()

@@ -7,6 +7,7 @@ attribute through a placeholder, since DynamoDB reserves these words.
 from collections.abc import Sequence
 from typing import Any
 
+from cmr.services import meter
 from cmr.services.aws.calls import call, in_batches, submit_all
 from cmr.services.interfaces import Key
 
@@ -29,6 +30,7 @@ class DynamoLedger:
         if old is not None:
             condition["ConditionExpression"] = "#text = :old"
             condition["ExpressionAttributeValues"] = {":old": {"S": old}}
+        meter.count(ledger_write_units=meter.write_units(max(len(old or ""), len(new))))
         reply = await self._call(
             "PutItem",
             ignore=("ConditionalCheckFailedException",),
@@ -40,6 +42,7 @@ class DynamoLedger:
         return reply is not None
 
     async def add(self, key: Key, member: int) -> set[int]:
+        meter.count(ledger_write_units=1)
         reply = await self._call(
             "UpdateItem",
             TableName=self._table,
@@ -66,6 +69,7 @@ class DynamoLedger:
         while True:
             page = await self._call("Query", **request)
             items += page["Items"]
+            meter.count(ledger_read_units=meter.read_units(sum(map(_size, page["Items"]))))
             if not page.get("LastEvaluatedKey"):
                 return {item["name"]["S"]: item["text"]["S"] for item in items if "text" in item}
             request["ExclusiveStartKey"] = page["LastEvaluatedKey"]
@@ -77,6 +81,7 @@ class DynamoLedger:
             left = reply.get("UnprocessedItems", {}).get(self._table, [])
             return [_key(deletion["DeleteRequest"]["Key"]) for deletion in left]
 
+        meter.count(ledger_write_units=len(keys))
         await submit_all(_batches(keys, _WRITE_BATCH_ITEMS), submit, f"The table {self._table}")
 
     async def _items(self, keys: Sequence[Key]) -> list[Item]:
@@ -85,7 +90,7 @@ class DynamoLedger:
             reply = await self._call(
                 "GetItem", TableName=self._table, Key=_address(keys[0]), ConsistentRead=True
             )
-            return [reply.get("Item", {})]
+            return _charged([reply.get("Item", {})])
         found: dict[Key, Item] = {}
 
         async def submit(batch: list[Key]) -> list[Key]:
@@ -96,7 +101,7 @@ class DynamoLedger:
             return [_key(address) for address in left.get("Keys", [])]
 
         await submit_all(_batches(keys, _READ_BATCH_ITEMS), submit, f"The table {self._table}")
-        return [found.get(key, {}) for key in keys]
+        return _charged([found.get(key, {}) for key in keys])
 
     async def _call(self, operation: str, **request: Any) -> Any:
         return await call(self._client, f"dynamodb:{operation}", self._table, **request)
@@ -105,6 +110,16 @@ class DynamoLedger:
 def _batches(keys: Sequence[Key], size: int) -> list[list[Key]]:
     """DynamoDB refuses a batch that names a key twice."""
     return in_batches(list(dict.fromkeys(keys)), size)
+
+
+def _charged(items: list[Item]) -> list[Item]:
+    meter.count(ledger_read_units=sum(meter.read_units(_size(item)) for item in items))
+    return items
+
+
+def _size(item: Item) -> int:
+    """A set counts as nothing, since a tally's shard is well within one unit."""
+    return len(item["text"]["S"]) if "text" in item else 0
 
 
 def _address(key: Key) -> Item:

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from typing import IO, TypeVar
 
 from cmr.errors import MissingError, UsageError
@@ -159,7 +160,8 @@ def _ahead(work: Callable[[T], R], items: Iterable[T], size: Callable[[T], int])
     pool = ThreadPoolExecutor(_REQUESTS_AHEAD, "s3")
     try:
         for item in items:
-            running.append((pool.submit(work, item), size(item)))
+            # The context says whose meter counts the request.
+            running.append((pool.submit(copy_context().run, work, item), size(item)))
             running_bytes += size(item)
             while len(running) > 1 and (
                 len(running) >= _REQUESTS_AHEAD or running_bytes > _BYTES_AHEAD

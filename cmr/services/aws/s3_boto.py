@@ -10,6 +10,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import ClientError, NoCredentialsError
 
+from cmr.services.aws.metering import metered
 from cmr.services.aws.names import bucket_and_key
 from cmr.services.aws.s3_native import PART_BYTES, SINGLE_PUT_BYTES, Piece, quoted
 from cmr.services.aws.sdk import CLIENT_OPTIONS, configured_region, error_code, translated
@@ -42,7 +43,7 @@ class BotoS3:
     def _client_in(self, region: str) -> Any:
         with self._lock:  # Threads may share a client, but not the session that makes it.
             if region not in self._clients:
-                self._clients[region] = self._session.client("s3", region, config=_CONFIG)
+                self._clients[region] = metered(self._session.client("s3", region, config=_CONFIG))
             return self._clients[region]
 
     def endpoint(self, region: str) -> str:

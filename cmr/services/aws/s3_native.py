@@ -12,6 +12,7 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from cmr.errors import UnavailableError
+from cmr.services import meter
 from cmr.services.aws.names import bucket_and_key
 from cmr.services.aws.refusals import refusal
 from cmr.services.interfaces import Entry, Span
@@ -77,31 +78,39 @@ class NativeBucket:
         elif span.start:
             options["range"] = {"offset": span.start}
         with _translated("s3:GetObject", span.url, ignore=416):
+            meter.count(store_reads=1)
             reply = obstore.get(self._store, _key(span.url), options=options)
-            entry = self._entry(reply.meta)
-            return Piece(bytes(reply.bytes()), entry.size, entry.version)
+            entry, data = self._entry(reply.meta), bytes(reply.bytes())
+            meter.count(bytes_read=len(data))
+            return Piece(data, entry.size, entry.version)
         return None
 
     def head(self, url: str) -> Entry:
         with _translated("s3:GetObject", url):
+            meter.count(store_reads=1)
             return self._entry(obstore.head(self._store, _key(url)))
 
     def write(self, url: str, data: bytes) -> None:
         with _translated("s3:PutObject", url):
             store = self._store if len(data) <= _QUICK_PUT_BYTES else self._patient_store
             in_parts = len(data) > SINGLE_PUT_BYTES
+            requests = 2 + meter.units(len(data), PART_BYTES) if in_parts else 1
+            meter.count(store_writes=requests, bytes_written=len(data))
             obstore.put(store, _key(url), data, use_multipart=in_parts, chunk_size=PART_BYTES)
 
     def copy(self, source: str, target: str) -> None:
         if bucket_and_key(source)[0] != self._name:
             raise BeyondObstoreError
         with _translated("s3:GetObject and s3:PutObject", f"{source} (to be copied to {target})"):
+            meter.count(store_writes=1)
             obstore.copy(self._patient_store, _key(source), _key(target))
 
     def walk(self, folder: str) -> Iterator[Entry]:
         """In order of key, until a page that may hold a folder marker."""
         with _translated("s3:ListBucket", folder):
+            meter.count(store_writes=1)
             for page in obstore.list(self._store, _key(folder), chunk_size=1000):
+                meter.count(store_writes=len(page) // 1000)  # A full page has another after it.
                 entries = [self._entry(found) for found in page]
                 if _may_hold_marker(folder, entries):
                     raise BeyondObstoreError
@@ -109,6 +118,7 @@ class NativeBucket:
 
     def delete(self, urls: Sequence[str]) -> None:
         with _translated("s3:DeleteObject", urls[0]):
+            meter.count(store_deletes=1)
             obstore.delete(self._store, [_key(url) for url in urls])
 
     def _entry(self, found: Any) -> Entry:

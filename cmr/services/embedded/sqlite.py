@@ -170,11 +170,14 @@ class SqliteLedger:
 
     async def add(self, key: Key, member: int) -> set[int]:
         self._database.run("INSERT OR IGNORE INTO members VALUES (?, ?, ?)", *key, member)
-        return (await self.members([key]))[0]
+        return self._members(key)
 
     async def members(self, keys: Sequence[Key]) -> list[set[int]]:
+        return [self._members(key) for key in keys]
+
+    def _members(self, key: Key) -> set[int]:
         select = "SELECT member FROM members WHERE grp = ? AND name = ?"
-        return [{member for (member,) in self._database.run(select, *key)} for key in keys]
+        return {member for (member,) in self._database.run(select, *key)}
 
     async def rows(self, group: str) -> dict[str, str]:
         select = "SELECT name, value FROM rows WHERE grp = ? ORDER BY name"

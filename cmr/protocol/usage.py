@@ -1,0 +1,163 @@
+"""What each process has asked of the services on a job's behalf. Only reports read this.
+
+A process keeps one row for each job, with running totals, so writing it again does no harm.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property
+
+from cmr.errors import DataError, ServiceError
+from cmr.protocol import names
+from cmr.protocol.records import JobRow, Order
+from cmr.services import meter
+from cmr.services.interfaces import Key
+from cmr.services.meter import Meter, Usage
+from cmr.services.records import Model, Record
+from cmr.services.workspace import Workspace
+
+BETWEEN_TASKS = -1
+"""Stands for a stage: submitting, watching, polling, heartbeats and cleaning up."""
+_JOBS_KEPT = 16
+_QUIET_SECONDS = 1
+
+
+class Visit(Model):
+    """A worker that has had a message of the job."""
+
+    worker: str
+    slots: int
+    joined: float
+    left: bool = False
+    lambda_megabytes: int = 0
+
+
+class UsageRow(Record):
+    stages: dict[int, Usage]
+    written: float
+    visit: Visit | None = None
+    """`None` for a script's own requests."""
+
+
+class Account:
+    def __init__(self, workspace: Workspace, job: str) -> None:
+        self._workspace, self._job = workspace, job
+        self._meters: dict[int, Meter] = {}
+        self._written: dict[int, Usage] = {}
+        self._writing = asyncio.Lock()
+        self.running = True
+
+    def meter(self, stage: int) -> Meter:
+        if stage not in self._meters:
+            self._meters[stage] = Meter()
+        return self._meters[stage]
+
+    def take_from(self, source: Meter) -> None:
+        self.meter(BETWEEN_TASKS).add(source.take()._asdict())
+
+    async def write(self, visit: Visit | None = None) -> None:
+        """A failure is passed over: the next write makes up for it, and no answer rests on it."""
+        async with self._writing:
+            stages = {stage: use for stage, m in self._meters.items() if any(use := m.read())}
+            if stages != self._written:
+                with suppress(ServiceError, DataError):
+                    await self._write(
+                        UsageRow(stages=stages, written=self._workspace.now(), visit=visit)
+                    )
+
+    @cached_property
+    def _key(self) -> Key:
+        return Key(names.usage_group(self._job), self._workspace.new_id())
+
+    async def _write(self, row: UsageRow) -> None:
+        ledger = self._workspace.ledger
+        job_text, old = await ledger.get([names.job_key(self._job), self._key])
+        job = JobRow.load(job_text) if job_text else None
+        self.running = job is not None and job.state == "running"
+        if job is None or job.expired or await ledger.swap(self._key, old, row.dump()):
+            self._written = row.stages
+
+
+class Logbook:
+    """A worker's accounts. A poll or a heartbeat goes to the running job nearest to it in time."""
+
+    def __init__(self, workspace: Workspace, worker: str, slots: int) -> None:
+        self._workspace = workspace
+        megabytes = int(os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", 0))
+        self._visit = Visit(
+            worker=worker, slots=slots, joined=workspace.now(), lambda_megabytes=megabytes
+        )
+        self._accounts: dict[str, Account] = {}
+        self._retired: list[Account] = []
+        self._waiting = Meter()
+        self._begun = self._ended = 0
+        self._quiet = asyncio.Event()
+
+    def charge(self, order: Order) -> None:
+        """Put the rest of this asyncio task's requests down to the order's job and stage."""
+        account = self._accounts.pop(order.job, None) or Account(self._workspace, order.job)
+        self._accounts[order.job] = account
+        if len(self._accounts) > _JOBS_KEPT:
+            self._retired.append(self._accounts.pop(next(iter(self._accounts))))
+        if order.stage is not None:
+            account.running = True  # It may have been resumed.
+            account.take_from(self._waiting)
+        meter.charge(account.meter(BETWEEN_TASKS if order.stage is None else order.stage))
+        self._begun += 1
+        serving = asyncio.current_task()
+        assert serving
+        serving.add_done_callback(self._order_ended)
+
+    @asynccontextmanager
+    async def kept(self, heartbeat_seconds: float) -> AsyncIterator[None]:
+        """Written at each heartbeat, when the work runs out, and when the worker leaves."""
+        meter.charge(self._waiting)
+        keeping = asyncio.create_task(self._keep(heartbeat_seconds))
+        try:
+            yield
+        finally:
+            keeping.cancel()
+            await asyncio.wait([keeping])
+        await self._write(self._visit.changed(left=True))
+
+    def _order_ended(self, _: object) -> None:
+        self._ended += 1
+        if self._ended == self._begun:
+            self._quiet.set()
+
+    async def _keep(self, heartbeat_seconds: float) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(heartbeat_seconds):
+                    await self._until_out_of_work()
+            await self._write(self._visit)
+
+    async def _until_out_of_work(self) -> None:
+        while True:
+            await self._quiet.wait()
+            self._quiet.clear()
+            ended = self._ended
+            await asyncio.sleep(_QUIET_SECONDS)
+            if ended == self._begun:
+                return
+
+    async def _write(self, visit: Visit) -> None:
+        accounts, self._retired = [*self._retired, *self._accounts.values()], []
+        if running := [account for account in accounts if account.running]:
+            running[-1].take_from(self._waiting)
+        else:
+            self._waiting.take()
+        for account in accounts:
+            await account.write(visit)
+
+
+async def usage_rows(workspace: Workspace, job: str) -> list[UsageRow]:
+    texts = await workspace.ledger.rows(names.usage_group(job))
+    return [UsageRow.load(text) for text in texts.values()]
+
+
+async def forget(workspace: Workspace, job: str) -> None:
+    group = names.usage_group(job)
+    await workspace.ledger.delete([Key(group, name) for name in await workspace.ledger.rows(group)])
