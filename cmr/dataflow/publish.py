@@ -91,7 +91,9 @@ class Destination:
             store.copy(publication.staged_marker, marker)
         except MissingError:  # Another attempt may have got to the end, and not yet committed.
             if not store.stat(marker) or Success.load(store.get(Span(marker))).job != job:
-                raise MissingError(f"The staged output of job {job} is gone. Run it again.") from None
+                raise MissingError(
+                    f"The staged output of job {job} is gone. Run it again."
+                ) from None
         store.delete([publication.staged_marker, *(staged for staged, _ in publication.copies)])
 
 

@@ -18,6 +18,8 @@ _YEAR_2000 = 946_684_800
 
 class DestinationRow(Record):
     job: str
+    publishing: bool
+    """Set before the job first looks there. The change also foils a rival's stale swap."""
 
 
 async def new_id(workspace: Workspace) -> str:
@@ -106,7 +108,10 @@ async def resume(workspace: Workspace, job: str) -> JobRow:
         await _mark_active(workspace, seen.changed(epoch=seen.epoch + 1), None)
         row = await _update(workspace, seen, change)
     if row.expired and row.state != "succeeded":
-        raise UsageError(f"Job {job} cannot be resumed: gc has removed its data. Run it again.")
+        raise UsageError(
+            f"Job {job} cannot be resumed: gc has removed its data, or a later job has taken "
+            "over its half-written output. Run it again."
+        )
     await start(workspace, job)
     return row
 
@@ -120,26 +125,39 @@ async def expire(workspace: Workspace, seen: JobRow) -> JobRow:
     return seen if seen.state == "running" else await _update(workspace, seen, change)
 
 
-async def take_destination(workspace: Workspace, destination: str, job: str) -> None:
-    """Only one running job may write to a folder."""
+async def take_destination(
+    workspace: Workspace, destination: str, job: str, *, publishing: bool = False
+) -> None:
+    """Only one running job may write to a folder or an output queue."""
     key = Key(names.DESTINATIONS, destination)
-    mine = DestinationRow(job=job).dump()
-    while (held := (await workspace.ledger.get([key]))[0]) != mine:
-        holder = held and await find(workspace, DestinationRow.load(held).job)
-        if holder and holder.state == "running":
+    mine = DestinationRow(job=job, publishing=publishing).dump()
+    while (text := (await workspace.ledger.get([key]))[0]) != mine:
+        if publishing and (await get(workspace, job)).state != "running":  # We are a zombie.
+            raise UsageError(f"Job {job} has ended.")
+        if text and (held := DestinationRow.load(text)).job != job:
+            await _evict(workspace, held, destination)
+        await workspace.ledger.swap(key, text, mine)
+
+
+async def holds_destination(workspace: Workspace, destination: str, job: str) -> bool:
+    held = await read(workspace.ledger, Key(names.DESTINATIONS, destination), DestinationRow)
+    return held is not None and held.job == job
+
+
+async def _evict(workspace: Workspace, held: DestinationRow, destination: str) -> None:
+    holder = await find(workspace, held.job)
+    while holder and holder.may_run:
+        if holder.state == "running":
             raise UsageError(
                 f"Job {holder.id} is still writing to {destination}. "
                 f"Finish it with `cmr resume {holder.id}`, or run `cmr cancel {holder.id}`."
             )
-        await workspace.ledger.swap(key, held, mine)
-
-
-async def confirm_destination(workspace: Workspace, destination: str, job: str) -> None:
-    held = await read(workspace.ledger, Key(names.DESTINATIONS, destination), DestinationRow)
-    if held is None or held.job != job:
-        raise UsageError(
-            f"Another job took {destination} while this one was stopped. Run it again."
-        )
+        if not held.publishing:
+            return
+        holder = await expire(workspace, holder)
+    if holder and holder.state != "succeeded":  # Leave its zombies nothing to copy.
+        scratch = names.JobPaths(workspace.url, holder.id).scratch
+        await asyncio.to_thread(workspace.store.delete_folder, scratch)
 
 
 async def _mark_active(workspace: Workspace, row: JobRow, lease_seconds: float | None) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from cmr.errors import DataError
-from cmr.protocol import names
+from cmr.errors import DataError, UsageError
+from cmr.protocol import jobs, names
 from cmr.services.interfaces import Key
 from cmr.services.records import Record, read, update
 from cmr.services.workspace import Workspace
@@ -42,11 +42,15 @@ async def send(workspace: Workspace, name: str, bodies: Sequence[str]) -> None:
     await workspace.queues.send(names.output_queue(name), bodies)
 
 
-async def announce(workspace: Workspace, name: str, old: OutputRow | None, new: OutputRow) -> None:
-    def change(row: OutputRow | None) -> OutputRow | None:
-        return new if (row and row.job) == (old and old.job) else None
-
-    await update(workspace.ledger, Key(names.OUTPUT_QUEUES, name), OutputRow, change)
+async def announce(workspace: Workspace, name: str, output: OutputRow) -> None:
+    """Put a job's output in the place of whatever the queue held."""
+    while (old := await find(workspace, name)) is None or old.job != output.job:
+        # Asked after reading the row, so that a zombie cannot replace its successor's.
+        if not await jobs.holds_destination(workspace, f"queue {name}", output.job):
+            raise UsageError(f"Another job has taken the queue {name}. Run this one again.")
+        if old:
+            await empty(workspace, name, old)
+        await _replace(workspace, name, old, output)
 
 
 async def empty(workspace: Workspace, name: str, output: OutputRow) -> None:
@@ -61,12 +65,19 @@ async def empty(workspace: Workspace, name: str, output: OutputRow) -> None:
         await workspace.queues.acknowledge(queue, list(ours))
         deleted.update(ours.values())
         empty_polls = 0 if messages else empty_polls + 1
-    await announce(workspace, name, output, output.changed(read=True))
+    await _replace(workspace, name, output, output.changed(read=True))
 
 
 async def jobs_with_unread_output(workspace: Workspace) -> set[str]:
     rows = map(OutputRow.load, (await workspace.ledger.rows(names.OUTPUT_QUEUES)).values())
     return {row.job for row in rows if not row.read}
+
+
+async def _replace(workspace: Workspace, name: str, old: OutputRow | None, new: OutputRow) -> None:
+    def change(row: OutputRow | None) -> OutputRow | None:
+        return new if (row and row.job) == (old and old.job) else None
+
+    await update(workspace.ledger, Key(names.OUTPUT_QUEUES, name), OutputRow, change)
 
 
 def _id_in(body: str, job: str) -> str | None:

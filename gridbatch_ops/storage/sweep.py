@@ -28,10 +28,12 @@ def sweep_table(access: Access, name: str, older_than_seconds: float, swept: Swe
     snapshot = _retire(access, name, now - older_than_seconds, fence)
     paths, pointer, latest = snapshot
 
-    # Only now look for pins: a reader that pins later will find its version retired.
+    history = list(_history(access, snapshot))
+    # Only now look for pins. A reader that pins later will find its version retired: by us, or
+    # by another gc that has cut our history short.
     pins = [pin for row in access.call(jobs.all_jobs) if row.may_run for pin in row.pins]
     kept: set[str] = set()
-    for file, manifest in _wanted(access, snapshot, pins):
+    for file, manifest in [*history, *_pinned(access, snapshot, pins)]:
         kept.update([paths.manifest(file)], (paths.data(data.name) for data in manifest.files))
     finished = set(latest.writers)
     unwanted = [
@@ -76,8 +78,7 @@ def _history(access: Access, snapshot: Snapshot) -> Iterator[tuple[str, Manifest
             yield file, manifest
 
 
-def _wanted(access: Access, snapshot: Snapshot, pins: list[str]) -> Iterator[tuple[str, Manifest]]:
-    yield from _history(access, snapshot)
+def _pinned(access: Access, snapshot: Snapshot, pins: list[str]) -> Iterator[tuple[str, Manifest]]:
     prefix = snapshot.paths.pin("")
     for file in {pin.removeprefix(prefix) for pin in pins if pin.startswith(prefix)}:
         with suppress(MissingError):  # Pinned too late, so its job was refused.
