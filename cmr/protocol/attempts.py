@@ -100,6 +100,12 @@ def verdict(row: TaskRow, epoch: int) -> Failure | None:
     return None
 
 
+def pause_seconds(row: TaskRow, attempt: Attempt) -> float:
+    """Before the next attempt. An outage would otherwise use up all twenty in an instant."""
+    lost = [other.id for other in row.attempts if other.outcome == "lost"]
+    return min(len(lost), MAX_LOST_LEASES) if attempt.id in lost else 0
+
+
 def running(row: TaskRow) -> list[Attempt]:
     return [attempt for attempt in row.attempts if attempt.outcome == "running"]
 

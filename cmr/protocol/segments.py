@@ -12,6 +12,8 @@ from cmr.protocol.view import JobView
 from cmr.services.records import Record
 
 INLINE_SEGMENT_BYTES = 16 << 10
+MAX_REDUCE_QUEUES = 4096
+"""A wider shuffle has none: the whole fleet would wait for minutes while they were made."""
 _EMPTY_POLLS = 2
 _RECEIVED_AT_MOST = 100_000  # SQS goes quiet near 120,000 messages in flight.
 _HIDE_SECONDS = 3600
@@ -31,8 +33,13 @@ class SegmentMessage(Record):
 
 
 def _queues(job: JobView, stage: int) -> list[str]:
-    partitions = range(job.graph.stages[stage].partitions)
+    partitions = range(_queue_count(job, stage))
     return [names.reduce_queue(job.id, stage, partition) for partition in partitions]
+
+
+def _queue_count(job: JobView, stage: int) -> int:
+    partitions = job.graph.stages[stage].partitions
+    return partitions if partitions <= MAX_REDUCE_QUEUES else 0
 
 
 async def create_queues(job: JobView, stage: int) -> None:
@@ -46,12 +53,12 @@ async def drop_queues(job: JobView, stages: Sequence[int]) -> None:
 async def send_parcels(job: JobView, stage: int, parcels: Sequence[Parcel]) -> None:
     async def send(parcel: Parcel) -> None:
         body = SegmentMessage(segment=parcel.segment, data=parcel.data).dump()
-        with suppress(MissingError, ServiceError):
-            await job.workspace.queues.send(
-                names.reduce_queue(job.id, stage, parcel.partition), [body]
-            )
+        await job.workspace.queues.send(queues[parcel.partition], [body])
 
-    await for_each(send, parcels)
+    if queues := _queues(job, stage):
+        # After one failure the rest are left to the spills, as each might take seconds to fail.
+        with suppress(MissingError, ServiceError):
+            await for_each(send, parcels)
 
 
 async def drain(job: JobView, want: Want) -> dict[Segment, bytes | None]:
@@ -59,6 +66,8 @@ async def drain(job: JobView, want: Want) -> dict[Segment, bytes | None]:
 
     It deletes nothing, so two reducers of one partition need no agreement.
     """
+    if not _queue_count(job, want.stage):
+        return {}
     queue = names.reduce_queue(job.id, want.stage, want.partition)
     wanted = set(want.segments)
     found: dict[Segment, bytes | None] = {}

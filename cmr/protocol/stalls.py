@@ -1,38 +1,43 @@
 """What idle workers do for a job whose messages were lost, or never sent."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
+from cmr.errors import DataError
 from cmr.protocol import jobs, names
 from cmr.protocol.records import ActiveRow
 from cmr.protocol.view import JobView
 from cmr.services.workspace import Workspace
 
+Opener = Callable[[str], Awaitable[JobView]]
 _MAX_DOUBLINGS = 3
 
 
-async def nudge_stalled(
-    workspace: Workspace, open_job: Callable[[str], Awaitable[JobView]], lease_seconds: float
-) -> None:
+async def nudge_stalled(workspace: Workspace, open_job: Opener, lease_seconds: float) -> None:
     """Send `start` for each job that has done nothing since it was last looked at."""
     for text in (await workspace.ledger.rows(names.ACTIVE)).values():
-        active = ActiveRow.load(text)
-        if active.due > workspace.now():
-            continue
-        key = names.active_key(active.job, active.epoch)
-        row = await jobs.find(workspace, active.job)
-        if row is None or row.expired or row.epoch < active.epoch:
-            continue  # Its submitter has not got that far, and may never.
-        if row.epoch > active.epoch:
-            await workspace.ledger.delete([key])
-            continue
-        done = await _tasks_done(await open_job(row.id))
-        quiet = active.quiet_checks + 1 if done == active.tasks_done else 0
-        due = workspace.now() + lease_seconds * 2 ** min(quiet, _MAX_DOUBLINGS)
-        checked = active.changed(due=due, tasks_done=done, quiet_checks=quiet)
-        # Of all the idle workers, only the one that wins this write sends.
-        won = await workspace.ledger.swap(key, text, checked.dump())
-        if won and (quiet or row.state != "running"):
-            await jobs.start(workspace, row.id)
+        with suppress(DataError):  # gc is removing this job, or a newer cmr wrote it.
+            if ActiveRow.load(text).due <= workspace.now():
+                await _look_at(workspace, text, open_job, lease_seconds)
+
+
+async def _look_at(workspace: Workspace, text: str, open_job: Opener, lease_seconds: float) -> None:
+    active = ActiveRow.load(text)
+    key = names.active_key(active.job, active.epoch)
+    row = await jobs.find(workspace, active.job)
+    if row is None or row.expired or row.epoch < active.epoch:
+        return  # Its submitter has not got that far, and may never.
+    if row.epoch > active.epoch:
+        await workspace.ledger.delete([key])
+        return
+    done = await _tasks_done(await open_job(row.id))
+    quiet = active.quiet_checks + 1 if done == active.tasks_done else 0
+    due = workspace.now() + lease_seconds * 2 ** min(quiet, _MAX_DOUBLINGS)
+    checked = active.changed(due=due, tasks_done=done, quiet_checks=quiet)
+    # Of all the idle workers, only the one that wins this write sends.
+    won = await workspace.ledger.swap(key, text, checked.dump())
+    if won and (quiet or row.state != "running"):
+        await jobs.start(workspace, row.id)
 
 
 async def _tasks_done(job: JobView) -> int:

@@ -95,7 +95,7 @@ class Run:
         workspace, job, task, attempt = self._workspace, self._job, self._task, self._attempt
         lease_seconds = attempt.until - attempt.started
         renew_seconds = lease_seconds / RENEWALS_PER_LEASE
-        renewed, rivalled = attempt.started, attempt.backup
+        renewed, rivalled, allowed = attempt.started, attempt.backup, 0.0
         while True:
             look_seconds = max(
                 stragglers.FIRST_LOOK_SECONDS, (workspace.now() - attempt.started) / 8
@@ -104,6 +104,7 @@ class Run:
                 max(0, min(look_seconds, renewed + renew_seconds - workspace.now()))
             )
             now = workspace.now()
+            age = now - attempt.started
             with suppress(ServiceError):  # Losing the lease is no reason to stop working.
                 if not renewed <= now < renewed + renew_seconds:
                     renewed = now
@@ -114,10 +115,12 @@ class Run:
                 if rivalled:
                     if (await job.rows(task.stage, [task.number]))[0].commit:
                         return
-                elif await stragglers.is_straggling(job, task, now - attempt.started):
-                    await advance.send(job, task.stage, [task.number], backup=True)
-                    rivalled = True
-                if now - attempt.started > 2:
+                elif age > allowed:
+                    allowed = await stragglers.seconds_allowed(job, task, age)
+                    if age > allowed:
+                        await advance.send(job, task.stage, [task.number], backup=True)
+                        rivalled = True
+                if age > 2:
                     await self._store_log()
 
     def _keep_output(self, output: bytes) -> None:

@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
+from math import inf
 from typing import Any
 
 from cmr.errors import DataError, ServiceError, UnavailableError
 from cmr.protocol import presence, stalls
 from cmr.protocol.calls import for_each
 from cmr.protocol.records import Order
+from cmr.protocol.usage import Logbook
 from cmr.services.interfaces import TASK_QUEUES, Message
 from cmr.services.workspace import Workspace
 from cmr.worker.attempt import RENEWALS_PER_LEASE, Host
@@ -33,11 +35,12 @@ class Worker:
         self._workspace, self._host = workspace, host
         self._idle_exit_seconds, self._poll_seconds = idle_exit_seconds, poll_seconds
         self._orders = Orders(workspace, host)
+        self._logbook = Logbook(workspace, host.id, host.slots)
         self._seated: set[object] = set()
         self._room = asyncio.Event()
         self._leaving = asyncio.Event()
         self._polling: list[str] = []
-        self._failing_since: dict[str, float] = {}
+        self._failing: dict[str, tuple[float, float]] = {}  # Its first failure, and its latest.
         self._error: Exception | None = None
         self._serving: list[asyncio.Task[None]] = []
 
@@ -63,6 +66,12 @@ class Worker:
         self.finish()
 
     async def run(self) -> None:
+        async with self._logbook.kept(self._host.lease_seconds / RENEWALS_PER_LEASE):
+            await self._work()
+        if self._error:
+            raise self._error
+
+    async def _work(self) -> None:
         tending = asyncio.create_task(self._guard(self._tend()))
         try:
             listeners = (self._guard(self._listen(queue)) for queue in TASK_QUEUES)
@@ -74,8 +83,6 @@ class Worker:
             await asyncio.wait([tending, *self._serving])
         with suppress(ServiceError):
             await presence.leave(self._workspace, self._host.id)
-        if self._error:
-            raise self._error
 
     async def _guard(self, work: Coroutine[Any, Any, None]) -> None:
         try:
@@ -137,6 +144,7 @@ class Worker:
         async with self._bearing_outages("tasks"):
             try:
                 order = Order.load(message.body)
+                self._logbook.charge(order)
                 async with self._kept_hidden(queue, message, order):
                     due_seconds = await self._orders.obey(order, free_slot)
             except DataError as error:  # Perhaps a newer worker can read it.
@@ -182,10 +190,7 @@ class Worker:
                 )
                 await presence.announce(workspace, me)
                 if not self._orders.attempts_running:
-                    with suppress(DataError):  # gc is removing the job.
-                        await stalls.nudge_stalled(
-                            workspace, self._orders.open_job, host.lease_seconds
-                        )
+                    await stalls.nudge_stalled(workspace, self._orders.open_job, host.lease_seconds)
             await asyncio.sleep(host.lease_seconds / RENEWALS_PER_LEASE)
 
     def _idle_seconds(self) -> float:
@@ -196,16 +201,19 @@ class Worker:
     @asynccontextmanager
     async def _bearing_outages(self, activity: str) -> AsyncIterator[None]:
         """Pause after a service fails, and give up when one activity has done nothing else."""
+        began = self._workspace.now()
         try:
             yield
         except ServiceError as error:
             now = self._workspace.now()
-            if activity not in self._failing_since:
+            since, latest = self._failing.get(activity, (now, -inf))
+            if began - latest > 2 * self._host.lease_seconds + _PAUSE_SECONDS:  # A new outage.
                 self._host.say(f"{error} Trying again.")
-            since = self._failing_since.setdefault(activity, now)
+                since = now
+            self._failing[activity] = since, now
             passing = isinstance(error, UnavailableError)
             if now - since > (OUTAGE_SECONDS if passing else _REFUSAL_SECONDS):
                 raise
             await asyncio.sleep(_PAUSE_SECONDS)
         else:
-            self._failing_since.pop(activity, None)
+            self._failing.pop(activity, None)
