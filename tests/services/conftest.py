@@ -3,16 +3,19 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from cmr.services.workspace import open_workspace
+from cmr.services.workspace import Workspace, open_workspace
 from tests.services.scripted import scripted_aws
+from tests.simulator.memory import MemoryLedger, MemoryQueues, MemoryStore
+
+MEMORY = "/in/memory"
 
 
-@pytest.fixture(params=["embedded", "aws"])
+@pytest.fixture(params=["embedded", "aws", "memory"])
 def location(request, tmp_path):
     """Where a new workspace is, for each implementation of the services."""
     if request.param == "aws":
         return request.getfixturevalue("aws_workspace")
-    return str(tmp_path / "workspace")
+    return MEMORY if request.param == "memory" else str(tmp_path / "workspace")
 
 
 @pytest.fixture
@@ -32,6 +35,8 @@ def enter(run):
 
 @pytest.fixture
 def workspace(location, enter):
+    if location == MEMORY:
+        return Workspace(MEMORY, MemoryQueues(), MemoryLedger(), MemoryStore())
     return enter(open_workspace(location))
 
 

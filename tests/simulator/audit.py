@@ -1,0 +1,63 @@
+"""What must be true after every write, whatever has gone wrong."""
+
+import asyncio
+import json
+
+from cmr.dataflow.publish import MARKER
+from cmr.protocol import names
+from cmr.protocol.records import JobRow
+from cmr.services.interfaces import Span
+
+OUTPUT = "s3://simulated/output"
+
+
+class Audit:
+    def __init__(self, world):
+        self._world = world
+        self.jobs = {}
+        """The latest row of each job, even after gc."""
+        self.commits = {}
+        self._changed = asyncio.Event()
+
+    async def until_ended(self, job):
+        while self.jobs[job].state == "running":
+            self._changed.clear()
+            await self._changed.wait()
+        return self.jobs[job]
+
+    def row_changed(self, key, text):
+        if key.group == names.JOBS:
+            self._job_changed(JobRow.load(text))
+        elif key.group.startswith("task/") and not self.jobs[key.group.split("/")[1]].expired:
+            self._require(key.group not in self.commits, f"{key.group} changed after its commit")
+            if not text.endswith('"commit":null}'):
+                self.commits[key.group] = text
+
+    def _job_changed(self, new):
+        old, self.jobs[new.id] = self.jobs.get(new.id), new
+        self._changed.set()
+        if old is None:
+            return
+        if old.state == "succeeded" or old.expired:
+            self._require(new == old.changed(expired=True), f"{old} became {new}")
+        resumed = old.state != "running" and new.state == "running"
+        self._require(new.epoch == old.epoch + resumed, f"{old} became {new}")
+        self._require(not (new.expired and new.state == "running"), "gc took a running job")
+        self._require(not (new.publishing and new.state == "cancelled"), "cancelled too late")
+
+    def file_changed(self, url):
+        if not url.startswith(OUTPUT):
+            return
+        store, (folder, _, name) = self._world.store, url.rpartition("/")
+        if store.stat(url) and name != MARKER:
+            job = self.jobs[name.split("-", 2)[2].partition(".")[0]]
+            self._require(job.state != "cancelled", f"the cancelled job {job.id} wrote {url}")
+        if store.stat(f"{folder}/{MARKER}"):
+            listed = json.loads(store.get(Span(f"{folder}/{MARKER}")))["files"]
+            found = sorted(entry.url.rpartition("/")[2] for entry in store.walk(folder))
+            self._require(found == [MARKER, *listed], f"{MARKER} lists {listed} beside {found}")
+
+    def _require(self, holds, problem):
+        # Not raised here, where the code under test could catch it.
+        if not holds:
+            self._world.fail(AssertionError(problem))

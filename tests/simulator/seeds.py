@@ -1,0 +1,75 @@
+"""What one seed does: choose a job and its faults, run it, and check what is left."""
+
+import asyncio
+from random import Random
+
+from cmr.dataflow import publish
+from cmr.protocol import attempts, names, view
+from cmr.shuffle import spills
+from cmr.task import execute
+from tests.simulator import scenarios, table_scenarios
+from tests.simulator.process import URL
+from tests.simulator.world import simulate
+
+# Weighted to the cheap ones.
+SCENARIOS = {
+    scenarios.one_stage: 37,
+    scenarios.overwrite: 10,
+    scenarios.rivals: 10,
+    scenarios.shuffle: 12,
+    scenarios.random_rounds: 3,
+    scenarios.relayed: 2,
+    scenarios.diamond: 4,
+    scenarios.output_queue: 4,
+    table_scenarios.join: 3,
+    table_scenarios.several_outputs: 3,
+    table_scenarios.appends: 6,
+    table_scenarios.compaction: 3,
+    table_scenarios.snapshot_read: 3,
+}
+# So that tiny jobs take the paths of large ones.
+_SHRUNK_LIMITS = [
+    (view, "TASKS_PER_SHARD", 2),
+    (attempts, "_INLINE_RESULT_BYTES", 0),
+    (execute, "_PAGE_BYTES", 1),
+    (spills, "INLINE_SEGMENT_BYTES", 0),
+    (publish, "_COPIES_PER_TASK", 1),
+]
+
+
+def scenario_of(seed):
+    return Random(f"scenario {seed}").choices(list(SCENARIOS), list(SCENARIOS.values()))[0]
+
+
+def run_seed(seed, scenario=None, rates=None, worlds=None):
+    async def story(world):
+        scenarios.dice.seed(seed)
+        for module, name, value in _SHRUNK_LIMITS:
+            if world.random.random() < 0.4:
+                world.patch.setattr(module, name, value)
+        # Nudges would hide a step that forgets a message, so they are off unless some are lost.
+        world.nudges = "message lost" in world.weather.rates or world.random.random() < 0.3
+        world.start(world.storm())
+        await asyncio.sleep(0.1)
+        check = await (scenario or scenario_of(seed))(world)
+        check()
+        await world.settle()
+        check()
+        await world.collect_much_later()
+        check()
+        _check_nothing_is_left(world)
+
+    return simulate(story, seed, rates, worlds)
+
+
+def _check_nothing_is_left(world):
+    assert not world.ledger.texts[names.JOBS]
+    assert not [queue for queue in world.queues.queues if queue.startswith("r-")]
+    assert not [*world.store.walk(f"{URL}/scratch"), *world.store.walk(f"{URL}/jobs")]
+    assert not world.ledger.texts[names.ACTIVE]
+    files = [entry.url for entry in world.store.walk(f"{URL}/tables") if "/data/" in entry.url]
+    assert sorted(files) == sorted(table_scenarios.files_of_all_tables(world))
+    if "gc at once" not in world.weather.struck:  # Or a zombie may have written a row since.
+        groups = [group for group, rows in world.ledger.texts.items() if rows]
+        assert not [group for group in groups if group.startswith(("task/", "sent/"))]
+        assert not world.ledger.sets

@@ -1,0 +1,309 @@
+"""Leases, retry budgets, backups and locality, on the virtual clock."""
+
+import asyncio
+
+import polars as pl
+import pytest
+
+import cmr
+import gridbatch_ops as gb
+from cmr.errors import AccessError, UnavailableError
+from cmr.protocol import attempts, segments
+from cmr.protocol.records import Order
+from cmr.services.interfaces import INPUT_QUEUE
+from cmr.task.request import Declined
+from cmr.worker.supervisor import OUTAGE_SECONDS
+from tests.simulator import scenarios
+from tests.simulator.process import URL, Runner
+from tests.simulator.stories import (
+    act,
+    calls,
+    hold_at,
+    outcomes,
+    runs_of,
+    simulated,
+    state_at_end,
+    submit,
+    taking,
+    until,
+)
+from tests.simulator.world import LEASE_SECONDS
+
+
+def broken(number):
+    raise ValueError("broken")
+
+
+def refusing(number):
+    raise cmr.UsageError("refused")
+
+
+def cut_off(number):
+    raise UnavailableError("no route")
+
+
+def without_backups(world):
+    world.patch.setattr("cmr.protocol.stragglers._SECONDS_WITHOUT_PEERS", 1e9)
+
+
+@simulated
+async def test_a_long_task_keeps_its_lease_against_copies_of_its_message(world):
+    without_backups(world)
+    world.task_seconds = taking(10 * LEASE_SECONDS)
+    world.add_worker(slots=1)
+    job = await submit(world)
+    await until(lambda: runs_of(world))
+    world.add_worker()
+    await world.queues.send(INPUT_QUEUE, [Order(job=job, stage=0, number=0).dump()])
+    assert await state_at_end(world, job) == "succeeded"
+    assert await outcomes(world, job) == ["committed"]
+    assert len(calls(world, "queue hide")) < 60
+
+
+@simulated
+async def test_a_long_task_keeps_its_message_hidden(world):
+    without_backups(world)
+    world.task_seconds = taking(10 * LEASE_SECONDS)
+    world.add_worker(slots=1)
+    await submit(world)
+    await until(lambda: runs_of(world))
+    other = world.add_worker()
+    await asyncio.sleep(9 * LEASE_SECONDS)
+    assert not [call for call in calls(world, "ledger get", "task/") if call[1] == other.name]
+
+
+@simulated
+async def test_a_task_survives_when_its_message_cannot_be_hidden(world):
+    async def refuse(queue, message, seconds):
+        raise UnavailableError("past 12 hours")
+
+    without_backups(world)
+    world.patch.setattr(world.queues, "hide", refuse)
+    world.task_seconds = taking(3 * LEASE_SECONDS)
+    world.add_worker()
+    job = await submit(world)
+    assert await state_at_end(world, job) == "succeeded"
+    assert await outcomes(world, job) == ["committed"]
+
+
+@simulated
+async def test_a_copy_of_a_message_stands_in_for_one_that_is_gone(world):
+    without_backups(world)
+    world.task_seconds = taking(10)
+    first = world.add_worker(slots=1)
+    job = await submit(world)
+    await until(lambda: runs_of(world))
+    await asyncio.sleep(1)
+    first.kill()
+    world.queues.lose_all(INPUT_QUEUE)
+    await world.queues.send(INPUT_QUEUE, [Order(job=job, stage=0, number=0).dump()])
+    world.add_worker()
+    assert await state_at_end(world, job) == "succeeded"
+    assert await outcomes(world, job) == ["lost", "committed"]
+
+
+@simulated
+async def test_copies_of_a_planners_message_do_not_breed(world):
+    world.task_seconds = taking(5)
+    world.add_worker(slots=8)
+    job = await submit(world, tasks=3)
+    await until(lambda: len(world.runs) == 4)
+    await asyncio.sleep(1)
+    sent = len(calls(world, "queue send"))
+    await world.queues.send(INPUT_QUEUE, [Order(job=job, stage=0).dump()] * 3)
+    await asyncio.sleep(2)
+    assert len(calls(world, "queue send")) == sent
+
+
+@pytest.mark.parametrize(
+    ("function", "spent"),
+    [(broken, ["failed"] * 3), (refusing, ["failed"]), (cut_off, ["lost"] * 20)],
+)
+@simulated
+async def test_each_kind_of_failure_has_its_budget_in_each_epoch(world, function, spent):
+    world.add_worker()
+    job = await submit(world, function=function)
+    assert await state_at_end(world, job) == "failed"
+    assert await outcomes(world, job) == spent
+    await act(world, "resume", job)
+    assert await state_at_end(world, job) == "failed"
+    assert await outcomes(world, job) == spent * 2
+
+
+@simulated
+async def test_a_task_outlasts_two_minutes_without_its_store(world):
+    def put(url, data, put=world.store.put):
+        if "/chunk-" in url and world.loop.time() < 120:
+            raise UnavailableError("no route")
+        put(url, data)
+
+    world.patch.setattr(world.store, "put", put)
+    world.add_worker()
+    assert await state_at_end(world, await submit(world)) == "succeeded"
+
+
+@simulated
+async def test_a_task_that_kills_every_worker_fails_its_job_in_the_end(world):
+    world.task_seconds = taking(5)
+    job = await submit(world)
+    for runs in range(attempts.MAX_LOST_LEASES):
+        worker = world.add_worker()
+        await until(lambda runs=runs: len(runs_of(world)) > runs)
+        worker.kill()
+    world.add_worker()
+    assert "cut off 20 times" in (await world.audit.until_ended(job)).failure.message
+
+
+@simulated
+async def test_handing_back_is_free_and_immediate_and_the_row_stays_small(world):
+    world.task_seconds = taking(5)
+    job = await submit(world)
+    for runs in range(80):
+        worker = world.add_worker()
+        await until(lambda runs=runs: len(runs_of(world)) > runs)
+        world.workers[worker].stop()
+        await worker.death
+    world.add_worker()
+    assert await state_at_end(world, job) == "succeeded"
+    assert world.loop.time() < 2 * LEASE_SECONDS
+    assert await outcomes(world, job) == ["released"] * 63 + ["committed"]
+
+
+@simulated
+async def test_a_worker_with_no_free_slot_hands_a_message_on_at_once(world):
+    world.task_seconds = taking(15)
+    world.add_worker(slots=1)
+    job = await submit(world)
+    await until(lambda: runs_of(world))
+    await world.queues.send("reduce", [Order(job=job, stage=0, number=0).dump()])
+    await asyncio.sleep(1)
+    assert await world.queues.receive("reduce", 1, wait_seconds=0, hide_seconds=1)
+
+
+@simulated
+async def test_an_unfit_worker_leaves_the_job_whole(world):
+    async def decline(runner, workspace, environment):
+        return Declined("it needs another Python")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Runner, "prepare", decline)
+        unfit = world.add_worker()
+        job = await submit(world)
+        await asyncio.sleep(20)
+    assert (world.runs, world.workers[unfit].declined) == ([], {job: "it needs another Python"})
+    world.add_worker()
+    assert await state_at_end(world, job) == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("error", "seconds"), [(UnavailableError, OUTAGE_SECONDS), (AccessError, 10)]
+)
+@simulated
+async def test_a_worker_whose_services_only_fail_exits_with_their_error(world, error, seconds):
+    async def refuse(*args, **kwargs):
+        raise error("refused")
+
+    world.patch.setattr(world.queues, "receive", refuse)
+    worker = world.add_worker()
+    await worker.death
+    assert isinstance(world.exits[worker], error)
+    assert seconds < world.loop.time() < seconds + 5
+
+
+@simulated
+async def test_two_short_outages_far_apart_are_not_one_long_one(world):
+    async def get(keys, get=world.ledger.get):
+        if keys[0].name == "unlucky":
+            raise UnavailableError("refused")
+        return await get(keys)
+
+    world.patch.setattr(world.ledger, "get", get)
+    worker = world.add_worker()
+    for _ in range(2):
+        await world.queues.send(INPUT_QUEUE, [Order(job="unlucky").dump()])
+        await asyncio.sleep(1.5)
+        world.queues.lose_all(INPUT_QUEUE)
+        await asyncio.sleep(2 * OUTAGE_SECONDS)
+    assert not worker.death.done()
+
+
+@pytest.mark.parametrize("tasks", [12, 16, 17, 18])
+@simulated
+async def test_a_worker_ten_times_slower_does_not_hold_a_job_up(world, tasks):
+    world.task_seconds = taking(10)
+    for slowness in (10, 1, 1, 1):
+        world.add_worker(slots=1, slowness=slowness)
+    job = await submit(world, tasks)
+    assert await state_at_end(world, job) == "succeeded"
+    assert world.loop.time() < 1.3 * 10 * -(-tasks // 3)
+    assert sum(task.stage == 0 for task, _ in world.runs) == 1 + tasks + 1
+    await asyncio.sleep(10)
+    assert not any(worker._orders.attempts_running for worker in world.workers.values())
+
+
+@simulated
+async def test_no_backup_is_asked_for_while_tasks_wait_for_a_worker(world):
+    world.task_seconds = taking(10)
+    for slowness in (3, 1):
+        world.add_worker(slots=1, slowness=slowness)
+    await submit(world, 20)
+    await asyncio.sleep(29)
+    assert not any(Order.load(body).backup for body in world.queues.bodies(INPUT_QUEUE))
+
+
+@simulated
+async def test_a_backup_never_runs_beside_its_straggler(world):
+    world.task_seconds = taking(25)
+    world.add_worker(slots=2)
+    job = await submit(world)
+    assert await state_at_end(world, job) == "succeeded"
+    assert await outcomes(world, job) == ["committed"]
+
+
+@simulated
+async def test_a_zombie_that_has_lost_leaves_no_files(world):
+    caught, released = hold_at(world, "store put", "/chunk-")
+    world.add_worker()
+    job = await submit(world)
+    await caught.wait()
+    world.add_worker()
+    assert await state_at_end(world, job) == "succeeded"
+    await asyncio.sleep(5)
+    released.set()
+    await world.settle()
+    assert not list(world.store.walk(f"{URL}/scratch"))
+
+
+@simulated
+async def test_a_reducer_takes_from_the_spills_what_its_queue_has_lost(world):
+    async def send(queue, bodies, delay_seconds=0, send=world.queues.send):
+        await send(queue, [] if queue.startswith("r-") else bodies, delay_seconds)
+
+    world.patch.setattr(world.queues, "send", send)
+    world.add_worker()
+    (await scenarios.shuffle(world))()
+    assert calls(world, "store get", "/spill-")
+
+
+@simulated
+async def test_a_very_wide_shuffle_makes_no_queues(world):
+    world.patch.setattr(segments, "MAX_REDUCE_QUEUES", 1)
+    world.add_worker()
+    (await scenarios.shuffle(world))()
+    assert not [event for event in world.trace if str(event[3]).startswith("r-")]
+
+
+@simulated
+async def test_a_chunk_goes_to_the_same_worker_in_each_job(world):
+    frame = pl.DataFrame({"key": range(64)})
+    await world.script(lambda: gb.create_table("t", frame.schema, "key", 16).append(frame))
+    world.task_seconds = taking(1)
+    for _ in range(4):
+        world.add_worker(slots=1)
+    await asyncio.sleep(1)
+    places = []
+    for _ in range(2):
+        job = await world.run(lambda: scenarios.writing(gb.table("t"))())
+        places.append({(t.number, w) for t, w in world.runs if t[:2] == (job, 0) and t.number >= 0})
+        await asyncio.sleep(LEASE_SECONDS)
+    assert len(places[0] & places[1]) >= 14
