@@ -39,7 +39,7 @@ def make_files(folder, rows):
     n = pl.col("id")
     frame = pl.select(id=pl.int_range(rows)).with_columns(
         quantity=(n.hash(1) % 100).cast(pl.Int64),
-        price=(n.hash(2) % 100_000) / 100,
+        price=((n.hash(2) % 100_000) / 100).round(2),
         city=pl.format("city {}", n.hash(3) % 5000),
         note=pl.format("scan {} at gate {}", n.hash(4), n % 50),
     )

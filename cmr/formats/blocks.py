@@ -47,6 +47,11 @@ def table_block_bytes(task: Task) -> int:
     return min(task.budget_bytes // 128, _LARGEST_TABLE_BLOCK_BYTES)
 
 
+def request_bytes(budget_bytes: int) -> int:
+    """Requests to S3 are dear, and many are in flight at once."""
+    return min(max(budget_bytes // 256, 64 << 10), _LARGEST_REQUEST_BYTES)
+
+
 class Block(NamedTuple):
     data: bytes
     offset: int
@@ -118,9 +123,7 @@ class BlockReader:
     def _spans(self, split: Split, budget_bytes: int) -> list[Span]:
         file, start, stop = split
         stop = file.size if stop is None else min(stop + _OVERSHOOT_BYTES, file.size)
-        step = self.block_bytes
-        if is_remote(file.source.url):  # Requests are dear, and many are in flight at once.
-            step = min(max(budget_bytes // 256, 64 << 10), _LARGEST_REQUEST_BYTES)
+        step = request_bytes(budget_bytes) if is_remote(file.source.url) else self.block_bytes
         starts = range(max(start - 1, 0), max(stop, 1), step)
         return [file.span(at, min(at + step, stop)) for at in starts]
 

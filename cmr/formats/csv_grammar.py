@@ -5,12 +5,13 @@ because it would fill a short one with nulls and lose its place at a stray quote
 """
 
 import re
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import polars as pl
 
-_QUOTED = r'"[^"]*+(?:""[^"]*+)*"(?!")'
+_QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 _WIDEST_FOR_POLARS = 250  # Beyond it, the pattern outgrows the fast form of Polars' regex engine.
 
 
@@ -58,27 +59,39 @@ class Regular:
     """Recognises runs of regular records. Blank ones count only if they are to be kept."""
 
     def __init__(self, separator: str, width: int, keep_blank: bool) -> None:
-        sign, empty = grammar_of(separator).sign, grammar_of(separator).blank_field
-        blank = f"{empty}(?:{sign}{empty})*\\r?\\n"
+        grammar = grammar_of(separator)
+        self._sign = sign = grammar.sign
+        self._width = width
+        blank = f"{grammar.blank_field}(?:{sign}{grammar.blank_field})*\\r?\\n"
         self._blank = None if keep_blank else f"(?m)^{blank}"
-
-        def record(field: str) -> str:
-            return f"{field}(?:{sign}{field}){{{width - 1}}}\\r?\\n"
-
+        field = f'(?>{_QUOTED}|[^{sign}"\\r\\n]*+)'
         guard = "" if keep_blank else f"(?!{blank})"
-        one = guard + record(f'(?>{_QUOTED}|[^{sign}"\\r\\n]*+)')
+        one = f"{guard}{field}(?:{sign}{field}){{{width - 1}}}\\r?\\n"
         self.one = re.compile(one.encode())
         self.run = re.compile(f"(?:{one}){{1,1000}}".encode())
-        whole = record(f'(?:(?:"[^"]*")+|[^{sign}"\\r\\n]*)')
-        self._whole = f"\\A(?:{whole})*\\z" if width <= _WIDEST_FOR_POLARS else None
 
-    def is_surely_all(self, utf8: bytes) -> bool:
-        """Several times as quick as `run`. False proves nothing."""
-        if self._whole is None:
-            return False
+    def prove(self, utf8: bytes, expected: Mapping[int, str]) -> Mapping[int, str] | None:
+        """Several times as quick as `run`. `None` unless every record is surely regular.
+
+        Otherwise `expected`, if those columns also match their patterns, or else no columns.
+        """
+        if self._width > _WIDEST_FOR_POLARS:
+            return None
         text = pl.Series([utf8], dtype=pl.Binary).cast(pl.String)
-        blank = self._blank and text.str.contains(self._blank).item()
-        return not blank and bool(text.str.contains(self._whole).item())
+        plain = f'[^{self._sign}"\\r\\n]'
+        anything = f'(?:"[^"]*")+|{plain}*'
+        fields = [f"{expected[n]}|" if n in expected else anything for n in range(self._width)]
+        # Where every first field holds something, no second search for blank rows is needed.
+        first = expected.get(0, f'"[^"]+"(?:"[^"]*")*|[{plain}&&[^ ]]{plain}*')
+        if self._all(text, [first, *fields[1:]]):
+            return expected
+        if self._blank and text.str.contains(self._blank).item():
+            return None
+        return {} if self._all(text, [anything] * self._width) else None
+
+    def _all(self, text: pl.Series, fields: list[str]) -> bool:
+        record = self._sign.join(f"(?:{field})" for field in fields)
+        return bool(text.str.contains(f"\\A(?:{record}\\r?\\n)*\\z").item())
 
 
 regular_of = lru_cache(maxsize=64)(Regular)

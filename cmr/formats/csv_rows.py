@@ -1,7 +1,7 @@
 """Blocks of lines into regular CSV records: odd ones are mended, and bad ones reported."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
@@ -26,6 +26,8 @@ class Rows:
     regular: Regular
     marks: list[tuple[int, int]]
     """Offsets in the data, each with its line in the split."""
+    as_expected: Collection[int] = ()
+    """The columns whose values all match the cutter's patterns for them."""
 
     def located(self, rows: Iterable[int]) -> Iterator[tuple[str, int]]:
         """The text and the line of each of these rows, which ascend."""
@@ -70,6 +72,8 @@ class Cutter:
     trusted: bool = False
     """Whether every record is already known to be regular."""
 
+    expected: dict[int, str] = field(init=False, default_factory=dict)
+    """Patterns for some columns, to be tried in the same scan that checks the records."""
     position: int = field(init=False, default=0)
     all_regular: bool = field(init=False, default=True)
     _line: int = field(init=False, default=0)
@@ -141,8 +145,9 @@ class Cutter:
         """The whole records that start before the limit."""
         end = _balanced_end(data, limit)
         whole = self._utf8(data[:end]) if self.trusted or end >= _WORTH_POLARS_BYTES else None
-        if whole and (self.trusted or self._regular.is_surely_all(whole)):
-            yield Rows(whole, self._regular, [(0, self._line)])
+        proven = {} if self.trusted or not whole else self._regular.prove(whole, self.expected)
+        if whole and proven is not None:
+            yield Rows(whole, self._regular, [(0, self._line)], proven)
             self._pass(data[:end])
             data, limit = data[end:], limit - end
         if limit and (rows := self._take_slowly(data, limit, final)).data:

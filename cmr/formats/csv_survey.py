@@ -24,6 +24,8 @@ from cmr.formats.splits import Split
 from cmr.frames.schemas import is_text
 from cmr.task.context import Task
 
+_SMALL_BYTES = 16 << 10
+
 
 class Stretch(NamedTuple):
     """A split that begins and ends between records."""
@@ -113,13 +115,24 @@ class _Pass:
             start = cutter.guess_start(first) if start > header.rows_offset else start
             self._found.guess = start
         for rows in cutter.cut(chain([first], blocks), start, partial(self._beyond, split)):
-            self._hold(rows.data, header, split.file.name)
+            if rows.as_expected:
+                settled = {header.names[number] for number in rows.as_expected}
+                self._weigh_rows(rows.data, header, split.file.name, settled)
+            else:
+                self._hold(rows.data, header, split.file.name)
+            cutter.expected = self._expected(header) if len(rows.data) > _SMALL_BYTES else {}
         self._found.end = cutter.position
         if cutter.position > start:
             exact = (
                 split if split == Split(split.file) else Split(split.file, start, cutter.position)
             )
             self._found.stretches.append(Stretch(exact, header, cutter.all_regular))
+
+    def _expected(self, header: Header) -> dict[int, str]:
+        known = (self._found.evidence.get(name) for name in header.names)
+        patterns = [evidence and evidence.harmless for evidence in known]
+        clear = header.separator not in ".-"
+        return {number: pattern for number, pattern in enumerate(patterns) if pattern and clear}
 
     def _beyond(self, split: Split, offset: int) -> Iterator[Block]:
         return iter(()) if split.stop is None else self._reader.blocks(Split(split.file, offset))
@@ -141,13 +154,14 @@ class _Pass:
 
     def _weigh_held(self) -> None:
         if self._held_from:
-            header, path = self._held_from
-            if names := [name for name in header.names if self._is_open(name, header)]:
-                types: dict[str, pl.DataType] = dict.fromkeys(names, pl.String())
-                frame = parse(b"".join(self._held), header, types, self._options.null_values)
-                for column in frame.rechunk():
-                    self._weigh(column, header, path)
+            self._weigh_rows(b"".join(self._held), *self._held_from, settled=set())
         self._held, self._held_bytes, self._held_from = [], 0, None
+
+    def _weigh_rows(self, data: bytes, header: Header, path: str, settled: set[str]) -> None:
+        if names := [n for n in header.names if n not in settled and self._is_open(n, header)]:
+            types: dict[str, pl.DataType] = dict.fromkeys(names, pl.String())
+            for column in parse(data, header, types, self._options.null_values).rechunk():
+                self._weigh(column, header, path)
 
     def _is_open(self, name: str, header: Header) -> bool:
         """Whether more values could change how the column is read."""

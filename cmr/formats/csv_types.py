@@ -9,8 +9,10 @@ import polars as pl
 from cmr.errors import DataError
 from cmr.formats import spellings
 from cmr.formats.csv_options import CsvOptions
-from cmr.formats.spellings import FLOAT, INTEGER, SPACES, Moment, Number, Spelling
+from cmr.formats.spellings import FLOAT, INTEGER, SAFE_DIGITS, SPACES, Moment, Number, Spelling
 from cmr.formats.stated_types import from_text, stripped
+
+_POINT_OR_THOUSANDS = r"^ *-?[1-9][0-9]{0,2}\.[0-9]{3} *$"
 
 
 class Evidence(NamedTuple):
@@ -30,6 +32,20 @@ class Evidence(NamedTuple):
             semicolons=self.semicolons or other.semicolons,
         )
 
+    @property
+    def harmless(self) -> str | None:
+        """A pattern for common values that would rule out none of the spellings that still fit."""
+        if not self.fitting or not 0 < len(self.example) <= SAFE_DIGITS:
+            return None
+        if (
+            all(isinstance(spelling, Number) for spelling in self.fitting)
+            and INTEGER in self.fitting
+        ):
+            return "0|-?[1-9][0-9]{0,14}"
+        if all(s in spellings.WITH_POINT and s.dtype.is_float() for s in self.fitting):
+            return "-?(?:0|[1-9][0-9]{0,8})(?:[.][0-9]{1,6})?"
+        return None
+
 
 def weigh(
     text: pl.Series, candidates: Sequence[Spelling], semicolons: bool, path: str
@@ -39,17 +55,24 @@ def weigh(
     if text.is_empty():
         return None
     if INTEGER in candidates and INTEGER.may_fit(text[0]) and INTEGER.fits(text):
-        small = text.str.len_bytes().max() < 16  # type: ignore[operator]
+        example = _longest(text)
         numbers = (s for s in candidates if isinstance(s, Number))
-        fitting = tuple(s for s in numbers if small or s.dtype.is_integer() or s.fits(text))
-        return Evidence(fitting, False, semicolons, text[0], path)
+        fitting = tuple(
+            s
+            for s in numbers
+            if len(example) <= SAFE_DIGITS or s.dtype.is_integer() or s.fits(text)
+        )
+        return Evidence(fitting, False, semicolons, example, path)
     padded = bool((text.str.starts_with(" ") | text.str.ends_with(" ")).any())
     text = stripped(text).drop_nulls() if padded else text.filter(text != "")
     if text.is_empty():
         return Evidence(tuple(candidates), padded, semicolons, "", path)
-    example = text[text.str.len_bytes().arg_max() or 0][:100]
     likely = [spelling for spelling in candidates if spelling.may_fit(text[0])]
-    return Evidence(_fitting(likely, text), padded, semicolons, example, path)
+    return Evidence(_fitting(likely, text), padded, semicolons, _longest(text), path)
+
+
+def _longest(text: pl.Series) -> str:
+    return str(text[text.str.len_bytes().arg_max() or 0])[:100]
 
 
 def _fitting(candidates: list[Spelling], text: pl.Series) -> tuple[Spelling, ...]:
@@ -68,9 +91,13 @@ class Column:
     """Whether Polars' own CSV parser gives exactly its values."""
     number: Number = FLOAT
     moments: Sequence[Moment] = ()
+    unsure_of_point: bool = False
 
     def parse(self, text: pl.Series) -> tuple[pl.Series, pl.Series]:
-        return from_text(text, self.dtype, self.number, self.moments)
+        values, unfit = from_text(text, self.dtype, self.number, self.moments)
+        if self.unsure_of_point:
+            unfit |= text.alias("").str.contains(_POINT_OR_THOUSANDS).fill_null(False)
+        return values, unfit
 
 
 def decide(name: str, evidence: Evidence | None, options: CsvOptions) -> Column:
@@ -92,7 +119,9 @@ def decide(name: str, evidence: Evidence | None, options: CsvOptions) -> Column:
     if isinstance(spelling, Moment):
         return Column(dtype, moments=[spelling])
     number = spellings.WITH_COMMA[0] if options.decimal_comma else FLOAT
-    return Column(dtype, False, number, (*options.stated_moments, *spellings.CLEAR_MOMENTS))
+    moments = (*options.stated_moments, *spellings.CLEAR_MOMENTS)
+    unsure = dtype.is_numeric() and options.decimal_comma is None
+    return Column(dtype, False, number, moments, unsure and bool(evidence and evidence.semicolons))
 
 
 def _number(name: str, evidence: Evidence, options: CsvOptions) -> Number | None:

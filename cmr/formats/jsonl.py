@@ -12,7 +12,7 @@ from cmr.formats import text
 from cmr.task.context import Task
 
 MAX_NESTING = 200
-_ALL_BUT_BRACKETS = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[^\[\]{}"]+')
+_ALL_BUT_BRACKETS = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[^\[\]{}"]+')
 _DECODER = json.JSONDecoder()
 
 

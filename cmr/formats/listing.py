@@ -5,17 +5,18 @@ import os
 import re
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import TypeVar
 
 from cmr.dataflow.builder import Builder
 from cmr.dataflow.publish import MARKER, OUR_PART, Success
-from cmr.errors import DataError, MissingError, UsageError
+from cmr.errors import AccessError, DataError, MissingError, UsageError
 from cmr.services.interfaces import Entry, Span, Store, is_remote
 from cmr.services.routing import absolute
 
@@ -24,6 +25,8 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _WILDCARD = re.compile(r"[*?[]")
 _PROGRESS_SECONDS = 2
+_MANY_NEIGHBOURS = 20
+_LISTED_IN_THE_TIME_OF_A_REQUEST = 100
 
 
 def patterns(paths: Paths) -> tuple[str, ...]:
@@ -49,8 +52,9 @@ def list_files(builder: Builder, wanted: Sequence[str]) -> Listing:
     store = builder.access.store
     found: dict[str, Entry] = {}
     folders = []
+    listed = _list_neighbours(store, wanted)
     for pattern in with_progress(wanted, "paths looked up"):
-        if entry := store.stat(pattern):
+        if entry := listed.get(pattern) or store.stat(pattern):
             found[entry.url] = entry
             folders.append(pattern.rpartition("/")[0])
             continue
@@ -61,6 +65,18 @@ def list_files(builder: Builder, wanted: Sequence[str]) -> Listing:
     levels = zip(*(folder.split("/") for folder in set(folders)), strict=False)
     shared = takewhile(lambda names: len(set(names)) == 1, levels)
     return Listing([found[url] for url in sorted(found)], "/".join(names[0] for names in shared))
+
+
+def _list_neighbours(store: Store, wanted: Sequence[str]) -> dict[str, Entry]:
+    """Where many objects of one folder are named, a listing is quicker than a request for each."""
+    listed: dict[str, Entry] = {}
+    counts = Counter(path.rpartition("/")[0] for path in wanted if is_remote(path))
+    for folder, count in counts.items():
+        if count >= _MANY_NEIGHBOURS:
+            with suppress(AccessError):  # Reading may be allowed where listing is not.
+                some = islice(store.walk(folder), count * _LISTED_IN_THE_TIME_OF_A_REQUEST)
+                listed |= {entry.url: entry for entry in some}
+    return listed
 
 
 def with_progress(items: Iterable[T], what: str) -> Iterator[T]:

@@ -12,7 +12,8 @@ from decimal import Decimal
 import polars as pl
 
 SPACES = " \u00a0\u202f'"
-_SAFE_DIGITS = 15
+SAFE_DIGITS = 15
+"""A float keeps any number that has no more."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Number(Spelling):
     def fits(self, text: pl.Series) -> bool:
         if not self.matches(text).all():
             return False
-        long = self.plain(text.filter(text.str.len_bytes() > _SAFE_DIGITS))
+        long = self.plain(text.filter(text.str.len_bytes() > SAFE_DIGITS))
         numbers = long.cast(self.dtype, strict=False)
         if self.dtype.is_integer():
             return not numbers.has_nulls()

@@ -20,7 +20,7 @@ from cmr.frames.schemas import is_text
 
 def checked_schema(schema: Mapping[str, Any] | None) -> pl.Schema:
     try:
-        return pl.Schema(schema or {})
+        return pl.DataFrame(schema=dict(schema or {})).schema  # It fills in a bare pl.Datetime.
     except (TypeError, ValueError, pl.exceptions.PolarsError) as error:
         raise UsageError(f"schema maps names to Polars types. {error}") from None
 

@@ -128,6 +128,8 @@ def test_ambiguous_values_are_never_guessed():
     )
     assert column(["1.234"], ";", decimal_comma=True)[0] == 1234
     assert column(["1.234"], ";", decimal_comma=False)[0] == 1.234
+    with pytest.raises(DataError, match=r"line 2: .*'1\.234'.*decimal_comma="):
+        column(["1.234", "oops"], ";", schema={"x": pl.Float64})
     with pytest.raises(DataError, match="separator="):
         read("a,b;c\n1,2;3\n")
 
@@ -190,6 +192,19 @@ def test_the_last_row_of_the_last_file_decides_too(root):
     assert frame.rows() == [(1.0, "2")] * 40_000 + [(0.5, "x")]
 
 
+@pytest.mark.parametrize(
+    ("first", "late"),
+    [("1", "0.5"), ("1", "007"), ("1", " 2"), ("0.5", "x"), ("0.5", "9007199254740993"), ("1", "")],
+)
+def test_a_late_value_counts_as_an_early_one_does(first, late):
+    filler = f"{first},{first}\n" * 30_000
+    put("late.csv", f"a,b\n{filler}{first},{late}\n,\n{filler}{late},{first}\n{filler}")
+    early = read(f"a,b\n{first},{late}\n{late},{first}\n")
+    found = Direct(1 << 30, budget_bytes=128 * 20_000).csv("late.csv")
+    assert (found.schema, found.height) == (early.schema, 90_002)
+    assert found[[30_000, 60_001]].rows() == early.rows()
+
+
 def test_files_without_rows():
     assert read("").shape == (0, 0)
     assert read("a,b\n", 1, schema={"b": pl.Int8}).schema == {"a": pl.String, "b": pl.Int8}
@@ -223,6 +238,7 @@ def test_stated_types_take_what_fits_and_reject_the_rest():
         (pl.Date, ["2024-01-31", "5 Feb 2024"], [dt.date(2024, 1, 31), dt.date(2024, 2, 5)], ["x"]),
         (pl.Date, ["2024-01-31"], [dt.date(2024, 1, 31)], ["2024-01-31 10:00", "01/02/2024"]),
         (pl.Datetime("ms"), ["2024-01-31"], [dt.datetime(2024, 1, 31)], ["2024-01-31T00:00:00Z"]),
+        (pl.Datetime, ["2024-01-31 10:00"], [dt.datetime(2024, 1, 31, 10)], []),
         (pl.Time, ["10:30", "1:02:03"], [dt.time(10, 30), dt.time(1, 2, 3)], ["25:00"]),
         (pl.Enum(["a"]), ["a"], ["a"], ["b"]),
     ]

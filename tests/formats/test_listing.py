@@ -72,6 +72,13 @@ def test_folder_markers_are_skipped(aws, aws_bucket):
     assert names(aws_bucket, "in") == ["in/sub/a"]
 
 
+def test_a_long_list_of_objects_takes_no_request_for_each(aws_bucket, monkeypatch):
+    wanted = [f"in/{number:02}" for number in range(25)]
+    fill(aws_bucket, *wanted, "in/other")
+    monkeypatch.setattr(RoutingStore, "stat", None)
+    assert Direct().lines([f"{aws_bucket}/{name}" for name in wanted]) == wanted
+
+
 def test_many_small_files_share_tasks(tmp_path):
     expected = [f"{number:04}" for number in range(2500)]
     fill(tmp_path / "in", *expected)
