@@ -16,7 +16,7 @@ from cmr.task.request import Declined
 from cmr.worker.attempt import Host, Run
 
 _JOBS_KEPT = 16
-_PASS_ON_SECONDS = 0.2
+PASS_ON_SECONDS = 0.2
 
 
 class Orders:
@@ -85,7 +85,6 @@ class Orders:
         self, job: JobView, row: JobRow, task: TaskId, backup: bool, free_slot: Callable[[], None]
     ) -> float | None:
         if await self._declines(job):
-            await asyncio.sleep(_PASS_ON_SECONDS)
             return 0
         now, lease_seconds = self._workspace.now(), self.lease_seconds(job.id)
         attempt = Attempt(
@@ -97,7 +96,8 @@ class Orders:
             backup=backup,
         )
         if backup and self._is_mine((await job.rows(task.stage, [task.number]))[0]):
-            return _PASS_ON_SECONDS  # A backup beside its straggler would be as slow.
+            # A backup beside its straggler would be as slow.
+            return PASS_ON_SECONDS * self._workspace.random.uniform(0.5, 1)
         state = await attempts.claim(self._workspace, task, attempt)
         if claimed := attempts.attempt_in(state, attempt.id) and not state.commit:
             state = await self._attempt(job, task, attempt, len(state.attempts) == 1, free_slot)

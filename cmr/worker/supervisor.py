@@ -14,7 +14,7 @@ from cmr.protocol.usage import Logbook
 from cmr.services.interfaces import TASK_QUEUES, Message
 from cmr.services.workspace import Workspace
 from cmr.worker.attempt import RENEWALS_PER_LEASE, Host
-from cmr.worker.orders import Orders
+from cmr.worker.orders import PASS_ON_SECONDS, Orders
 
 OUTAGE_SECONDS = 300
 """How long a worker bears services that only fail, before it exits with their error."""
@@ -141,21 +141,27 @@ class Worker:
 
         queues = self._workspace.queues
         due_seconds: float | None = _PAUSE_SECONDS
+        unfit = False
         async with self._bearing_outages("tasks"):
             try:
                 order = Order.load(message.body)
                 self._logbook.charge(order)
                 async with self._kept_hidden(queue, message, order):
                     due_seconds = await self._orders.obey(order, free_slot)
+                unfit = due_seconds is not None and order.job in self.declined
             except DataError as error:  # Perhaps a newer worker can read it.
                 self._host.say(f"Passing over a message: {error}")
                 due_seconds = self._host.lease_seconds
-        free_slot()
+        if not unfit:
+            free_slot()
         with suppress(ServiceError):  # Either way, the message comes again.
             if due_seconds is None:
                 await queues.acknowledge(queue, [message])
             else:
                 await queues.hide(queue, message, due_seconds)
+        if unfit:  # Stand back, or we would take it again before a fit worker could.
+            await asyncio.sleep(PASS_ON_SECONDS)
+            free_slot()
 
     @asynccontextmanager
     async def _kept_hidden(self, queue: str, message: Message, order: Order) -> AsyncIterator[None]:

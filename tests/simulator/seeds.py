@@ -30,10 +30,10 @@ SCENARIOS = {
 # So that tiny jobs take the paths of large ones.
 _SHRUNK_LIMITS = [
     (view, "TASKS_PER_SHARD", 2),
-    (attempts, "_INLINE_RESULT_BYTES", 0),
-    (execute, "_PAGE_BYTES", 1),
+    (attempts, "INLINE_RESULT_BYTES", 0),
+    (execute, "PAGE_BYTES", 1),
     (spills, "INLINE_SEGMENT_BYTES", 0),
-    (publish, "_COPIES_PER_TASK", 1),
+    (publish, "COPIES_PER_TASK", 1),
 ]
 
 

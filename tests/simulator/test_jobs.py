@@ -1,7 +1,7 @@
 """Cancel, resume, stalls, destinations and gc, each raced at the one place where it matters."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -370,7 +370,7 @@ async def test_gc_spares_a_writer_for_a_day_and_then_fences_it(world, days):
     world.skip(days * DAY_SECONDS)
     await gc(world)
     released.set()
-    with pytest.raises(UsageError, match="gc has swept") if days else suppress():
+    with pytest.raises(UsageError, match="gc has swept") if days else nullcontext():
         await appending
     assert rows_of(world, "t") == rows_in([] if days else [0])
 

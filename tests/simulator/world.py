@@ -214,7 +214,7 @@ class World:
         calm = self.loop.time() + weather.seconds(5, 400)
         keepers = [self.start(self._keep_a_worker()) for _ in range(random.randint(1, 3))]
         keepers += [self.start(self._collect_now_and_then()) for _ in range(2)]
-        while self.loop.time() < calm and weather.stormy:
+        while self.loop.time() < calm and weather.stormy:  # noqa: ASYNC110
             await asyncio.sleep(min(5, calm - self.loop.time() + 0.001))
         weather.stormy = False
         for keeper in keepers:
@@ -248,7 +248,7 @@ class World:
     async def settle(self):
         """Wait until every zombie has done its worst, and every job has been cleaned up."""
         self.weather.stormy, self.nudges = False, True
-        while self._unsettled():
+        while self._unsettled():  # noqa: ASYNC110
             await asyncio.sleep(2)
         await asyncio.sleep(2)
 
