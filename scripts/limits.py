@@ -156,7 +156,7 @@ def memory(folder):
             with peak_memory() as peaks:
                 seconds = median_seconds(job, runs=1)
             print(
-                f"{job.__name__}, {times}x the budget{', half in one key' * heavy}: {seconds:.0f} s, "
+                f"{job.__name__}, {times}x the budget, {heavy=}: {seconds:.0f} s, "
                 f"task {peaks['task'] / 1e6:.0f} MB, script {peaks['script'] / 1e6:.0f} MB"
             )
     cmr.configure(memory_bytes=None)

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import polars as pl
 
-from cmr.dataflow.builder import Builder, Node
+from cmr.dataflow.builder import Builder, Demand, Node, Stream
 from cmr.errors import DataError, UsageError
 from cmr.frames.chunks import TableNode
+from cmr.task.context import Task
 
 Frames = Iterator[pl.DataFrame]
 
@@ -28,6 +31,19 @@ class Operator(TableNode):
         # One with no columns is an empty table of unknown schema, which every step lets through.
         known = [schema for schema in schemas if schema]
         return self.schema(builder, *known) if len(known) == len(schemas) else None
+
+    def narrowed(self, builder: Builder, inputs: list[Stream], demand: Demand) -> list[Stream]:
+        """The inputs without the columns that only earlier steps, or other readers, needed."""
+        streams = []
+        for stream, needed in zip(inputs, self.demands(builder, demand), strict=True):
+            narrow = stream.then("", partial(_picked, replace(needed, filters=())))
+            narrow.flow.rereadable = stream.flow.rereadable
+            streams.append(stream if needed.columns is None else narrow)
+        return streams
+
+
+def _picked(demand: Demand, frames: Frames, task: Task) -> Frames:
+    return (pl.DataFrame([frame[name] for name in demand.pick(frame.columns)]) for frame in frames)
 
 
 def key_of(builder: Builder, node: Node) -> tuple[str, ...] | None:

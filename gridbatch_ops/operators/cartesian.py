@@ -37,6 +37,7 @@ class Cartesian(Calling):
         return share_out(wanted, *(builder.schemas[node] for node in self.inputs))
 
     def compile(self, builder: Builder, inputs: list[Stream], demand: Demand) -> Stream:
+        inputs = self.narrowed(builder, inputs, demand)
         held = int(inputs[1].size_bytes <= inputs[0].size_bytes)
         small, large = for_many_readers(builder, self, inputs[held]), inputs[1 - held]
         size_bytes = large.size_bytes * max(1, small.size_bytes // _TYPICAL_ROW_BYTES)

@@ -136,7 +136,7 @@ class Distribute(Operator):
         return [replace(demand.needing(self.index.columns), whole=True)]
 
     def compile(self, builder: Builder, inputs: list[Stream], demand: Demand) -> Stream:
-        (stream,) = inputs
+        (stream,) = self.narrowed(builder, inputs, demand)
         present = (
             stream.layout.chunks
             if stream.layout and stream.layout.columns == self.index.columns

@@ -144,7 +144,7 @@ class GroupBy(Operator):
         schema = builder.schemas[self.inputs[0]]
         by = f"by {', '.join(aggregation.key_names)}" if keys else "the whole table"
         early = "" if schema and not aggregation.steps(schema) else f"partial aggregation {by}"
-        stream = inputs[0].then(early, aggregation.partials)
+        stream = self.narrowed(builder, inputs, demand)[0].then(early, aggregation.partials)
         if keeps_together(stream, keys):
             by += ", with no rows moved"
         elif keys:

@@ -55,6 +55,7 @@ class Join(Calling):
         return [side.needing(on) for side, on in zip(wanted, self._on(builder), strict=True)]
 
     def compile(self, builder: Builder, inputs: list[Stream], demand: Demand) -> Stream:
+        inputs = self.narrowed(builder, inputs, demand)
         on, together = self._on(builder), self.together and demand.ordered
         streams, held, broadcast, decision = self._arrange(builder, inputs, on, together)
         streamed = 1 - held

@@ -41,7 +41,7 @@ class Sort(Operator):
         return [replace(demand.needing(self.order.columns), ordered=False, whole=True)]
 
     def compile(self, builder: Builder, inputs: list[Stream], demand: Demand) -> Stream:
-        (stream,) = inputs
+        (stream,) = self.narrowed(builder, inputs, demand)
         by = f"by {', '.join(self.order.columns)}"
         if not self.within_chunks:
             stream = replace(stream, layout=None)

@@ -111,3 +111,9 @@ def test_a_changed_key_is_distributed_again(change):
     table = gb.from_frame(pl.DataFrame({"k": range(50)})).distribute("k", 4)
     assert change(table).index is None
     assert change(table).join(table, on="k", how="full").count() == 51
+
+
+def test_a_column_that_only_a_filter_needs_is_not_shuffled():
+    wide = chunked(pl.DataFrame({"k": range(1000), "text": "x" * 1000}), 500).map(dict)
+    assert wide.filter(pl.col("text") != "").distribute("k", 2).count() == 1000
+    assert 0 < cmr.last_job().metrics["shuffle_bytes"] < 20_000
