@@ -121,14 +121,19 @@ class Processes:
 class Chaos:
     def __init__(self, processes, seed):
         self._processes, self._random = processes, Random(seed)
+        self._joined = set()
         self.done = Counter()
 
-    def strike(self):
+    def strike_until(self, kills):
         """Picks on processes that have joined, since one that is starting has nothing to lose."""
-        joined = {int(w.id.split("-")[-2]) for w in session().call(presence.live_workers)}
-        victims = [process for process in self._processes.alive() if process.pid in joined]
-        if not victims:
-            return
+        self._joined |= {int(w.id.split("-")[-2]) for w in session().call(presence.live_workers)}
+        while self.kills < kills:
+            victims = [p for p in self._processes.alive() if p.pid in self._joined]
+            if not victims:
+                return
+            self._strike(victims)
+
+    def _strike(self, victims):
         victim = self._random.choice(victims)
         kinds = {"kill": 12, "kill all": 1, "kill a task process": 2, "terminate": 2, "freeze": 3}
         (kind,) = self._random.choices(list(kinds), list(kinds.values()))
@@ -146,8 +151,10 @@ class Chaos:
                     self._kill([process], "workers" if "worker" in process.args else "submitters")
 
     def _kill(self, processes, what):
-        for process in processes:
+        for process in (p for p in processes if p.status() != psutil.STATUS_ZOMBIE):
             process.send_signal(signal.SIGKILL)
+            while process.status() != psutil.STATUS_ZOMBIE:  # So that none is counted twice.
+                time.sleep(0.005)
             self.done[f"SIGKILL of {what}"] += 1
 
     @property
@@ -189,8 +196,7 @@ def see_through(folders, processes, chaos, kills_wanted):
         phases = [phase for row in rows for phase in cmr.attach(row.id).status().phases]
         progress = sum(p.tasks_done / p.tasks_total for p in phases if p.tasks_total)
         due = kills_before + (kills_wanted - kills_before) * progress / (3.5 * len(folders))
-        if len(rows) == len(folders) and chaos.kills < min(due, kills_wanted + len(folders)):
-            chaos.strike()
+        chaos.strike_until(min(due, kills_wanted))
     processes.log.seek(0)
     raise AssertionError(f"The jobs did not finish: {rows}\n{processes.log.read()[-4000:]}")
 

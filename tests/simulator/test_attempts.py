@@ -190,6 +190,7 @@ async def test_an_unfit_worker_leaves_the_job_whole(world):
         unfit = world.add_worker()
         job = await submit(world)
         await asyncio.sleep(20)
+    assert len(calls(world, "queue hide")) < 300
     assert (world.runs, world.workers[unfit].declined) == ([], {job: "it needs another Python"})
     world.add_worker()
     assert await state_at_end(world, job) == "succeeded"
@@ -286,6 +287,28 @@ async def test_a_reducer_takes_from_the_spills_what_its_queue_has_lost(world):
 
 
 @simulated
+async def test_a_reducer_passes_over_a_losers_segment(world):
+    caught, _ = hold_at(world, "store put", "/spill-")
+    world.add_worker()
+    running = world.start(scenarios.random_rounds(world))
+    await caught.wait()
+
+    async def send(queue, bodies, delay_seconds=0, send=world.queues.send):
+        await send(queue, [] if queue.startswith("r-") else bodies, delay_seconds)
+
+    world.patch.setattr(world.queues, "send", send)  # So the queues hold only the loser's.
+    world.add_worker()
+    (await running)()
+
+
+@simulated
+async def test_a_shuffle_goes_on_when_its_queues_are_gone(world):
+    world.patch.setattr(world.queues, "create", lambda queue: asyncio.sleep(0))
+    world.add_worker()
+    (await scenarios.shuffle(world))()
+
+
+@simulated
 async def test_a_very_wide_shuffle_makes_no_queues(world):
     world.patch.setattr(segments, "MAX_REDUCE_QUEUES", 1)
     world.add_worker()
@@ -307,3 +330,41 @@ async def test_a_chunk_goes_to_the_same_worker_in_each_job(world):
         places.append({(t.number, w) for t, w in world.runs if t[:2] == (job, 0) and t.number >= 0})
         await asyncio.sleep(LEASE_SECONDS)
     assert len(places[0] & places[1]) >= 14
+
+
+@simulated
+async def test_a_lost_reply_to_a_claim_or_a_commit_repeats_nothing(world):
+    async def swap(key, old, new, swap=world.ledger.swap):
+        return await swap(key, old, new) and not key.group.startswith("task/")
+
+    world.patch.setattr(world.ledger, "swap", swap)
+    world.task_seconds = taking(1)
+    world.add_worker(slots=1, slowness=100)
+    job = await submit(world)
+    await until(lambda: runs_of(world))
+    world.add_worker()
+    assert await state_at_end(world, job) == "succeeded"
+    assert await outcomes(world, job) == ["beaten", "committed"]
+
+
+@simulated
+async def test_a_short_outage_wastes_no_finished_work(world):
+    caught, released = hold_at(world, "ledger swap", "/0/0'", skip=1)
+    worker = world.add_worker()
+    job = await submit(world)
+    await caught.wait()
+    worker.reconnects = world.loop.time() + 5
+    released.set()
+    assert await state_at_end(world, job) == "succeeded"
+    assert await outcomes(world, job) == ["committed"]
+
+
+@simulated
+async def test_a_worker_that_leaves_leaves_no_message_hidden(world):
+    worker = world.add_worker()
+    await asyncio.sleep(1)
+    await world.queues.send(INPUT_QUEUE, [Order(job="next").dump()])
+    world.workers[worker].stop()
+    await worker.death
+    assert Order(job="next").dump() in world.queues.bodies(INPUT_QUEUE)
+    assert not world.queues.queues[INPUT_QUEUE].timers

@@ -120,6 +120,20 @@ async def test_resume_sends_again_the_tasks_whose_messages_were_dropped(world):
     assert [len(runs_of(world, number)) for number in range(3)] == [1, 1, 1]
 
 
+@simulated
+async def test_a_job_that_lost_all_its_messages_after_its_last_tally_succeeds(world):
+    world.nudges = True
+    worker = world.add_worker()
+    job = await submit(world)
+    await until(lambda: calls(world, "store copy", "part-"))
+    caught, _ = hold_at(world, "ledger swap", "'jobs'")
+    await caught.wait()
+    worker.kill()
+    world.queues.lose_all(INPUT_QUEUE)
+    world.add_worker()
+    assert await state_at_end(world, job) == "succeeded"
+
+
 @pytest.mark.parametrize("verb", ["submit", "resume"])
 @simulated
 async def test_idle_workers_finish_a_job_whose_client_died(world, verb):
@@ -305,6 +319,34 @@ async def test_gc_spares_a_job_that_is_being_submitted_or_is_running(world):
     assert not calls(world, "store get", "/spill-")
 
 
+@simulated
+async def test_gc_spares_a_queues_records_while_they_are_being_read(world):
+    worker = world.add_worker()
+    await world.run(lambda: cmr.from_items(["a"]).write_queue("q", wait=False))
+    worker.kill()
+    await act(world, "cancel", job := (await world.script(writing(cmr.read_queue("q")))).id)
+    world.add_worker()
+    await world.run(writing(cmr.read_queue("q"), f"{OUTPUT}-2"))
+    await act(world, "resume", job)
+    caught, released = hold_at(world, "store get", "/collected/")
+    await caught.wait()
+    await gc(world)
+    released.set()
+    assert await state_at_end(world, job) == "succeeded"
+
+
+@simulated
+async def test_gc_sweeps_what_a_zombie_left_of_a_job_that_it_keeps(world):
+    world.add_worker()
+    await state_at_end(world, job := await submit(world))
+    await world.settle()
+    world.store.put(names.JobPaths(URL, job).spill("zombie", 0), b"")
+    await world.queues.create(names.reduce_queue(job, 0, 0))
+    await gc(world, DAY_SECONDS)
+    assert not [*world.store.walk(f"{URL}/scratch"), *await world.queues.names("r-")]
+    assert not world.audit.jobs[job].expired
+
+
 async def replace_the_table(world):
     await world.script(lambda: gb.drop_table("t"))
     await new_table(world, [1])
@@ -402,6 +444,25 @@ async def test_an_append_is_refused_if_its_table_has_changed_shape_meanwhile(wor
     released.set()
     with pytest.raises(UsageError, match="Nothing was appended"):
         await appending
+
+
+@simulated
+async def test_a_compaction_whose_files_another_has_merged_in_part_changes_nothing(world):
+    await new_table(world, [0, 1])
+    caught, released = hold_at(world, "ledger swap", "'jobs'")
+    narrow = world.start(world.run(lambda: gb.table("t").compact(wait=False)))
+    await caught.wait()
+    await world.script(append(2))
+    committing, go = hold_at(world, "store put", "/manifests/")
+    world.add_worker()
+    wide = world.start(world.run(lambda: gb.table("t").compact(wait=False)))
+    await committing.wait()
+    world.add_worker()
+    released.set()
+    await narrow
+    go.set()
+    await wide
+    assert rows_of(world, "t") == rows_in([0, 1, 2])
 
 
 @simulated
