@@ -2,7 +2,7 @@
 
 from gridbatch_ops.lazy_table import Table, save, write_parquet
 from gridbatch_ops.operators.distribute import everywhere
-from gridbatch_ops.sources import from_dataset, from_frame, read_parquet
+from gridbatch_ops.sources import from_dataset, from_frame, read_csv, read_jsonl, read_parquet
 from gridbatch_ops.storage.manifest import Index
 from gridbatch_ops.stored_table import StoredTable, create_table, drop_table, table, tables
 
@@ -15,6 +15,8 @@ __all__ = [
     "everywhere",
     "from_dataset",
     "from_frame",
+    "read_csv",
+    "read_jsonl",
     "read_parquet",
     "save",
     "table",

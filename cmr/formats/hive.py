@@ -12,6 +12,7 @@ import polars as pl
 
 from cmr.errors import DataError
 from cmr.formats.listing import Listing
+from cmr.frames.schemas import side_by_side
 from cmr.services.interfaces import Entry
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -49,7 +50,7 @@ class Hive:
         if any(name in self.schema for name in names):
             values = self._values([path])
             frame = frame.with_columns(column.new_from_index(0, frame.height) for column in values)
-        return frame if frame.columns == names else pl.DataFrame([frame[n] for n in names])
+        return frame if frame.columns == names else side_by_side(frame[n] for n in names)
 
     def without(self, columns: Iterable[str]) -> "Hive":
         """Where files hold a column themselves, it is theirs that counts."""

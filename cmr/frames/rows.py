@@ -13,7 +13,7 @@ from typing import Any
 import polars as pl
 
 from cmr.errors import DataError
-from cmr.frames.schemas import common_type, convert, lists_of
+from cmr.frames.schemas import common_type, convert, lists_of, side_by_side
 
 MAX_NESTING = 64
 _SIMPLE: dict[type, pl.DataType] = {
@@ -41,7 +41,7 @@ def frame_of(records: Sequence[dict[str, Any]], depth: int = 0) -> pl.DataFrame:
     for name in columns:
         if not isinstance(name, str):
             raise DataError(f"A record's fields are named by strings, not by {name!r}.")
-    return pl.DataFrame([column_of(name, values, depth) for name, values in columns.items()])
+    return side_by_side(column_of(name, values, depth) for name, values in columns.items())
 
 
 def column_of(name: str, values: list[Any], depth: int = 0) -> pl.Series:

@@ -5,7 +5,7 @@ from functools import reduce
 
 import polars as pl
 
-from cmr.errors import DataError
+from cmr.errors import DataError, UsageError
 
 _TIME_UNITS = ("ms", "us", "ns")
 
@@ -54,55 +54,71 @@ def is_text(dtype: pl.DataType) -> bool:
     return isinstance(dtype, pl.String | pl.Categorical | pl.Enum)
 
 
+def side_by_side(columns: Iterable[pl.Series]) -> pl.DataFrame:
+    """`pl.DataFrame(columns)` would rename a column whose name is empty."""
+    named: dict[str, pl.Series] = {}
+    for column in columns:
+        if column.name in named:
+            raise UsageError(f"Two columns would be named {column.name!r}. Rename one first.")
+        named[column.name] = column
+    return pl.DataFrame(named)
+
+
 def conform(frame: pl.DataFrame, schema: Mapping[str, pl.DataType]) -> pl.DataFrame:
     """The frame with exactly those columns. One that it lacks is null."""
-    if list(frame.schema.items()) == list(schema.items()):
+    present = frame.schema
+    if list(present.items()) == list(schema.items()):
         return frame
-    return pl.DataFrame(
-        [
-            convert(frame[name], dtype)
-            if name in frame.schema
-            else pl.Series(name, dtype=dtype).clear(frame.height)
-            for name, dtype in schema.items()
-        ]
+    return side_by_side(
+        convert(frame[name], dtype)
+        if name in present
+        else pl.Series(name, dtype=dtype).clear(frame.height)
+        for name, dtype in schema.items()
     )
 
 
-def convert(column: pl.Series, dtype: pl.DataType) -> pl.Series:
+def convert(column: pl.Series, dtype: pl.DataType, name: str | None = None) -> pl.Series:
     """Polars' cast, but an error wherever that would round, cut, parse or drop something."""
     if column.dtype == dtype:
         return column
-    if column.null_count() == len(column):
-        return pl.Series(column.name, dtype=dtype).clear(len(column))
-    if isinstance(column.dtype, pl.Struct) and isinstance(dtype, pl.Struct):
-        return _convert_struct(column, pl.Schema(dtype.to_schema()))
-    if isinstance(column.dtype, pl.List) and isinstance(dtype, pl.List):
-        lengths = column.list.len()
-        return lists_of(
-            convert(column.filter(lengths > 0).explode(), _instance(dtype.inner)), lengths
-        )
+    name = column.name if name is None else name
+    values = column.alias("values")  # Polars would read a name such as `^a$` as a pattern.
+    if values.null_count() == len(values):
+        converted = pl.Series(dtype=dtype).clear(len(values))
+    elif isinstance(values.dtype, pl.Struct) and isinstance(dtype, pl.Struct):
+        converted = _convert_struct(values, pl.Schema(dtype.to_schema()), name)
+    elif isinstance(values.dtype, pl.List) and isinstance(dtype, pl.List):
+        lengths = values.list.len()
+        items = convert(values.filter(lengths > 0).explode(), _instance(dtype.inner), name)
+        converted = lists_of(items, lengths)
+    else:
+        converted = _cast_exactly(values, dtype, name)
+    return converted.alias(column.name)
+
+
+def _cast_exactly(values: pl.Series, dtype: pl.DataType, name: str) -> pl.Series:
     try:
-        common_type(column.dtype, dtype, column.name)
-        converted = column.cast(dtype, strict=False)
-        changed = converted.is_null() & column.is_not_null()
-        if not (
-            column.dtype.is_float() and dtype.is_float()
-        ):  # Asking for Float32 is asking to round.
-            changed |= converted.cast(column.dtype, strict=False).ne_missing(column)
+        common_type(values.dtype, dtype, name)
+        converted = values.cast(dtype, strict=False)
+        changed = converted.is_null() & values.is_not_null()
+        if values.dtype.is_float() and dtype.is_float():  # To ask for Float32 is to ask to round.
+            changed |= converted.is_infinite() & values.is_finite()
+        else:
+            changed |= converted.cast(values.dtype, strict=False).ne_missing(values)
     except (DataError, pl.exceptions.PolarsError):
-        changed = column.is_not_null()
+        changed = values.is_not_null()
     if changed.any():
-        value = column.filter(changed).head(1).to_list()[0]
-        raise DataError(f"Column {column.name!r} is {dtype}, which cannot hold {value!r} exactly.")
+        value = values.filter(changed).head(1).to_list()[0]
+        raise DataError(f"Column {name!r} is {dtype}, which cannot hold {value!r} exactly.")
     return converted
 
 
-def _convert_struct(column: pl.Series, fields: pl.Schema) -> pl.Series:
-    frame = column.struct.unnest()
-    if extra := [name for name in frame.columns if name not in fields]:
-        raise DataError(f"Column {column.name!r} has a field {extra[0]!r} that its type lacks.")
+def _convert_struct(values: pl.Series, fields: pl.Schema, name: str) -> pl.Series:
+    frame = values.struct.unnest()
+    if extra := [field for field in frame.columns if field not in fields]:
+        raise DataError(f"Column {name!r} has a field {extra[0]!r} that its type lacks.")
     converted = conform(frame, fields).to_struct()
-    return pl.select(pl.when(column.is_not_null()).then(converted).alias(column.name)).to_series()
+    return pl.select(pl.when(values.is_not_null()).then(converted)).to_series()
 
 
 def lists_of(items: pl.Series, lengths: pl.Series) -> pl.Series:

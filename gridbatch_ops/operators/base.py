@@ -11,6 +11,7 @@ import polars as pl
 from cmr.dataflow.builder import Builder, Demand, Node, Stream
 from cmr.errors import DataError, UsageError
 from cmr.frames.chunks import TableNode
+from cmr.frames.schemas import side_by_side
 from cmr.task.context import Task
 
 Frames = Iterator[pl.DataFrame]
@@ -43,7 +44,7 @@ class Operator(TableNode):
 
 
 def _picked(demand: Demand, frames: Frames, task: Task) -> Frames:
-    return (pl.DataFrame([frame[name] for name in demand.pick(frame.columns)]) for frame in frames)
+    return (side_by_side(frame[name] for name in demand.pick(frame.columns)) for frame in frames)
 
 
 def key_of(builder: Builder, node: Node) -> tuple[str, ...] | None:

@@ -9,6 +9,7 @@ import polars as pl
 
 from cmr.dataflow.builder import Builder, Demand, Node, Stream
 from cmr.errors import UsageError
+from cmr.frames.schemas import side_by_side
 from cmr.task.context import Task
 from gridbatch_ops.operators.base import Frames, key_of, names_of, require
 from gridbatch_ops.operators.calling import Calling
@@ -156,7 +157,7 @@ def _agree(first: Index, second: Index) -> bool:
 
 def _side(frame: pl.DataFrame, prefix: str) -> pl.DataFrame:
     own = (column for column in frame if column.name.startswith(f"{prefix}:"))
-    return pl.DataFrame([column.alias(column.name[len(prefix) + 1 :]) for column in own])
+    return side_by_side(column.alias(column.name[len(prefix) + 1 :]) for column in own)
 
 
 def _lined_up(how: str, sides: tuple[str, str], frames: Frames, task: Task) -> Iterator[LinedUp]:

@@ -9,6 +9,7 @@ import polars as pl
 
 from cmr.dataflow.builder import Builder, Demand, Node, Stream
 from cmr.errors import UsageError
+from cmr.frames.schemas import side_by_side
 from cmr.shipping.capture import Captured
 from cmr.task.context import Task
 from gridbatch_ops.operators.base import Frames, Operator, key_of, polars_errors, require
@@ -178,5 +179,4 @@ def _renamed(verb: str, names: Mapping[str, str | None], frame: pl.DataFrame) ->
     columns = [c.alias(new) for c in frame if (new := names.get(c.name, c.name)) is not None]
     if not columns:
         raise UsageError("drop: a table needs at least one column.")
-    with polars_errors(verb):
-        return pl.DataFrame(columns)
+    return side_by_side(columns)

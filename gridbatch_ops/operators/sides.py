@@ -10,8 +10,9 @@ import polars as pl
 from cmr.dataflow.builder import Builder, Demand, Stream
 from cmr.dataflow.flows import Flow, branches
 from cmr.frames.chunks import TableNode
+from cmr.frames.schemas import side_by_side
 from cmr.task.context import Part, Task
-from gridbatch_ops.operators.base import Frames, polars_errors
+from gridbatch_ops.operators.base import Frames
 
 _SUFFIX = "_right"
 Combine = Callable[[Frames, Frames, Task], Iterator[Any]]
@@ -61,8 +62,7 @@ def for_many_readers(builder: Builder, node: TableNode, stream: Stream) -> Strea
 def merged(left: Sequence[pl.Series], right: Sequence[pl.Series]) -> pl.DataFrame:
     taken = {column.name for column in left}
     renamed = [c.alias(c.name + _SUFFIX) if c.name in taken else c for c in right]
-    with polars_errors("join"):
-        return pl.DataFrame([*left, *renamed])
+    return side_by_side([*left, *renamed])
 
 
 def share_out(demand: Demand, left: pl.Schema | None, right: pl.Schema | None) -> list[Demand]:

@@ -126,3 +126,11 @@ def test_larger_than_memory_with_a_heavy_key():
     for aggregations in ([c("n").sum(), c("n").last().alias("last")], [c("n").median()]):
         found = table.group_by("k").agg(aggregations).collect()
         assert_same_rows(found, frame.group_by("k").agg(aggregations))
+
+
+@pytest.mark.parametrize("name", ["", "*", "^a$"])
+def test_a_column_keeps_a_name_that_polars_reads_specially(name):
+    table = gb.from_frame(pl.DataFrame({name: [1, 2], "a": [3, 4]}))
+    widened = table.union(gb.from_frame(pl.DataFrame({name: [1.5], "a": [5]})))
+    found = widened.map(dict).join(table, on=name, how="semi").sort("a").collect()
+    assert found.to_dicts() == [{name: 1, "a": 3}, {name: 2, "a": 4}]
