@@ -10,6 +10,7 @@ from cmr.errors import UsageError
 
 _CGROUP_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 TASKS_SHARE_OF_MEMORY = 0.6
+MOST_INSTANCES = 10_000
 
 
 def _listed(value: Any) -> Any:
@@ -36,13 +37,14 @@ class Settings(BaseModel):
     max_bad_records: int = Field(default=0, ge=0)
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.:-]{1,100}$")
     detach: bool = False
+    dry_run: bool = False
 
     requirements: str | None = Field(default=None, min_length=1)
     include: Several = ()
     env: Several = ()
     """Only names. The values are this process's own."""
 
-    ec2: int = Field(default=0, ge=0, le=10_000)
+    ec2: int = Field(default=0, ge=0, le=MOST_INSTANCES)
     spot: bool = False
     instance_type: Several = ()
     subnet: Several = ()

@@ -359,8 +359,8 @@ Resources:
               - autoscaling:CreateOrUpdateTags
               - autoscaling:DeleteAutoScalingGroup
               - autoscaling:PutScheduledUpdateGroupAction
+              - autoscaling:SetDesiredCapacity
               - autoscaling:SuspendProcesses
-              - autoscaling:UpdateAutoScalingGroup
             Resource: !Sub arn:${AWS::Partition}:autoscaling:${AWS::Region}:${AWS::AccountId}:autoScalingGroup:*:autoScalingGroupName/${Name}-*
           - Sid: Functions
             Effect: Allow

@@ -8,6 +8,7 @@ manager that yields those variables. All but moto are installed on first use, in
 
 import argparse
 import fcntl
+import json
 import logging
 import os
 import shlex
@@ -19,12 +20,14 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 HOST = "127.0.0.1"
 START_SECONDS = 120
+RECEIVED_PATH = "/_received"  # Where moto says how many requests each service has had.
 # Keeps a client away from the user's own account, and from the instance metadata service.
 ISOLATION = {
     "AWS_ACCESS_KEY_ID": "test",
@@ -178,6 +181,7 @@ def _installed(home, *commands):
 
 def _serve_moto(port):
     """One request at a time, because moto's conditional writes are not atomic."""
+    from moto.iam.models import ManagedPolicy, iam_backends
     from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
     from moto.sqs.models import Queue
     from werkzeug.serving import make_server
@@ -185,8 +189,15 @@ def _serve_moto(port):
     turn = threading.Lock()
     application = DomainDispatcherApplication(create_backend_app)
 
+    received = Counter()
+
     def in_turn(environ, start_response):
+        if environ["PATH_INFO"] == RECEIVED_PATH:
+            start_response("200 OK", [])
+            return [json.dumps(received).encode()]
         with turn:
+            # A signature's scope is key/date/region/service/aws4_request.
+            received.update(environ.get("HTTP_AUTHORIZATION", "").split("/")[3:4])
             return list(application(environ, start_response))
 
     def let_others_in(queue, timeout):
@@ -194,6 +205,14 @@ def _serve_moto(port):
         time.sleep(0.02)
         turn.acquire()
 
+    def delete_with_its_stack(policy, account, region):
+        iam = iam_backends[account]["aws"]
+        for role in iam.roles.values():
+            if policy.arn in role.managed_policies:
+                iam.detach_role_policy(policy.arn, role.name)
+        iam.delete_policy(policy.arn)
+
+    ManagedPolicy.delete = delete_with_its_stack  # As CloudFormation does, and moto does not.
     Queue.wait_for_messages = let_others_in  # What a long poll calls between looks.
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = make_server(HOST, port, in_turn, threaded=True)

@@ -54,6 +54,6 @@ fi
 aws s3 cp --only-show-errors "$wheel" "${wheel##*/}"
 aws s3 cp --only-show-errors "$folder/versions.txt" versions.txt
 uv venv -q --no-project --python "$python" engine
-uv pip install -q --python engine --constraint versions.txt "./${wheel##*/}"
+uv pip install -q --python engine --constraint versions.txt "./${wheel##*/}" "uv==$uv_version"
 
 engine/bin/python -m cmr.workers.ec2 "$workspace" "$group" "$imds" "$idle_seconds"

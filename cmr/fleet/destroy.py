@@ -161,9 +161,9 @@ def _remove_files(access: Access, folders: dict[str, str]) -> None:
 
 
 def _remove_folder(url: str) -> None:
-    for name in ("workspace.sqlite", "workspace.sqlite-wal", "workspace.sqlite-shm"):
+    for suffix in ("", "-wal", "-shm", ".lock"):
         with suppress(FileNotFoundError):
-            os.remove(f"{url}/{name}")
+            os.remove(f"{url}/workspace.sqlite{suffix}")
     os.remove(marker_url(url))
     restore_in(url)
     for top in (*_OURS, TABLES):

@@ -90,8 +90,8 @@ async def _ledger(workspace: Workspace) -> str:
 
 async def _queues(workspace: Workspace) -> str:
     queues, queue = workspace.queues, names.reduce_queue(await jobs.new_id(workspace), 0, 0)
-    for name in TASK_QUEUES:
-        await queues.address(name)
+    for name in TASK_QUEUES:  # Whatever this takes is back in the queue at once.
+        await queues.receive(name, 1, wait_seconds=0, hide_seconds=0)
     await queues.create(queue)
     try:
         await queues.send(queue, ["hello"])

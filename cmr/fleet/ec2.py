@@ -20,7 +20,7 @@ from cmr.fleet.placement import Placement
 from cmr.fleet.records import FleetRow, fleet_folder, fleet_id
 from cmr.protocol import names
 from cmr.protocol.records import Recipe
-from cmr.settings import Settings
+from cmr.settings import MOST_INSTANCES, Settings
 from cmr.task.request import Access
 
 PROBATION = "no-worker-joined"
@@ -160,15 +160,22 @@ def _template(account: Account, name: str, where: Placement, script: str) -> dic
         "TagSpecifications": [{"ResourceType": t, "Tags": tags} for t in ("instance", "volume")],
     }
     request: dict[str, Any] = {"LaunchTemplateName": name, "LaunchTemplateData": data}
-    if not account.call(
+    made = account.call(
         "ec2:CreateLaunchTemplate",
         name,
         ignore=("InvalidLaunchTemplateName.AlreadyExistsException",),
         TagSpecifications=[{"ResourceType": "launch-template", "Tags": tags}],
         **request,
-    ):
-        account.call("ec2:CreateLaunchTemplateVersion", name, **request)  # For the current image.
+    )
+    if not made and _image_of(account, name) != data["ImageId"]:
+        account.call("ec2:CreateLaunchTemplateVersion", name, **request)
     return {"LaunchTemplateName": name, "Version": "$Latest"}
+
+
+def _image_of(account: Account, template: str) -> str:
+    action = "ec2:DescribeLaunchTemplateVersions"
+    reply = account.call(action, template, LaunchTemplateName=template, Versions=["$Latest"])
+    return str(reply["LaunchTemplateVersions"][0]["LaunchTemplateData"]["ImageId"])
 
 
 def _make_group(
@@ -190,7 +197,8 @@ def _make_group(
         AutoScalingGroupName=name,
         MixedInstancesPolicy=policy,
         MinSize=0,
-        MaxSize=0,
+        MaxSize=MOST_INSTANCES,
+        DesiredCapacity=0,
         VPCZoneIdentifier=",".join(where.subnets),
         Tags=[{"Key": WORKSPACE_TAG, "Value": account.name, "PropagateAtLaunch": False}],
     )
@@ -206,15 +214,13 @@ def _empty_at(account: Account, name: str, action: str, moment: float) -> None:
         AutoScalingGroupName=name,
         ScheduledActionName=action,
         StartTime=datetime.fromtimestamp(int(moment), UTC),
-        MinSize=0,
-        MaxSize=0,
         DesiredCapacity=0,
     )
 
 
 def _set_target(account: Account, name: str, size: int) -> None:
-    action = "autoscaling:UpdateAutoScalingGroup"
-    account.call(action, name, AutoScalingGroupName=name, MaxSize=size, DesiredCapacity=size)
+    action = "autoscaling:SetDesiredCapacity"
+    account.call(action, name, AutoScalingGroupName=name, DesiredCapacity=size)
 
 
 def _activities(account: Account, name: str) -> list[dict[str, Any]]:

@@ -1,22 +1,17 @@
 """The zip of a Lambda worker: a job's recipe, installed for Lambda's Linux, less what is unused."""
 
+import sys
 import tempfile
 import zipfile
 from collections import Counter
-from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
-
 from cmr.errors import UnfitWorkerError, UsageError
 from cmr.shipping.building import Installer
-from cmr.shipping.wheels import OUR_NAME
 
 LIMIT_BYTES = 250 << 20
 """Unzipped."""
-_ONLY_FOR_SUBMITTERS = {"localstack-client", "rich", "typer", "uv"}
 _AWS_SERVICES = {"dynamodb", "lambda", "s3", "sqs", "sts"}
 
 
@@ -28,12 +23,12 @@ def build_package(installer: Installer, target: Path) -> int:
     options = ["--python-version", python, "--python-platform", platform, "--only-binary=:all:"]
     with tempfile.TemporaryDirectory(prefix="cmr-lambda-") as folder:
         try:
-            installer.install(options, ["--target", folder])
+            installer.install([*options, "--python", sys.executable], ["--target", folder])
         except UnfitWorkerError as error:
             raise UsageError(
                 f"The job's packages cannot be installed for Lambda. {error}"
             ) from None
-        files = needed_files(Path(folder), installer.recipe.requirements)
+        files = needed_files(Path(folder))
         size = check_size(Path(folder), files)
         with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             for name in sorted(files):
@@ -43,20 +38,12 @@ def build_package(installer: Installer, target: Path) -> int:
     return size
 
 
-def needed_files(folder: Path, requirements: Iterable[str]) -> dict[str, str]:
+def needed_files(folder: Path) -> dict[str, str]:
     """Each file that a worker may use, with the distribution that it belongs to."""
-    found = {canonicalize_name(d.name): d for d in metadata.distributions(path=[str(folder)])}
-    pending = [OUR_NAME, *(Requirement(line).name for line in requirements)]
-    kept: set[str] = set()
     files: dict[str, str] = {}
-    while pending:
-        name = canonicalize_name(pending.pop())
-        if name in found and name not in kept:
-            kept.add(name)
-            needs = {Requirement(line).name for line in found[name].requires or ()}
-            pending += needs - _ONLY_FOR_SUBMITTERS if name == OUR_NAME else needs
-            paths = (path for path in found[name].files or () if _is_used(path.parts))
-            files |= {str(path): name for path in paths if (folder / path).is_file()}
+    for distribution in metadata.distributions(path=[str(folder)]):
+        paths = (str(path) for path in distribution.files or () if _is_used(path.parts))
+        files |= dict.fromkeys(paths, distribution.name)
     return files
 
 

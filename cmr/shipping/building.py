@@ -58,14 +58,18 @@ class Installer:
             wheels = [Path(folder, key.rpartition("/")[2]) for key in recipe.wheels]
             for key, wheel in zip(recipe.wheels, wheels, strict=True):
                 self.store.copy(names.wheel_url(self.workspace, key), str(wheel))
-            wanted = [*recipe.indexes, *(f"./{w.name}" for w in wheels), *recipe.requirements]
-            Path(folder, "wanted.txt").write_text("\n".join(wanted))
-            # uv keeps the versions that it finds in its output file, unless they conflict.
-            Path(folder, "pinned.txt").write_text("\n".join(recipe.preferences))
-            self._uv(folder, "pip", "compile", *target, "wanted.txt", "-o", "pinned.txt")
+            files = {
+                "indexes.txt": recipe.indexes,
+                "wanted.txt": (*(f"./{wheel.name}" for wheel in wheels), *recipe.requirements),
+                # uv keeps the versions that it finds in its output file, unless they conflict.
+                "pinned.txt": recipe.preferences,
+            }
+            for name, lines in files.items():
+                Path(folder, name).write_text("\n".join(lines))
             self._uv(
-                folder, "pip", "install", *target, *into, "-r", "wanted.txt", "-c", "pinned.txt"
+                folder, "pip", "compile", *target, "indexes.txt", "wanted.txt", "-o=pinned.txt"
             )
+            self._uv(folder, "pip", "install", *target, *into, "-r=indexes.txt", "-r=pinned.txt")
 
     def _build(self, home: Path) -> None:
         python = sys.executable if self.recipe.python == python_version() else self.recipe.python

@@ -19,6 +19,7 @@ OUR_NAME = "cloud-mapreduce"
 # In a checkout the last two lie outside `cmr`.
 _OUR_PACKAGES = ("cmr", "gridbatch_ops", "cmr.infra", "cmr.workers")
 _OUR_SUFFIXES = (".py", ".typed", ".yaml", ".sh", ".html", ".css", ".js")
+_UNUSED_BY_TASKS = {"localstack-client", "rich", "typer", "uv"}
 _WRITTEN_BY_INSTALLERS = {"INSTALLER", "RECORD", "REQUESTED", "direct_url.json", "uv_cache.json"}
 
 
@@ -49,18 +50,19 @@ def own_wheel() -> Wheel:
     info = {
         "METADATA": "\n".join(headers) + "\n",
         "WHEEL": "Wheel-Version: 1.0\nGenerator: cmr\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        "entry_points.txt": "[console_scripts]\ncmr = cmr.cli.main:main\n",
     }
     files |= {f"{stem}.dist-info/{name}": text.encode() for name, text in info.items()}
     return Wheel(f"{stem}-py3-none-any.whl", _packed(files, f"{stem}.dist-info"))
 
 
 def own_requirements() -> list[Requirement]:
+    """Those that a worker needs."""
     try:
         lines = metadata.requires(OUR_NAME) or []
     except metadata.PackageNotFoundError:
         raise UsageError(f"To use a workspace on AWS, install {OUR_NAME} with pip or uv.") from None
-    return [found for found in map(Requirement, lines) if "extra" not in str(found.marker)]
+    needs = (need for need in map(Requirement, lines) if "extra" not in str(need.marker))
+    return [need for need in needs if need.name not in _UNUSED_BY_TASKS]
 
 
 def repacked(distribution: metadata.Distribution) -> Wheel:

@@ -1,0 +1,264 @@
+"""Checks that need more of AWS than moto has. Each starts its own emulator on loopback.
+
+    scripts/python -m scripts.check_aws [lambda] [iam] [localstack]
+
+lambda      A job of several stages on Lambda workers alone, from the real package (ministack).
+iam         A job under the worker role, with IAM enforced (ministack).
+localstack  A GridBatch job on LocalStack's S3 and SQS.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import chdir
+from pathlib import Path
+from unittest import mock
+
+import boto3
+
+from cmr.services.aws.names import resource_name
+from scripts import emulators
+
+WORKSPACE = "s3://cmr-check/x"
+NAME = resource_name(WORKSPACE)
+LAMBDA_WORKERS = 2
+NUMBERS = 48
+
+ROUNDS = f"""
+# /// script
+# dependencies = ["humanize"]
+# ///
+import os, sys, time
+import cmr
+
+def slowly(line):
+    import humanize
+    time.sleep(1.5)
+    cmr.increment("on Lambda", "AWS_LAMBDA_FUNCTION_NAME" in os.environ)
+    yield humanize.ordinal(int(line) % 6), int(line)
+
+def by_ending(pair):
+    yield pair[0][-2:], pair[1]
+
+sums = cmr.read_text("numbers.txt").map_reduce(slowly, combiner=sum, partitions=3)
+job = sums.map_reduce(by_ending, combiner=sum, partitions=2).write_jsonl("{WORKSPACE}/out")
+"""
+COPY = """
+import sys, cmr
+words = cmr.read_text(sys.argv[1]).map_reduce(lambda line: [(line, 1)], combiner=sum, partitions=2)
+words.write_jsonl(sys.argv[2])
+"""
+GRIDBATCH = """
+import polars as pl
+import cmr, gridbatch_ops as gb
+
+scans = pl.DataFrame({"box": [n * 7 % 50 for n in range(2000)], "kg": range(2000)})
+boxes = pl.DataFrame({"box": range(50), "port": [f"p{n % 3}" for n in range(50)]})
+scans.write_csv("scans.csv")
+gb.read_csv("scans.csv").distribute("box", chunks=4).save("scans")
+through_queues = cmr.last_job().metrics
+joined = gb.table("scans").join(gb.from_frame(boxes), on="box")
+found = joined.group_by("port").agg(pl.col("kg").sum()).sort("port").collect()
+expected = scans.join(boxes, on="box").group_by("port").agg(pl.col("kg").sum()).sort("port")
+assert found.equals(expected), found
+print({name: n for name, n in through_queues.items() if name.startswith("segments")})
+"""
+
+
+def cmr(*arguments, succeeds=True, **variables):
+    command = [sys.executable, "-m", "cmr", *map(str, arguments)]
+    done = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=600
+    )
+    expect(
+        (done.returncode == 0) == succeeds, f"cmr {arguments[0]}", done.stdout + done.stderr, True
+    )
+    return done
+
+
+def expect(holds, claim, evidence="", quiet=False):
+    if not holds:
+        sys.exit(f"FAILED: {claim}\n{evidence}")
+    if not quiet:
+        print(f"ok: {claim}", flush=True)
+
+
+def client(service, **credentials):
+    return boto3.Session(**credentials).client(service)
+
+
+def records_in(bucket, prefix):
+    s3 = client("s3")
+    files = s3.list_objects_v2(Bucket=bucket, Prefix=f"{prefix}/part-").get("Contents", [])
+    texts = (s3.get_object(Bucket=bucket, Key=file["Key"])["Body"].read() for file in files)
+    return sorted(json.loads(line) for text in texts for line in text.splitlines())
+
+
+def workers_alive():
+    return sum(fleet["workers"] for fleet in json.loads(cmr("fleet", "list", "--json").stdout))
+
+
+def check_lambda():
+    cmr("init", WORKSPACE)
+    Path("numbers.txt").write_text("".join(f"{n:02}\n" for n in range(NUMBERS)))
+    Path("job.py").write_text(ROUNDS)
+    Path("heavy.txt").write_text("numpy")
+    refusal = cmr("run", "--lambda=1", "--requirements=heavy.txt", "job.py", succeeds=False).stderr
+    size = re.search(r"come to \d+ MiB", refusal)
+    expect(
+        size and not cmr("jobs").stdout, f"with numpy it is refused: {size and size[0]}", refusal
+    )
+
+    options = ["--lambda=1", "--lambda-seconds=20", "--split-bytes=3", "--detach"]
+    started = cmr("run", *options, "job.py")
+    print(re.search(r"It is .*", started.stderr)[0])
+    job = started.stdout.strip()
+    cmr("fleet", "add", f"--lambda={LAMBDA_WORKERS - 1}", "--lambda-seconds=20")
+    most, deadline = 0, time.monotonic() + 400
+    while (status := json.loads(cmr("status", job, "--json").stdout))["state"] == "running":
+        most = max(most, workers_alive())
+        expect(time.monotonic() < deadline, "the job ends", cmr("fleet", "list").stdout, True)
+        time.sleep(2)
+    expect(status["state"] == "succeeded", f"{len(status['phases'])} stages succeeded", status)
+    sums = {}
+    for number in range(NUMBERS):
+        ending = {1: "st", 2: "nd", 3: "rd"}.get(number % 6, "th")
+        sums[ending] = sums.get(ending, 0) + number
+    found = records_in("cmr-check", "x/out")
+    expect(found == sorted(map(list, sums.items())), "the answer is exact", found)
+    expect(
+        most == LAMBDA_WORKERS, f"the fleet grew to its cap of {LAMBDA_WORKERS}, and no more", most
+    )
+    time.sleep(15)
+    expect(workers_alive() == 0, "every worker has left")
+    seats = client("dynamodb").scan(TableName=NAME)["Items"]
+    calls = [int(n) for n in re.findall(r'"calls":(\d+)', str(seats))]
+    expect(max(calls) > 1, f"workers handed over: invocations of each seat were {calls}")
+    expect("exactly" in cmr("doctor", "--run", "--lambda=1").stdout, "doctor --run --lambda passes")
+
+    cmr("destroy", "--yes")
+    listings = [
+        client("lambda").list_functions(),
+        client("sqs").list_queues(),
+        client("dynamodb").list_tables(),
+        client("iam").list_roles(),
+        client("iam").list_policies(Scope="Local"),
+        client("logs").describe_log_groups(),
+    ]
+    expect(NAME not in str(listings), "destroy left no resource", listings)
+    keys = [file["Key"] for file in client("s3").list_objects_v2(Bucket="cmr-check")["Contents"]]
+    only_output = all(key.startswith("x/out/") for key in keys)
+    expect(only_output and records_in("cmr-check", "x/out") == found, "only the output stays", keys)
+
+
+def check_iam():
+    s3 = client("s3")
+    for bucket in ("granted", "written", "other"):
+        s3.create_bucket(Bucket=bucket)
+        s3.put_object(Bucket=bucket, Key="in.txt", Body=b"a\nb\na\n")
+    cmr("init", WORKSPACE, "--read-bucket=granted", "--write-bucket=written")
+    Path("job.py").write_text(COPY)
+    role = credentials_of(f"{NAME}-ec2")
+
+    def work(source, target):
+        job = cmr("run", "--detach", "job.py", source, target).stdout.strip()
+        cmr("worker", "--slots=1", "--idle-exit=5", **role)
+        return json.loads(cmr("status", job, "--json").stdout)
+
+    status = work("s3://granted/in.txt", "s3://written/out")
+    exact = records_in("written", "out") == [["a", 2], ["b", 1]]
+    expect(status["state"] == "succeeded" and exact, "a job ran under the worker role", status)
+    for source, target, action in [
+        ("s3://other/in.txt", f"{WORKSPACE}/out", "s3:GetObject"),
+        ("s3://granted/in.txt", "s3://granted/out", "s3:PutObject"),
+        ("s3://granted/in.txt", "s3://cmr-check/beside", "s3:PutObject"),
+    ]:
+        status = work(source, target)
+        refused = status["state"] == "failed" and action in status["error"]
+        expect(refused, f"the role is refused {action} in {source} -> {target}", status)
+    report = cmr("doctor", "--ec2=1", succeeds=False, **role).stdout
+    named = re.search(r"FAILED +ec2 +ec2:Describe", report) and report.count("FAILED") == 1
+    expect(named, "doctor names the permission that the role lacks, and passes the rest", report)
+
+    user = credentials_of(user_role())
+    checked = cmr("doctor", "--run", "--lambda=1", **user).stdout
+    expect("exactly" in checked, "the template's two policies suffice to run a job on Lambda")
+
+
+def user_role():
+    iam = client("iam")
+    allow = {"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"AWS": "*"}}
+    trust = json.dumps({"Version": "2012-10-17", "Statement": [allow]})
+    iam.create_role(RoleName="user", AssumeRolePolicyDocument=trust)
+    for policy in iam.list_policies(Scope="Local")["Policies"]:
+        if policy["PolicyName"] in (f"{NAME}-workspace", f"{NAME}-launch"):
+            iam.attach_role_policy(RoleName="user", PolicyArn=policy["Arn"])
+    return "user"
+
+
+def credentials_of(role):
+    """In place of EC2, which would hand these to an instance."""
+    iam = client("iam")
+    account = client("sts").get_caller_identity()["Account"]
+    allow = {"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"AWS": account}}
+    trust = json.dumps({"Version": "2012-10-17", "Statement": [allow]})
+    iam.update_assume_role_policy(RoleName=role, PolicyDocument=trust)
+    arn = iam.get_role(RoleName=role)["Role"]["Arn"]
+    given = client("sts").assume_role(RoleArn=arn, RoleSessionName="check")["Credentials"]
+    return {
+        "AWS_ACCESS_KEY_ID": given["AccessKeyId"],
+        "AWS_SECRET_ACCESS_KEY": given["SecretAccessKey"],
+        "AWS_SESSION_TOKEN": given["SessionToken"],
+    }
+
+
+def check_localstack():
+    # The stack is ministack's, so its bucket and queues are made again where they will be used.
+    client("s3").create_bucket(Bucket="cmr-check")
+    for queue in ("input", "reduce"):
+        client("sqs").create_queue(QueueName=f"{NAME}-{queue}")
+    cmr("init", WORKSPACE)
+    Path("job.py").write_text(GRIDBATCH)
+    segments = cmr("run", "--slots=2", "--split-bytes=4000", "job.py").stdout.strip()
+    print(f"ok: distribute, save, join, group_by and sort agree with Polars, with {segments}")
+    queues = client("sqs").list_queues()["QueueUrls"]
+    expect(len(queues) == 2, "no reduce queue is left", queues)
+
+
+CHECKS = {
+    "lambda": (check_lambda, emulators.ministack),
+    "iam": (check_iam, lambda: emulators.ministack(AUTH="true")),
+    "localstack": (check_localstack, emulators.localstack),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("checks", nargs="*", metavar="CHECK")
+    wanted = parser.parse_args().checks or list(CHECKS)
+    if unknown := set(wanted) - set(CHECKS):
+        parser.error(f"There is no check {min(unknown)}.")
+    clean = {
+        name: text for name, text in os.environ.items() if not name.startswith(("AWS_", "CMR_"))
+    }
+    for name in wanted:
+        print(f"== {name}", flush=True)
+        check, emulator = CHECKS[name]
+        with (
+            emulator() as variables,
+            mock.patch.dict(os.environ, clean | variables, clear=True, CMR_WORKSPACE=WORKSPACE),
+            tempfile.TemporaryDirectory() as folder,
+            chdir(folder),
+        ):
+            check()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+import os
+import zipfile
+from collections import Counter
+
+import pytest
+from typer.testing import CliRunner
+
+from cmr.cli.main import app
+from cmr.client import detaching, naming
+
+
+@pytest.fixture(autouse=True)
+def _a_fresh_process(monkeypatch, tmp_path):
+    monkeypatch.setattr(naming, "_started", Counter())
+    monkeypatch.setattr(detaching, "_let_go", [])
+    # Environments are built in the test's own folder, from uv's usual cache.
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    monkeypatch.setenv("UV_CACHE_DIR", os.environ.get("UV_CACHE_DIR") or f"{cache}/uv")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def cli(*args):
+    """Runs a command in this process, and gives what it printed."""
+    before = dict(os.environ)
+    try:
+        return CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def make_wheel(folder, name, source):
+    path, info = folder / f"{name}-1.0-py3-none-any.whl", f"{name}-1.0.dist-info"
+    with zipfile.ZipFile(path, "w") as wheel:
+        wheel.writestr(f"{name}.py", source)
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        tags = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        wheel.writestr(f"{info}/WHEEL", tags)
+        wheel.writestr(f"{info}/RECORD", "".join(f"{n},,\n" for n in wheel.namelist()))
+    return path

@@ -1,0 +1,228 @@
+import asyncio
+import json
+import os
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from cmr.workers.ec2 import work
+
+import cmr
+from cmr.errors import AccessError, ServiceError, UnfitWorkerError, UsageError
+from cmr.fleet import ec2
+from cmr.fleet.provision import create_workspace
+from cmr.services.aws.names import resource_name
+from cmr.services.aws.s3 import S3Store
+from cmr.services.interfaces import Span
+from tests.conftest import command, until
+from tests.fleet.conftest import cli, make_wheel
+from tests.fleet.instance import booted, metadata_service, user_data_of
+
+SECRET = "hunter2-hunter2"
+JOB = """
+import os, sys, time, cmr
+
+def scored(line):
+    import only_in_the_job
+    print("the token is", os.environ["TOKEN"])
+    cmr.increment("on the instance", "/cmr/tmp" in os.environ.get("TMPDIR", ""))
+    while int(line) >= 4 and not os.path.exists(GATE):
+        time.sleep(0.05)
+    yield int(line) % 2, only_in_the_job.square(int(line)) + len(os.environ["TOKEN"])
+
+GATE = os.path.abspath("gate")
+cmr.read_text("numbers.txt").map_reduce(scored, combiner=sum, partitions=1).write_jsonl(sys.argv[1])
+"""
+
+
+@pytest.fixture
+def url(aws, monkeypatch):
+    """A workspace with its whole stack."""
+    url = f"s3://new-{os.urandom(6).hex()}/x"
+    create_workspace(url)
+    monkeypatch.setenv("CMR_WORKSPACE", url)
+    return url
+
+
+def groups(aws, url):
+    found = aws("autoscaling").describe_auto_scaling_groups()["AutoScalingGroups"]
+    return [group for group in found if resource_name(url) in group["AutoScalingGroupName"]]
+
+
+def scheduled(aws, group):
+    name = group["AutoScalingGroupName"]
+    reply = aws("autoscaling").describe_scheduled_actions(AutoScalingGroupName=name)
+    return {
+        action["ScheduledActionName"]: action for action in reply["ScheduledUpdateGroupActions"]
+    }
+
+
+def texts_in(folder):
+    store = S3Store()
+    return [
+        store.get(Span(e.url)).decode() for e in sorted(store.walk(folder)) if "_SUC" not in e.url
+    ]
+
+
+def test_a_spot_instance_builds_the_job_works_and_hands_back(aws, url, tmp_path):
+    assert find_spec("only_in_the_job") is None
+    wheel = make_wheel(tmp_path, "only_in_the_job", "def square(n): return n * n")
+    Path("requirements.txt").write_text(f"./{wheel.name}\n")
+    Path("numbers.txt").write_text("".join(f"{n}\n" for n in range(8)))
+    Path("job.py").write_text(JOB)
+    options = "--ec2 1 --spot --detach --split-bytes 2 --requirements requirements.txt --env"
+    done = command("run", *options.split(), f"TOKEN={SECRET}", "job.py", f"{url}/out")
+    job = cmr.attach(done.stdout.strip())
+    wheel.unlink()
+
+    (group,) = groups(aws, url)
+    instance = group["Instances"][0]["InstanceId"]
+    script = user_data_of(aws("ec2"), instance)
+    assert SECRET not in script + done.stderr
+    assert len(script) < 16 << 10
+    host = tmp_path / "host"
+    with metadata_service(instance) as (imds, values), booted(script, host, imds) as boot:
+        try:
+            until(lambda: job.status().tasks_done >= 2 or boot.poll() is not None)
+        finally:
+            print((host / "cmr/log").read_text())
+        assert boot.poll() is None
+        values["spot/instance-action"] = '{"action": "terminate", "time": "2030-01-01T00:00:00Z"}'
+        boot.wait(60)
+    calls = (host / "calls").read_text().splitlines()
+    assert (calls[0], calls[-1]) == ("shutdown -h +720", "shutdown -h now")
+    assert groups(aws, url)[0]["DesiredCapacity"] == 1  # So AWS launches another.
+    assert list(scheduled(aws, group)) == ["max-hours"]
+    assert "Handing its tasks over" in "".join(texts_in(f"{url}/fleet"))
+
+    assert job.state == "running"
+    Path("gate").touch()
+    job.wait()  # On this process, which finds the environment built.
+    assert len(list((tmp_path / "cache/cmr/environments").glob("*/built"))) == 1
+    sums = [json.loads(line) for text in texts_in(f"{url}/out") for line in text.splitlines()]
+    assert sorted(sums) == [[0, 56 + 4 * len(SECRET)], [1, 84 + 4 * len(SECRET)]]
+    assert 2 <= job.counters["on the instance"] <= 4
+    kept = "".join(texts_in(f"{url}/jobs") + texts_in(f"{url}/fleet"))
+    assert "the token is $TOKEN" in kept
+    assert SECRET not in kept + "".join(texts_in(f"{url}/scratch"))
+
+
+def test_an_instance_that_cannot_boot_leaves_its_log_and_is_not_replaced(
+    aws, url, tmp_path, monkeypatch
+):
+    cmr.configure(ec2=1, slots=0)
+    monkeypatch.setattr("cmr.fleet.fleets._LOOK_SECONDS", 0)
+    job = cmr.from_items([1]).write_text(f"{url}/out", wait=False)
+    S3Store().delete_folder(f"{url}/code")
+    instance = groups(aws, url)[0]["Instances"][0]["InstanceId"]
+    script, host = user_data_of(aws("ec2"), instance), tmp_path / "host"
+    with metadata_service(instance) as (imds, _), booted(script, host, imds) as boot:
+        boot.wait(60)
+    assert (host / "calls").read_text().endswith("shutdown -h now\n")
+    assert groups(aws, url)[0]["DesiredCapacity"] == 0
+    assert "404" in "".join(texts_in(f"{url}/fleet"))
+    with pytest.raises(UnfitWorkerError, match=f"with logs in {url}/fleet/ec2-"):
+        job.wait()
+
+
+def test_an_idle_worker_asks_not_to_be_replaced(on_aws):
+    with metadata_service("i-1") as (imds, _):
+        assert asyncio.run(work(on_aws, "no-such-group", imds, 0.1)) == 0
+
+
+def test_a_fleet_is_topped_up_by_a_rerun_grown_by_add_and_gone_after_destroy(aws, url):
+    store, name = S3Store(), resource_name(url)
+    theirs = [f"{url}/code/mine.zip", f"{url}/jobs/cv.txt", f"{url.removesuffix('/x')}/data"]
+    store.put_all((file, b"theirs") for file in theirs)
+    cmr.configure(ec2=2, spot=True, instance_type="m6g.large,c6g.xlarge", max_hours=2, slots=1)
+    cmr.from_items(["result"]).write_text(f"{url}/out")
+    cmr.configure(detach=True)
+    cmr.from_items([1]).write_queue("unread")
+    (group,) = groups(aws, url)
+    assert len(group["Instances"]) == 2
+    policy = group["MixedInstancesPolicy"]
+    assert policy["InstancesDistribution"]["OnDemandPercentageAboveBaseCapacity"] == 0
+    assert len(policy["LaunchTemplate"]["Overrides"]) == 2 <= len(group["AvailabilityZones"])
+    ends = {
+        n: action["StartTime"].timestamp() - time.time()
+        for n, action in scheduled(aws, group).items()
+    }
+    assert ends == pytest.approx({"no-worker-joined": 1200, "max-hours": 7200}, abs=170)
+    template = aws("ec2").describe_launch_template_versions(
+        LaunchTemplateName=group["AutoScalingGroupName"]
+    )["LaunchTemplateVersions"][0]["LaunchTemplateData"]
+    assert template["MetadataOptions"]["HttpTokens"] == "required"
+    image = aws("ssm").get_parameter(
+        Name="/aws/service/ami-amazon-linux-latest/al2023-ami-kernel-default-arm64"
+    )
+    assert template["ImageId"] == image["Parameter"]["Value"]
+    (firewall,) = aws("ec2").describe_security_groups(GroupIds=template["SecurityGroupIds"])[
+        "SecurityGroups"
+    ]
+    assert firewall["IpPermissions"] == []
+
+    cli("fleet", "add")
+    (fleet,) = json.loads(cli("fleet", "list", "--json").stdout)
+    assert (fleet["workers"], fleet["size"]) == (4, 4)
+    instances = [found["InstanceId"] for found in groups(aws, url)[0]["Instances"]]
+    with pytest.raises(UsageError, match="Nothing was removed"):
+        cli("destroy")
+    assert len(groups(aws, url)) == 1
+    assert fleet["id"] in cli("fleet", "stop").stderr
+    assert name in cli("destroy", "--yes").stderr
+
+    reservations = aws("ec2").describe_instances(InstanceIds=instances)["Reservations"]
+    assert {i["State"]["Name"] for r in reservations for i in r["Instances"]} == {"terminated"}
+    listings = [
+        aws("autoscaling").describe_auto_scaling_groups(),
+        aws("ec2").describe_launch_templates(),
+        aws("ec2").describe_security_groups(),
+        aws("sqs").list_queues(),
+        aws("dynamodb").list_tables(),
+        aws("iam").list_roles(),
+        aws("logs").describe_log_groups(),
+        aws("cloudformation").describe_stacks(),
+    ]
+    assert [listing for listing in listings if name in str(listing)] == []
+    assert texts_in(f"{url}/out") == ["result\n"]
+    left = {entry.url for entry in store.walk(url.removesuffix("/x")) if "/out/" not in entry.url}
+    assert left == set(theirs)
+
+
+def test_what_would_fail_on_the_instances_is_refused_before_any_launch(aws, url):
+    bucket = url.split("/")[2]
+    S3Store().put(f"s3://{bucket}/data/a.txt", b"a\n")
+    cmr.configure(ec2=1)
+    with pytest.raises(AccessError, match=f"cmr init {url} --read-bucket {bucket}$"):
+        cmr.read_text(f"s3://{bucket}/data").count()
+    with pytest.raises(AccessError, match=f"cmr init {url} --write-bucket {bucket}$"):
+        cmr.read_text(f"s3://{bucket}/data").write_text(f"s3://{bucket}/out")
+    for settings, complaint in [
+        ({"instance_type": "m5.large,m6g.large"}, "all x86 or all Arm"),
+        ({"instance_type": "m5.huge"}, "does not offer m5.huge"),
+        ({"subnet": "subnet-0"}, "no subnet subnet-0"),
+    ]:
+        cmr.configure(**settings)
+        with pytest.raises(UsageError, match=complaint):
+            cmr.from_items([1]).count()
+    assert groups(aws, url) == []
+    assert cli("jobs").stdout == ""
+    assert list(S3Store().walk(f"{url}/scratch")) == []
+
+
+def test_a_quota_is_explained(aws, url, monkeypatch):
+    message = "You have requested more vCPU capacity than your current vCPU limit of 5 allows."
+    activities = (
+        [{"ActivityId": os.urandom(4).hex(), "StatusCode": "Failed", "StatusMessage": message}]
+        for _ in iter(int, 1)
+    )
+    monkeypatch.setattr(ec2, "_activities", lambda *_: next(activities))
+    monkeypatch.setattr(ec2, "_LAUNCH_POLLS", 1)
+    monkeypatch.setattr(ec2, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(ec2, "instances_of", lambda _: 0)
+    with pytest.raises(ServiceError, match=f"no instance: {message} Ask for more vCPUs"):
+        cli("fleet", "add", "--ec2", 3)
+    assert groups(aws, url)[0]["DesiredCapacity"] == 0
+    monkeypatch.setattr(ec2, "instances_of", lambda _: 1)
+    assert "launched 1 of 3 instances" in cli("fleet", "add", "--ec2", 3).stderr
