@@ -10,6 +10,8 @@ from cmr.errors import UsageError
 
 _CGROUP_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 TASKS_SHARE_OF_MEMORY = 0.6
+_EC2_SLOT_BYTES = 3840 << 20  # The default instances have 4 GiB a core, less what Linux keeps.
+_LAMBDA_SLOT_MEGABYTES = 2048
 MOST_INSTANCES = 10_000
 
 
@@ -73,6 +75,14 @@ class Settings(BaseModel):
             return int(self.memory_bytes)
         shared_by = max(self.local_slots, host_cores())
         return int(_host_memory_bytes() * TASKS_SHARE_OF_MEMORY / shared_by)
+
+    @property
+    def planned_budget_bytes(self) -> int:
+        """The memory of a slot that will do a job's work, which on AWS may not be this host's."""
+        if self.memory_bytes or self.local_slots or not self.workspace.startswith("s3://"):
+            return self.budget_bytes
+        on_lambda = min(self.lambda_megabytes, _LAMBDA_SLOT_MEGABYTES) << 20
+        return int((on_lambda if self.lambdas else _EC2_SLOT_BYTES) * TASKS_SHARE_OF_MEMORY)
 
 
 _configured: dict[str, Any] = {}

@@ -7,6 +7,7 @@ from typing import Any, Literal, overload
 
 import polars as pl
 
+from cmr.client import notebook
 from cmr.client.job import Job
 from cmr.dataflow.builder import Node, check_partitions
 from cmr.dataflow.head import check_count
@@ -251,6 +252,9 @@ class Table:
     ) -> Job:
         """Write a folder of ordered JSON Lines files."""
         return actions.write({dest: self.node}, table_jsonl_format(compression), overwrite, wait)
+
+    def _repr_html_(self) -> str:
+        return notebook.plan_as_html("table", self.explain)
 
     def __iter__(self) -> Iterator[Any]:
         raise UsageError("A table is lazy. Call .collect() for its rows, or .head(n).collect().")

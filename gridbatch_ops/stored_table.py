@@ -1,6 +1,7 @@
 """Stored tables, as a program opens, creates and changes them."""
 
 from collections.abc import Callable
+from html import escape
 from typing import Any
 
 import polars as pl
@@ -85,6 +86,9 @@ class StoredTable(Table):
         manifest = self.node.snapshot.manifest
         indexed = f", indexed by {manifest.index}" if manifest.index else ""
         return f"<Table {self.name}, version {self.version}: {manifest.rows:,} rows{indexed}>"
+
+    def _repr_html_(self) -> str:
+        return f"<b>{escape(repr(self)[1:-1])}</b>{self.preview()._repr_html_()}"
 
     def _latest(self) -> Snapshot:
         access = session()

@@ -1,6 +1,7 @@
 """Commands that look at jobs, or stop and start them."""
 
 import json
+import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,10 +10,23 @@ import cmr
 from cmr.cli.app import Json, LocalStack, Workspace
 
 if TYPE_CHECKING:
+    from cmr.client.job import Job
     from cmr.protocol.status import JobStatus
 
 app = typer.Typer()
 JobId = Annotated[str, typer.Argument(metavar="JOB")]
+JobOrLatest = Annotated[
+    str | None, typer.Argument(metavar="[JOB]", help="The default is the workspace's latest.")
+]
+
+
+def chosen(job: str | None) -> "Job":
+    from cmr.client.session import session
+    from cmr.protocol.jobs import all_jobs
+
+    if job is None and not (rows := session().call(all_jobs)):
+        raise cmr.UsageError(f"There are no jobs in {session().url} yet.")
+    return cmr.attach(rows[-1].id if job is None else job)
 
 
 @app.command()
@@ -33,18 +47,22 @@ def jobs(
 
 @app.command()
 def status(
-    job: JobId, as_json: Json = False, workspace: Workspace = None, localstack: LocalStack = False
+    job: JobOrLatest = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Follow it until it ends.")] = False,
+    as_json: Json = False,
+    workspace: Workspace = None,
+    localstack: LocalStack = False,
 ) -> None:
     """Show a job's progress, phase by phase."""
-    found = cmr.attach(job).status()
-    if as_json:
-        print(found.model_dump_json(indent=2))
-        return
-    print(_summary(found))
-    for phase in found.phases:
-        print(f"  {phase.name:12} {phase.state:10} {phase.tasks_done}/{phase.tasks_total}")
-    if found.error:
-        print(found.error)
+    from cmr.client.progress import Progress
+    from cmr.report.summary import as_text
+
+    look = chosen(job).watcher() if watch else chosen(job).status
+    with Progress() as progress:
+        while (found := look()).state == "running" and watch:
+            progress.show(found)
+            time.sleep(progress.pause_seconds)
+    print(found.model_dump_json(indent=2) if as_json else as_text(found))
 
 
 @app.command()

@@ -38,6 +38,9 @@ def run(
     detach: Annotated[
         bool, Option("--detach", help="Print each job's id, and do not wait for it.")
     ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Describe and price the script's first job, and stop.")
+    ] = False,
     requirements: fleet.Requirements = None,
     include: Annotated[
         list[str] | None, Option(metavar="PATH", help="A file or folder for tasks. Repeatable.")

@@ -10,7 +10,9 @@ from cmr.errors import UnfitWorkerError
 from cmr.protocol import cleanup, jobs, presence
 from cmr.protocol.calls import persist
 from cmr.protocol.records import JobRow
+from cmr.protocol.usage import Account
 from cmr.protocol.view import JobView
+from cmr.services import meter
 from cmr.services.interfaces import is_remote
 from cmr.services.workspace import Workspace
 from cmr.settings import Settings
@@ -49,6 +51,15 @@ class Crew:
             return row
         finally:
             del self._following[me]
+
+    async def record_usage(self, account: Account) -> None:
+        """Charge it with the script's own requests. Only `dismiss` need wait for the write."""
+        writing = asyncio.current_task()
+        assert writing
+        self._tasks.add(writing)
+        writing.add_done_callback(self._tasks.discard)
+        account.take_from(meter.process)
+        await account.write()
 
     async def dismiss(self, *, keep_processes: bool) -> None:
         for task, job in list(self._following.items()):

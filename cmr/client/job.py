@@ -1,20 +1,25 @@
 """A job, as a script or a notebook holds it."""
 
+import os
 import signal
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from cmr.client import session as sessions
+from cmr.client import tracebacks
 from cmr.client.progress import Progress, say
 from cmr.errors import JobFailedError, UnavailableError, UsageError
-from cmr.protocol import cleanup, jobs, presence
+from cmr.protocol import cleanup, jobs
 from cmr.protocol.records import JobRow, Result, Skipped, State
-from cmr.protocol.status import JobStatus, job_status
+from cmr.protocol.usage import Account
 from cmr.protocol.view import JobView
+from cmr.protocol.watch import JobProgress, Watch
+from cmr.report.words import command
 from cmr.services.interfaces import is_remote
 from cmr.settings import Settings, current_settings
 
@@ -22,7 +27,10 @@ if TYPE_CHECKING:
     from cmr.fleet.records import FleetRow
 
 _FIRST_PROGRESS_SECONDS = 0.7
-_PROGRESS_SECONDS = 0.5
+_PROGRESS_SAMPLE_TASKS = 64
+_USAGE_SECONDS = 10
+
+tracebacks.shorten()
 
 
 class Job:
@@ -39,6 +47,7 @@ class Job:
         self._opened = view
         self._following: Future[JobRow] | None = None
         self._watchdog: Callable[[], None] | None = None
+        self._account: Account | None = None
 
     @property
     def state(self) -> State:
@@ -66,9 +75,18 @@ class Job:
         """The bad records that `max_bad_records` let it pass over."""
         return [record for result in self._results() for record in result.skipped]
 
-    def status(self) -> JobStatus:
+    def status(self) -> JobProgress:
         """Its progress, phase by phase."""
-        return sessions.in_background(job_status(self._view, self._row())).result()
+        return sessions.in_background(Watch(self._view).look()).result()
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Write its report, one HTML file. The default is `report-<id>.html`."""
+        from cmr.report.facts import Reporter
+        from cmr.report.page import write_report
+
+        target = Path(path or f"report-{self.id}.html")
+        write_report(target, sessions.in_background(Reporter(self._view).facts()).result())
+        return target
 
     def wait(self) -> Self:
         """Work on it until it ends. Raises `JobFailedError` unless it succeeded."""
@@ -104,6 +122,16 @@ class Job:
             self._following = sessions.in_background(sessions.crew.follow(self._view, settings))
         return self._following
 
+    def watcher(self) -> Callable[[], JobProgress]:
+        """As `status`, but cheap to call again and again."""
+        watch = Watch(self._view, sample=_PROGRESS_SAMPLE_TASKS)
+        return lambda: sessions.in_background(watch.look()).result()
+
+    def record_usage(self) -> None:
+        """Charge it with the requests that this process has made since it was last done."""
+        self._account = self._account or Account(self._session.workspace, self.id)
+        sessions.in_background(sessions.crew.record_usage(self._account))
+
     def watch(self, settings: Settings, *, cancel_if_interrupted: bool) -> Self:
         try:
             with _terminating_as_an_exception():
@@ -112,25 +140,35 @@ class Job:
             if cancel_if_interrupted:
                 self._interrupt()
             raise
-        if row.state != "succeeded":
-            raise JobFailedError(_obituary(row))
-        while self._after_success:
+        while self._after_success and row.state == "succeeded":
             self._after_success[0]()
             del self._after_success[0]
+        self.record_usage()
+        if row.state != "succeeded":
+            raise JobFailedError(_obituary(self.workspace, row))
         return self
 
     def __repr__(self) -> str:
         return f"<Job {self.id}: {self.state}>"
 
+    def _repr_html_(self) -> str:
+        from cmr.report.summary import as_html
+
+        return as_html(self.status())
+
     def _show_progress(self, following: Future[JobRow]) -> JobRow:
+        look = self.watcher()
         with Progress(expects_workers=bool(self._watchdog)) as progress:
-            seconds = _FIRST_PROGRESS_SECONDS
+            seconds, usage_due = _FIRST_PROGRESS_SECONDS, 0.0
             while not wait([following], seconds).done:
                 with suppress(UnavailableError):
-                    progress.show(self.status(), lambda: self._session.call(presence.live_workers))
+                    progress.show(look())
                     if self._watchdog:
                         self._watchdog()
-                seconds = max(_PROGRESS_SECONDS, min(5, progress.seconds / 30))
+                if progress.seconds > usage_due:
+                    usage_due = progress.seconds + _USAGE_SECONDS
+                    self.record_usage()
+                seconds = progress.pause_seconds
         row = following.result()
         if row.state == "succeeded" and row.ended:
             say(f"Job {row.id} succeeded in {row.ended - row.created:.1f} s.")
@@ -180,10 +218,13 @@ def last_job() -> Job:
     return submitted[-1]
 
 
-def _obituary(row: JobRow) -> str:
+def _obituary(workspace: str, row: JobRow) -> str:
     if row.failure is None:
         return f"Job {row.id} was cancelled. To go on with it: cmr resume {row.id}"
-    return f"Job {row.id} failed.\n{row.failure}"
+    lines = [f"Job {row.id} failed.", str(row.failure)]
+    if row.failure.task and row.failure.traceback:
+        lines.append(f"To run the failed task here: {command(workspace, 'debug', row.id, '--pdb')}")
+    return "\n".join(lines)
 
 
 @contextmanager

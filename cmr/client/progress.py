@@ -1,15 +1,13 @@
-"""Progress on standard error: bars on a terminal, and plain lines anywhere else."""
+"""Showing progress: redrawn on a terminal or in a notebook, and plain lines anywhere else."""
 
 import sys
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Self
-
-from cmr.protocol.presence import WorkerRow
-from cmr.protocol.status import JobStatus
+from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
-    import rich.progress
+    from rich.live import Live
+
+    from cmr.protocol.watch import JobProgress
 
 _LINE_SECONDS = 10
 _PATIENCE_SECONDS = 3
@@ -20,51 +18,82 @@ def say(message: str) -> None:
 
 
 class Progress:
+    """Nothing is loaded or shown until `show`, which a quick job never gets to."""
+
     def __init__(self, *, expects_workers: bool = False) -> None:
         self._started = time.monotonic()
-        self._bars: rich.progress.Progress | None = None
-        self._rows: dict[str, rich.progress.TaskID] = {}
+        self._expects_workers = expects_workers
+        self._live: Live | None = None
+        self._cell: Any = None
         self._said: tuple[list[str], float] = ([], 0)
-        self._warned = expects_workers
+        self._warned: list[str] = []
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
+    @property
+    def pause_seconds(self) -> float:
+        """Until the next look. Each costs requests, so a long job is looked at less often."""
+        return max(0.5, min(5, self.seconds / 30))
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bars:
-            self._bars.stop()
+        if self._live:
+            self._live.stop()
+        if self._cell:
+            self._cell.update({"text/plain": ""}, raw=True)
 
-    def show(self, status: JobStatus, workers: Callable[[], list[WorkerRow]]) -> None:
-        if sys.stderr.isatty():
-            self._draw(status)
+    def show(self, job: "JobProgress") -> None:
+        if _in_notebook():
+            self._display(job)
+        elif sys.stderr.isatty():
+            self._draw(job)
         else:
-            self._print(status)
-        if not self._warned and self.seconds > _PATIENCE_SECONDS:
-            self._warned = True
-            if not workers():
-                say("No worker is running. Start one with: cmr worker")
+            self._print(job)
 
-    def _print(self, status: JobStatus) -> None:
-        running = [phase for phase in status.phases if phase.state == "running"]
-        names = [phase.name for phase in running]
-        if running and (names != self._said[0] or self.seconds > self._said[1] + _LINE_SECONDS):
+    def _print(self, job: "JobProgress") -> None:
+        from cmr.report import summary
+
+        names = [phase.name for phase in job.phases if phase.state == "running"]
+        if names and (names != self._said[0] or self.seconds > self._said[1] + _LINE_SECONDS):
             self._said = names, self.seconds
-            phases = ", ".join(f"{p.name} {p.tasks_done}/{p.tasks_total}" for p in running)
-            say(f"Job {status.id}: stage {phases}")
+            say(summary.one_line(job))
+        if self.seconds > _PATIENCE_SECONDS:
+            hindrances = summary.hindrances(job, expects_workers=self._expects_workers)
+            if hindrances and hindrances != self._warned:
+                say("\n".join(hindrances))
+            self._warned = hindrances
 
-    def _draw(self, status: JobStatus) -> None:
+    def _draw(self, job: "JobProgress") -> None:
         from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress
+        from rich.live import Live
+        from rich.text import Text
 
-        if self._bars is None:
-            columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-            self._bars = Progress(*columns, console=Console(stderr=True), transient=True)
-            self._bars.start()
-        for phase in (phase for phase in status.phases if phase.tasks_total):
-            if phase.name not in self._rows:
-                self._rows[phase.name] = self._bars.add_task(phase.name, total=phase.tasks_total)
-            self._bars.update(self._rows[phase.name], completed=phase.tasks_done)
+        from cmr.report import summary
+
+        if self._live is None:
+            # Results go to standard output, which must not be drawn into the display.
+            self._live = Live(console=Console(stderr=True), transient=True, redirect_stdout=False)
+            self._live.start()
+        text = Text(summary.as_text(job, expects_workers=self._expects_workers))
+        text.highlight_regex(r"(?<= )#+(?=\.* |\.*\n)", "green")
+        self._live.update(text)
+
+    def _display(self, job: "JobProgress") -> None:
+        from cmr.report import summary
+
+        shown = {
+            "text/plain": summary.as_text(job, expects_workers=self._expects_workers),
+            "text/html": summary.as_html(job, expects_workers=self._expects_workers),
+        }
+        if self._cell:
+            self._cell.update(shown, raw=True)
+        else:
+            self._cell = sys.modules["IPython.display"].display(shown, raw=True, display_id=True)
+
+
+def _in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")

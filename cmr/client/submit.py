@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cmr.client import detaching, naming, tracebacks
+from cmr.client import detaching, naming
 from cmr.client import session as sessions
 from cmr.client.job import Job, submitted
 from cmr.client.progress import say
@@ -20,6 +20,7 @@ from cmr.errors import AccessError, Error, UsageError
 from cmr.protocol import jobs, names, presence, rows
 from cmr.protocol.records import Environment, Graph, JobRow, Limits, Result
 from cmr.protocol.view import JobView, read_results, stage_commits
+from cmr.services import meter
 from cmr.services.interfaces import Span, is_remote
 from cmr.settings import Settings, current_settings
 from cmr.shipping.capture import Captured
@@ -29,8 +30,6 @@ from cmr.worker.serve import is_in_this_process
 
 _SLOTS_WHEN_UNKNOWN = 8
 
-tracebacks.shorten()
-
 
 @dataclass(kw_only=True)
 class NamedBuilder(Builder):
@@ -39,7 +38,8 @@ class NamedBuilder(Builder):
 
 def new_builder(*, to_run: bool = True) -> Builder:
     settings = current_settings()
-    if to_run:
+    if to_run and not settings.dry_run:
+        meter.process.take()  # What the script has asked so far was not for this job.
         sessions.in_background(sessions.crew.warm_up(settings, 1))
     session = sessions.session()
     others = [w for w in session.call(presence.live_workers) if not is_in_this_process(w.id)]
@@ -80,6 +80,11 @@ def store_job(builder: Builder) -> tuple[JobRow, Graph]:
 
 
 def run(builder: Builder, *, wait: bool = True) -> Job:
+    if builder.settings.dry_run:
+        from cmr.report.estimate import dry_run  # It imports Polars.
+
+        print(dry_run(builder))
+        sys.exit()
     if builder.settings.detach:
         detaching.check(builder)
     job = (
@@ -88,6 +93,8 @@ def run(builder: Builder, *, wait: bool = True) -> Job:
         else _start(builder)
     )
     submitted[:] = [job]
+    if builder.settings.detach or not wait:
+        job.record_usage()
     if builder.settings.detach:
         return detaching.let_go(builder, job)
     job.follow(builder.settings)
@@ -145,18 +152,20 @@ def _attach(builder: NamedBuilder) -> Job:
     return job.worked_by(fleets)
 
 
-def results(builder: Builder, stage: int) -> list[Result]:
+def results(builder: Builder, stage: int) -> tuple[Job, list[Result]]:
     """Run the job, and give what the tasks of one stage committed."""
     if builder.settings.detach:
         raise detaching.cannot_wait("collect and count return a job's result")
-    run(builder)
+    job = run(builder)
     commits = builder.access.call(stage_commits, builder.job, stage)
-    return list(read_results(builder.access.store, builder.paths, commits[1:]))
+    return job, list(read_results(builder.access.store, builder.paths, commits[1:]))
 
 
 def count(builder: Builder, counts: Flow[int]) -> int:
     stage = builder.add_stage("map", Count(counts), counts, "count")
-    return sum(result.metrics["output_records"] for result in results(builder, stage))
+    job, found = results(builder, stage)
+    job.record_usage()
+    return sum(result.metrics["output_records"] for result in found)
 
 
 @contextmanager
@@ -164,11 +173,12 @@ def collected(
     builder: Builder, stage: int, output: str = ""
 ) -> Iterator[tuple[list[Result], Iterator[bytes]]]:
     """Run the job, and give one stage's results and files. Only a named run keeps the files."""
-    found, store = results(builder, stage), builder.access.store
+    (job, found), store = results(builder, stage), builder.access.store
     files = [file for result in found for file in result.files if file.output == output]
     yield found, store.get_all(Span(file.url) for file in files)
     if not builder.settings.name:
         store.delete_folder(builder.paths.collected)
+    job.record_usage()
 
 
 def _pickled(builder: Builder) -> tuple[bytes, list[str]]:

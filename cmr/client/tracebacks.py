@@ -1,4 +1,4 @@
-"""When one of our errors ends a script, show the user's line and our message, and no more."""
+"""When one of our errors ends a script or a cell, show the user's line and our message, no more."""
 
 import sys
 import traceback
@@ -14,12 +14,20 @@ def shorten() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         frames = traceback.extract_tb(trace)
-        theirs = list(takewhile(lambda frame: not is_ours(frame.filename), frames))
         if isinstance(error, Error):
-            sys.stderr.write(
-                "".join([*traceback.format_list(theirs), f"{kind.__name__}: {error}\n"])
-            )
-        elif kind is not KeyboardInterrupt or len(theirs) == len(frames):
+            sys.stderr.write(_shortened(error, frames))
+        elif kind is not KeyboardInterrupt or not any(is_ours(frame.filename) for frame in frames):
             previous(kind, error, trace)
 
     sys.excepthook = hook
+    Error._render_traceback_ = _for_ipython  # type: ignore[attr-defined]
+
+
+def _for_ipython(error: Error) -> list[str]:
+    frames = traceback.extract_tb(error.__traceback__)[1:]  # The first is IPython's own.
+    return _shortened(error, frames).splitlines()
+
+
+def _shortened(error: Error, frames: list[traceback.FrameSummary]) -> str:
+    theirs = list(takewhile(lambda frame: not is_ours(frame.filename), frames))
+    return "".join([*traceback.format_list(theirs), f"{type(error).__name__}: {error}\n"])

@@ -14,6 +14,7 @@ from cmr.protocol.records import Stage
 from cmr.services.interfaces import Entry, Span, Store, is_remote
 from cmr.settings import Settings
 from cmr.task.context import Program
+from cmr.task.failures import clip
 from cmr.task.request import Access
 
 if TYPE_CHECKING:
@@ -115,7 +116,10 @@ class Builder:
 
     stages: list[Stage] = field(default_factory=list)
     programs: list[Program] = field(default_factory=list)
-    explanations: list[list[str]] = field(default_factory=list)
+    flows: list[Flow[Any] | None] = field(default_factory=list)
+    """What each stage reads."""
+    streams: list[Stream] = field(default_factory=list)
+    """Every node as compiled, for a dry run to take its sizes from."""
     schemas: dict[Node, "pl.Schema | None"] = field(default_factory=dict)
     memo: dict[Node, Any] = field(default_factory=dict)
     """For a node to keep what it listed in `resolve` until `compile`."""
@@ -163,6 +167,7 @@ class Builder:
             if shared or stream.flow.depth() > _MOST_FUSED_STEPS:
                 stream = node.store(self, stream)
             streams[node] = stream
+            self.streams.append(stream)
         return [streams[node] for node, _ in roots]
 
     def add_stage(
@@ -189,10 +194,11 @@ class Builder:
                 reduces=reduces,
                 partitions=partitions,
                 publishes=publishes,
+                explanation=tuple(map(clip, [*(flow.explain() if flow else ()), last_line])),
             )
         )
         self.programs.append(program)
-        self.explanations.append([*(flow.explain() if flow else ()), last_line])
+        self.flows.append(flow)
         return number
 
     def finish(self) -> None:
@@ -201,9 +207,9 @@ class Builder:
 
     def explain(self) -> str:
         lines = []
-        for stage, explanation in zip(self.stages, self.explanations, strict=True):
+        for stage in self.stages:
             number, _, verb = stage.name.partition(" ")
-            lines += [f"Stage {number} ({verb})", *(f"  {line}" for line in explanation)]
+            lines += [f"Stage {number} ({verb})", *(f"  {line}" for line in stage.explanation)]
         return "\n".join(lines)
 
     def attach(self, make: Callable[[], bytes]) -> str:

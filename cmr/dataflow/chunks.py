@@ -23,8 +23,12 @@ class Piece(NamedTuple):
 
 
 def piece_bytes(task: Task) -> int:
+    return piece_bytes_within(task.budget_bytes)
+
+
+def piece_bytes_within(budget_bytes: int) -> int:
     """How much to gather for one file. Several are in memory at once, while they upload."""
-    return min(task.budget_bytes // 16, _LARGEST_PIECE_BYTES)
+    return min(budget_bytes // 16, _LARGEST_PIECE_BYTES)
 
 
 def in_scratch(task: Task, number: int) -> str:

@@ -23,7 +23,7 @@ from cmr.task.context import Part, Task
 
 MARKER = "_SUCCESS"
 OUR_PART = re.compile(r"part-\d+-\d{6}-\d{6}-[0-9a-f]+(\.\w+)+")
-_COPIES_PER_TASK = 8
+COPIES_PER_TASK = 8
 _WORKSPACE_FOLDERS = ("code", "jobs", "scratch", "tables")
 
 
@@ -110,8 +110,8 @@ class Copy:
             task.store, job, files, f"{task.folder}/{MARKER}"
         )
         return [
-            Part((frozen.copies[start : start + _COPIES_PER_TASK], frozen.old_marker), folder)
-            for start in range(0, max(len(files), 1), _COPIES_PER_TASK)
+            Part((frozen.copies[start : start + COPIES_PER_TASK], frozen.old_marker), folder)
+            for start in range(0, max(len(files), 1), COPIES_PER_TASK)
         ]
 
     def run(self, detail: Any, task: Task) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from cmr.client import submit
+from cmr.client import notebook, submit
 from cmr.client.job import Job
 from cmr.dataflow import chunks
 from cmr.dataflow.builder import Builder, Demand, Node, check_partitions
@@ -123,6 +123,9 @@ class Dataset(Generic[T_co]):
         builder = submit.new_builder()
         queues.write_queue(builder, self._flow(builder), name, overwrite=overwrite)
         return submit.run(builder, wait=wait)
+
+    def _repr_html_(self) -> str:
+        return notebook.plan_as_html("dataset", self.explain)
 
     def __iter__(self) -> Iterator[T_co]:
         raise UsageError(

@@ -16,7 +16,7 @@ from cmr.services.workspace import Workspace
 MAX_FAILURES = 3
 MAX_LOST_LEASES = 20
 _ATTEMPTS_KEPT = 64
-_INLINE_RESULT_BYTES = 3500
+INLINE_RESULT_BYTES = 3500
 
 
 async def claim(workspace: Workspace, task: TaskId, attempt: Attempt) -> TaskRow:
@@ -40,7 +40,7 @@ async def renew(workspace: Workspace, task: TaskId, attempt: str, until: float) 
 async def commit(workspace: Workspace, task: TaskId, attempt: Attempt, result: Result) -> TaskRow:
     """Offer a result. An attempt that has lost its lease may still win."""
     text = result.dump()
-    inline = len(text) <= _INLINE_RESULT_BYTES
+    inline = len(text) <= INLINE_RESULT_BYTES
     if not inline:
         url = names.JobPaths(workspace.url, task.job).result(attempt.id)
         await persist(lambda: asyncio.to_thread(workspace.store.put, url, text.encode()))

@@ -60,6 +60,7 @@ class JobPaths:
     """`scratch` goes when the job succeeds. `kept` stays until gc removes the job."""
 
     def __init__(self, workspace: str, job: str) -> None:
+        self._job = job
         self.scratch = f"{workspace}/scratch/{job}"
         self.kept = f"{workspace}/jobs/{job}"
         self.graph = f"{self.kept}/graph.json"
@@ -87,3 +88,8 @@ class JobPaths:
     def log(self, task: TaskId, attempt: str, piece: int) -> str:
         number = "plan" if task.number == PLAN else f"{task.number:06}"
         return f"{self.logs}/{task.stage:04}-{number}-{attempt}-{piece:04}.txt"
+
+    def owner_of_log(self, url: str) -> tuple[TaskId, str]:
+        """The task and the attempt."""
+        stage, number, attempt, _ = url.rpartition("/")[2].split("-")
+        return TaskId(self._job, int(stage), PLAN if number == "plan" else int(number)), attempt

@@ -26,13 +26,13 @@ async def leave(workspace: Workspace, worker: str) -> None:
 
 
 async def live_workers(workspace: Workspace) -> list[WorkerRow]:
-    return [worker for worker in await _workers(workspace) if worker.until > workspace.now()]
+    return [worker for worker in await all_workers(workspace) if worker.until > workspace.now()]
 
 
 async def forget_silent(workspace: Workspace) -> None:
-    silent = [worker for worker in await _workers(workspace) if worker.until <= workspace.now()]
+    silent = [worker for worker in await all_workers(workspace) if worker.until <= workspace.now()]
     await workspace.ledger.delete([Key(names.WORKERS, worker.id) for worker in silent])
 
 
-async def _workers(workspace: Workspace) -> list[WorkerRow]:
+async def all_workers(workspace: Workspace) -> list[WorkerRow]:
     return [WorkerRow.load(text) for text in (await workspace.ledger.rows(names.WORKERS)).values()]

@@ -29,6 +29,7 @@ class Stage(Model):
     """The number of reduce queues that it feeds."""
     publishes: bool = False
     """It changes what the user sees, so the job can no longer be cancelled."""
+    explanation: tuple[str, ...] = ()
 
 
 class Recipe(Model):

@@ -28,13 +28,12 @@ class JobStatus(Model):
     error: str | None
 
 
-async def job_status(job: JobView, row: JobRow) -> JobStatus:
-    ready = await job.ready_stages()
+async def job_status(job: JobView, row: JobRow, ready: dict[int, list[int]]) -> JobStatus:
     phases = []
     for number, stage in enumerate(job.graph.stages):
         count = await job.task_count(number) if number in ready else None
         left = len(ready[number]) if count else 0
-        state = "waiting" if count is None else row.state if left else "succeeded"
+        state = "waiting" if number not in ready else row.state if ready[number] else "succeeded"
         total = count or 0
         phases.append(
             PhaseStatus(name=stage.name, state=state, tasks_done=total - left, tasks_total=total)
@@ -54,7 +53,8 @@ async def job_status(job: JobView, row: JobRow) -> JobStatus:
 
 async def all_statuses(workspace: Workspace) -> list[JobStatus]:
     async def status(row: JobRow) -> JobStatus:
-        return await job_status(await JobView.open(workspace, row.id), row)
+        job = await JobView.open(workspace, row.id)
+        return await job_status(job, row, await job.ready_stages())
 
     return await for_each(
         status, (row for row in await jobs.all_jobs(workspace) if not row.expired)

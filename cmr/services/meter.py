@@ -34,8 +34,14 @@ class Usage(NamedTuple):
 
     @property
     def requests(self) -> int:
-        to_store = self.store_reads + self.store_writes + self.store_deletes
-        return self.queue_requests + self.ledger_reads + self.ledger_writes + to_store
+        return sum(self.by_service().values())
+
+    def by_service(self) -> dict[str, int]:
+        return {
+            "SQS": self.queue_requests,
+            "DynamoDB": self.ledger_reads + self.ledger_writes,
+            "S3": self.store_reads + self.store_writes + self.store_deletes,
+        }
 
 
 def total(usages: Iterable[Usage]) -> Usage:

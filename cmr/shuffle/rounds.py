@@ -42,15 +42,16 @@ def relay_for(spills: int, partitions: int) -> Relay | None:
 def shuffle(
     builder: Builder, stream: Stream, route: Route, partitions: int, why: str
 ) -> Partitions:
-    per_spill = spill_bytes(builder.settings.budget_bytes, builder.access.url)
+    per_spill = spill_bytes(builder.settings.planned_budget_bytes, builder.access.url)
     spills = max(stream.parts or 1, -(-stream.size_bytes // per_spill))
     flow, line = stream.flow, f"shuffle {why} into {partitions} partitions"
     if relay := relay_for(spills, partitions):
         count = relay.groups * relay.bands
-        first = Scatter(flow, _TowardsGroup(route, relay))
+        first = Scatter(flow, _TowardsGroup(route, relay), relay.groups)
         stage = builder.add_stage("map", first, flow, f"{line}, round 1 of 2", partitions=count)
         flow, route, line = Partitions(stage, count), _to_final, f"{line}, round 2 of 2"
-    stage = builder.add_stage("map", Scatter(flow, route), flow, line, partitions=partitions)
+    last = Scatter(flow, route, relay.fan if relay else None)
+    stage = builder.add_stage("map", last, flow, line, partitions=partitions)
     return Partitions(stage, partitions)
 
 

@@ -38,6 +38,8 @@ class Scatter:
 
     flow: Flow[pl.DataFrame]
     route: Route
+    reach: int | None = None
+    """How many partitions one task sends to, if not all. Only a dry run reads it."""
 
     def plan(self, task: Task) -> Sequence[Part]:
         return self.flow.plan(task)

@@ -11,8 +11,8 @@ from cmr.task import failures
 from cmr.task.context import Part, Program, Task, running
 from cmr.task.request import Answer, Declined, Link, Request
 
-_PAGE_BYTES = 256 << 10
-_SEGMENT_JSON_BYTES = 45
+PAGE_BYTES = 256 << 10
+SEGMENT_JSON_BYTES = 45
 
 
 def execute(request: Request, link: Link) -> Answer:
@@ -62,8 +62,8 @@ def _write_plan(parts: Sequence[Part], task: Task) -> Plan:
         for part in parts
     ]
     segments = sum(len(want.segments) for line in lines for want in line.wants)
-    size = sum(len(line.part) + len(line.label) for line in lines) + segments * _SEGMENT_JSON_BYTES
-    per_page = max(1, len(lines) * _PAGE_BYTES // max(size, 1))
+    size = sum(len(line.part) + len(line.label) for line in lines) + segments * SEGMENT_JSON_BYTES
+    per_page = max(1, len(lines) * PAGE_BYTES // max(size, 1))
     homes = tuple(part.home for part in parts) if any(p.home is not None for p in parts) else ()
     plan = Plan(tasks=len(lines), tasks_per_page=per_page, homes=homes)
     if len(lines) <= per_page:

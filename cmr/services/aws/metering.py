@@ -15,7 +15,7 @@ def metered(client: Any) -> Any:
 
 
 def _count_request(request: Any, event_name: str, **_: Any) -> None:
-    _, service, operation = event_name.split(".")
+    service, operation = event_name.split(".")[1:]
     size_bytes = int(request.headers.get("Content-Length", 0))
     if service == "sqs":
         meter.count(queue_requests=1, queue_units=meter.units(size_bytes, meter.QUEUE_UNIT_BYTES))

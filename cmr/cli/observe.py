@@ -1,0 +1,129 @@
+"""Commands that show what a job printed, why it failed and what it cost."""
+
+import json
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from cmr.cli.app import Json, LocalStack, Workspace
+from cmr.cli.jobs import JobOrLatest, chosen
+
+app = typer.Typer()
+_FOLLOW_SECONDS = 1
+
+
+@app.command()
+def logs(
+    job: JobOrLatest = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    stage: Annotated[int | None, Option(min=1, help="Only this stage, by its number.")] = None,
+    task: Annotated[int | None, Option(min=0, help="Only the tasks of this number.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON object to a line.")] = False,
+    workspace: Workspace = None,
+    localstack: LocalStack = False,
+) -> None:
+    """Show what a job's functions printed and logged, by task."""
+    from cmr.client.session import in_background, session
+    from cmr.protocol.view import JobView
+    from cmr.report.logs import Logs
+    from cmr.report.words import task_name
+
+    found = chosen(job)
+    reader = Logs(session().call(JobView.open, found.id), stage and stage - 1, task)
+    latest, going_on = None, True
+    while going_on:
+        going_on = follow and found.state == "running"  # Ask first, or the last piece is missed.
+        while batch := in_background(reader.more()).result():
+            for log in batch:
+                if not as_json and log.attempt != latest:
+                    print(f"==> {task_name(log.phase, log.task)}, on {log.worker}: {log.outcome}")
+                print(log.model_dump_json() if as_json else log.text.removesuffix("\n"), flush=True)
+                latest = log.attempt
+        time.sleep(_FOLLOW_SECONDS * going_on)
+    if latest is None:
+        typer.echo(f"Job {found.id} has no such output.", err=True)
+
+
+@app.command()
+def debug(
+    job: JobOrLatest = None,
+    use_pdb: Annotated[bool, Option("--pdb", help="Open pdb where your function fails.")] = False,
+    workspace: Workspace = None,
+    localstack: LocalStack = False,
+) -> None:
+    """Run a job's failed task again, in this process and on the same input.
+
+    It runs the code that was submitted, and writes nothing. It exits with 1 if the task fails.
+    """
+    import faulthandler
+    import pdb
+
+    from cmr.client.progress import say
+    from cmr.client.replay import failed_request, replayed
+    from cmr.client.session import session
+
+    request = failed_request(session(), chosen(job).id)
+    say(f"Running the failed task of job {request.task.job} again: {request.label}")
+    faulthandler.enable(all_threads=False)
+    with replayed(session(), request) as relapse:
+        if relapse is None:
+            say(f"This time it succeeded. To go on with the job: cmr resume {request.task.job}")
+            return
+        say(str(relapse.failure))
+        if use_pdb and relapse.frames:
+            pdb.post_mortem(relapse.frames)
+        elif use_pdb:
+            say("None of your code was running, so pdb has nothing to show.")
+    raise typer.Exit(1)
+
+
+@app.command()
+def report(
+    job: JobOrLatest = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", dir_okay=False, help="The default: report-JOB.html")
+    ] = None,
+    as_json: Json = False,
+    workspace: Workspace = None,
+    localstack: LocalStack = False,
+) -> None:
+    """Write one HTML file: stages, timeline, errors and cost."""
+    from cmr.client.session import in_background, session
+    from cmr.protocol.view import JobView
+    from cmr.report.facts import Reporter
+
+    if as_json:
+        reporter = Reporter(session().call(JobView.open, chosen(job).id))
+        print(json.dumps(in_background(reporter.facts()).result()))
+    else:
+        print(chosen(job).report(output))
+
+
+@app.command()
+def dashboard(
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8642,
+    workspace: Workspace = None,
+    localstack: LocalStack = False,
+) -> None:
+    """Serve the workspace's reports, live, to this machine only."""
+    from cmr.client.session import session
+    from cmr.report.dashboard import Dashboard
+
+    with Dashboard(session(), port) as server:
+        print(server.url, flush=True)
+        server.serve_forever()
+
+
+@app.command()
+def demo(
+    output: Annotated[
+        Path, Option("--output", "-o", dir_okay=False, help="Where its report goes.")
+    ] = Path("cmr-demo.html"),
+) -> None:
+    """Kill a job's submitter and workers, and get the same answer."""
+    from cmr.cli.demo import run_demo
+
+    run_demo(output)

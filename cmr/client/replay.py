@@ -1,0 +1,133 @@
+"""Running a job's failed task again in this process. It reads the workspace, and writes nothing."""
+
+import os
+import tempfile
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NamedTuple, TypeVar
+
+from cmr import __version__
+from cmr.client.session import Session, in_background
+from cmr.errors import UsageError
+from cmr.protocol import jobs, names
+from cmr.protocol.records import Environment, Failure, JobRow, TaskId
+from cmr.protocol.segments import Parcel
+from cmr.protocol.view import JobView, stage_commits
+from cmr.services.cache import CachingReader
+from cmr.services.interfaces import Span
+from cmr.services.routing import RoutingStore
+from cmr.settings import current_settings
+from cmr.shipping.capture import python_version
+from cmr.shipping.modules import local_modules, make_importable
+from cmr.shipping.variables import fetch_variables
+from cmr.task import execute, failures
+from cmr.task.context import USER_ERRORS, Task
+from cmr.task.request import Request
+from cmr.worker.attempt import request_for
+
+T = TypeVar("T")
+
+
+class Relapse(NamedTuple):
+    failure: Failure
+    frames: TracebackType | None
+    """Ends in the user's own code, if that was running."""
+
+
+class _Unwritten(RoutingStore):
+    """A task never reads what it has written, so that can be thrown away."""
+
+    def put(self, url: str, data: bytes) -> None:
+        pass
+
+    def put_all(self, files: Iterable[tuple[str, bytes]]) -> None:
+        for _ in files:
+            pass
+
+
+class _Link:
+    def __init__(self, session: Session, folder: Path) -> None:
+        self._session, self.url = session, session.url
+        self.store = _Unwritten()
+        self.cache = CachingReader(self.store, folder / "cache", 0)
+
+    def send(self, parcels: Sequence[Parcel]) -> None:
+        pass
+
+    def call(self, function: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
+        if function not in (stage_commits,):
+            raise UsageError("This task changes the workspace, so it cannot be run apart.")
+        return self._session.call(function, *args, **kwargs)
+
+
+def failed_request(session: Session, job: str) -> Request:
+    row = session.call(jobs.get, job)
+    task = _failed_task(row)
+    view = session.call(JobView.open, job)
+    if view.graph.stages[task.stage].publishes:
+        raise UsageError(
+            f"Job {job} failed while publishing, which runs none of your code:\n{row.failure}\n"
+            f"Put that right, and then run: cmr resume {job}"
+        )
+    theirs = view.graph.environment
+    if (theirs.python, theirs.engine) != (python_version(), __version__):
+        raise UsageError(
+            f"Job {job} needs Python {theirs.python} and cmr {theirs.engine}. "
+            f"This is Python {python_version()} and cmr {__version__}."
+        )
+    attempt, budget_bytes = session.workspace.new_id(), current_settings().budget_bytes
+    return in_background(request_for(view, task, attempt, budget_bytes)).result()
+
+
+def _failed_task(row: JobRow) -> TaskId:
+    if row.failure is None:
+        raise UsageError(f"Job {row.id} has not failed. Its state is: {row.state}.")
+    if row.expired:
+        raise UsageError(f"The data of job {row.id} has been removed. Run it again.")
+    if row.failure.task is None:
+        raise UsageError(f"No single task of job {row.id} failed:\n{row.failure}")
+    return row.failure.task
+
+
+@contextmanager
+def replayed(session: Session, request: Request) -> Iterator[Relapse | None]:
+    """Gives `None` if it succeeds this time. The job's modules stay on disk for a debugger."""
+    with tempfile.TemporaryDirectory(prefix="cmr-debug-") as folder:
+        link = _Link(session, Path(folder))
+        _enter(request.environment, link, Path(folder))
+        yield _run(Task(request, link))
+
+
+def _enter(environment: Environment, link: _Link, folder: Path) -> None:
+    os.environ.update(fetch_variables(link.store, environment.variables))
+    if environment.modules:
+        archive = link.store.get(Span(names.modules_url(link.url, environment.modules)))
+        make_importable(environment, archive, folder / "modules")
+
+
+def _run(task: Task) -> Relapse | None:
+    try:
+        execute.run(task)
+    except failures.RecordError as error:
+        return Relapse(error.failure, _users_frames(error.__context__))
+    except USER_ERRORS as error:
+        failure = failures.describe(error).changed(place=task.request.label)
+        return Relapse(failure, _users_frames(error))
+    return None
+
+
+def _users_frames(error: BaseException | None) -> TracebackType | None:
+    """Without ours, and without those of the libraries that the user's innermost frame called."""
+    entries, trace = [], error.__traceback__ if error else None
+    while trace:
+        if not failures.is_ours(trace.tb_frame.f_code.co_filename):
+            entries.append(trace)
+        trace = trace.tb_next
+    own = {"__main__", *local_modules()}
+    while entries and entries[-1].tb_frame.f_globals.get("__name__") not in own:
+        entries.pop()
+    for entry in reversed(entries):
+        trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return trace

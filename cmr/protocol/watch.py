@@ -1,0 +1,174 @@
+"""Following a job through its tasks' rows: records and bytes, retries, what is running now."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
+from cmr.protocol import attempts, jobs, presence
+from cmr.protocol.records import PLAN, Attempt, TaskId, TaskRow
+from cmr.protocol.status import JobStatus, PhaseStatus, job_status
+from cmr.protocol.view import JobView
+from cmr.services.records import Model
+
+_ROWS_AT_ONCE = 1000
+
+
+class RunningTask(Model):
+    phase: str
+    task: int
+    """-1 for the one that plans the phase."""
+    worker: str
+    seconds: float
+    silent: bool
+    """Its lease has run out, so its worker is most likely dead."""
+
+
+class PhaseProgress(PhaseStatus):
+    tasks_running: int
+    retries: int
+    records_in: int
+    bytes_in: int
+    records_out: int
+    bytes_out: int
+    seconds_left: float | None
+
+
+class JobProgress(JobStatus):
+    phases: list[PhaseProgress]  # type: ignore[assignment]
+    workspace: str
+    seconds: float
+    workers: int
+    slots: int
+    """Those of the live workers that can run this job."""
+    declined: list[str]
+    """Why the others cannot."""
+    retries: int
+    retrying: str | None
+    """The error of a task that has retries left."""
+    oldest: RunningTask | None
+
+
+class _Phase:
+    def __init__(self) -> None:
+        self.committed: set[int] = set()
+        self.begun: dict[int, TaskRow] = {}
+        self.metrics: Counter[str] = Counter()
+        self.seconds = 0.0
+        self.retries = self.cursor = 0
+
+
+class Watch:
+    """A committed row is read once. With `sample`, a look reads only so many of those not begun."""
+
+    def __init__(
+        self,
+        job: JobView,
+        *,
+        sample: int | None = None,
+        on_commit: Callable[[TaskId, TaskRow], None] = lambda task, row: None,
+    ) -> None:
+        self._job, self._sample, self._on_commit = job, sample, on_commit
+        self._phases: defaultdict[int, _Phase] = defaultdict(_Phase)
+
+    def begun(self) -> Iterable[tuple[TaskId, TaskRow]]:
+        """The tasks that had attempts and no commit at the latest look."""
+        for stage, phase in self._phases.items():
+            yield from ((TaskId(self._job.id, stage, n), row) for n, row in phase.begun.items())
+
+    async def look(self) -> JobProgress:
+        job, workspace = self._job, self._job.workspace
+        row = await jobs.get(workspace, job.id)
+        ready = await job.ready_stages()
+        for stage, untallied in ready.items():
+            await self._read(stage, untallied)
+        status = await job_status(job, row, ready)
+        live = await presence.live_workers(workspace) if row.state == "running" else []
+        slots = sum(worker.slots for worker in live if job.id not in worker.declined)
+        now = workspace.now()
+        running = self._running(now) if row.state == "running" else []
+        phases = [self._progress(n, phase, running, slots) for n, phase in enumerate(status.phases)]
+        errors = (task.failure.message for _, task in self.begun() if task.failure)
+        return JobProgress(
+            **status.model_dump(exclude={"phases"}),
+            phases=phases,
+            workspace=workspace.url,
+            seconds=max((row.ended or now) - row.created, 0),
+            workers=len(live),
+            slots=slots,
+            declined=sorted({w.declined[job.id] for w in live if job.id in w.declined}),
+            retries=sum(phase.retries for phase in phases),
+            retrying=next(errors, None) if row.state == "running" else None,
+            oldest=max(running, key=lambda task: task.seconds, default=None),
+        )
+
+    async def _read(self, stage: int, untallied: list[int]) -> None:
+        phase = self._phases[stage]
+        known = phase.committed.union(phase.begun)
+        waiting = [number for number in untallied if number not in known]
+        everything = range(PLAN, await self._job.task_count(stage) or 0)
+        tallied = set(everything).difference(untallied, known)
+        numbers = sorted({*tallied, *phase.begun, *self._some_of(waiting, phase)})
+        for start in range(0, len(numbers), _ROWS_AT_ONCE):
+            batch = numbers[start : start + _ROWS_AT_ONCE]
+            for number, row in zip(batch, await self._job.rows(stage, batch), strict=True):
+                self._learn(TaskId(self._job.id, stage, number), row)
+            await asyncio.sleep(0)  # SQLite never yields, and a worker may share this loop.
+
+    def _some_of(self, waiting: list[int], phase: _Phase) -> list[int]:
+        """The next in line, and a window that moves on with each look."""
+        if self._sample is None or len(waiting) <= self._sample:
+            return waiting
+        half = self._sample // 2
+        phase.cursor = phase.cursor + half if phase.cursor + half < len(waiting) else half
+        return waiting[:half] + waiting[phase.cursor : phase.cursor + half]
+
+    def _learn(self, task: TaskId, row: TaskRow) -> None:
+        phase = self._phases[task.stage]
+        if row.commit:
+            phase.begun.pop(task.number, None)
+            phase.committed.add(task.number)
+            phase.metrics.update(row.commit.metrics)
+            phase.seconds += row.commit.seconds if task.number != PLAN else 0
+            phase.retries += _retries(row.attempts)
+            self._on_commit(task, row)
+        elif row.attempts:
+            phase.begun[task.number] = row
+
+    def _running(self, now: float) -> list[RunningTask]:
+        return [
+            RunningTask(
+                phase=self._job.graph.stages[task.stage].name,
+                task=task.number,
+                worker=attempt.worker,
+                seconds=max(now - attempt.started, 0),
+                silent=attempt.until <= now,
+            )
+            for task, row in self.begun()
+            for attempt in attempts.running(row)[:1]
+        ]
+
+    def _progress(
+        self, stage: int, status: PhaseStatus, running: list[RunningTask], slots: int
+    ) -> PhaseProgress:
+        phase = self._phases[stage]
+        ages = [t.seconds for t in running if t.phase == status.name and not t.silent]
+        done, left = len(phase.committed - {PLAN}), status.tasks_total - status.tasks_done
+        seconds_left = None
+        if done and left and slots:
+            mean = phase.seconds / done
+            work = mean * left - sum(min(age, mean) for age in ages)
+            seconds_left = max(work, 0) / min(slots, left)
+        return PhaseProgress(
+            **dict(status),
+            tasks_running=len(ages),
+            retries=phase.retries + sum(_retries(row.attempts) for row in phase.begun.values()),
+            records_in=phase.metrics["input_records"],
+            bytes_in=phase.metrics["input_bytes"],
+            records_out=phase.metrics["output_records"] + phase.metrics["shuffle_records"],
+            bytes_out=phase.metrics["output_bytes"] + phase.metrics["shuffle_bytes"],
+            seconds_left=seconds_left,
+        )
+
+
+def _retries(tried: Iterable[Attempt]) -> int:
+    return sum(attempt.outcome in ("failed", "lost") for attempt in tried)
