@@ -35,7 +35,9 @@ async def _relay(port, delay_seconds, from_client, to_client):
             await copy()
         writer.close()
 
-    await asyncio.gather(until_closed(requests, to_server), until_closed(replies, to_client))
+    # Python 3.11 logs an error for a handler that is cancelled when the proxy stops.
+    with suppress(asyncio.CancelledError):
+        await asyncio.gather(until_closed(requests, to_server), until_closed(replies, to_client))
 
 
 @contextmanager
