@@ -97,7 +97,7 @@ def _number_bytes(number: Any) -> bytes:
 
 def _plain(column: pl.Series) -> pl.Series:
     """The column as Int64, Float64 or Binary, with each value's bytes unchanged."""
-    dtype = column.dtype
+    name, dtype, column = column.name, column.dtype, column.alias("key")
     if dtype in _SMALL_INTEGERS or dtype == pl.Date:
         return column.cast(pl.Int64)
     if dtype.is_float():
@@ -117,9 +117,7 @@ def _plain(column: pl.Series) -> pl.Series:
         return narrow
     if dtype.is_numeric():
         return pl.Series(map(key_bytes, column.to_list()), dtype=pl.Binary)
-    raise UsageError(
-        f"Column {column.name!r} is {dtype}, which cannot be a key. Use plain columns."
-    )
+    raise UsageError(f"Column {name!r} is {dtype}, which cannot be a key. Use plain columns.")
 
 
 def _bytes(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:

@@ -78,7 +78,7 @@ class Matcher:
         self, frame: pl.DataFrame, side: str, on: tuple[str, ...], types: list[pl.DataType]
     ) -> pl.DataFrame:
         keys = [
-            _as_key(frame.get_column(name, default=pl.Series()), dtype).alias(key)
+            _as_key(frame.get_column(name, default=pl.Series()).alias(key), dtype)
             for name, dtype, key in zip(on, types, self._keys, strict=True)
         ]
         present = pl.repeat(True, frame.height, eager=True).alias(side)
@@ -146,7 +146,7 @@ def key_type(left: pl.DataType, right: pl.DataType, left_name: str, right_name: 
 def _as_key(column: pl.Series, dtype: pl.DataType) -> pl.Series:
     if column.dtype.is_float() and dtype.is_integer():  # Only a whole float can match.
         whole = pl.when(column == column.floor()).then(column)
-        return pl.select(whole.cast(dtype, strict=False)).to_series()
+        return pl.select(whole.cast(dtype, strict=False).alias(column.name)).to_series()
     return convert(column, dtype)
 
 
