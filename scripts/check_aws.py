@@ -141,6 +141,7 @@ def check_lambda():
     expect(max(calls) > 1, f"workers handed over: invocations of each seat were {calls}")
     expect("exactly" in cmr("doctor", "--run", "--lambda=1").stdout, "doctor --run --lambda passes")
 
+    time.sleep(15)  # ministack would make the log group again for a call that ended late.
     cmr("destroy", "--yes")
     listings = [
         client("lambda").list_functions(),
@@ -150,7 +151,8 @@ def check_lambda():
         client("iam").list_policies(Scope="Local"),
         client("logs").describe_log_groups(),
     ]
-    expect(NAME not in str(listings), "destroy left no resource", listings)
+    left = set(re.findall(rf"[^']*{NAME}[^']*", str(listings)))
+    expect(not left, "destroy left no resource", left)
     keys = [file["Key"] for file in client("s3").list_objects_v2(Bucket="cmr-check")["Contents"]]
     only_output = all(key.startswith("x/out/") for key in keys)
     expect(only_output and records_in("cmr-check", "x/out") == found, "only the output stays", keys)
@@ -163,12 +165,16 @@ def check_iam():
         s3.put_object(Bucket=bucket, Key="in.txt", Body=b"a\nb\na\n")
     cmr("init", WORKSPACE, "--read-bucket=granted", "--write-bucket=written")
     Path("job.py").write_text(COPY)
+    make_user_role()
+    for name in ("user", f"{NAME}-ec2", f"{NAME}-lambda"):
+        allow_batches(name)
     role = credentials_of(f"{NAME}-ec2")
 
     def work(source, target):
         job = cmr("run", "--detach", "job.py", source, target).stdout.strip()
-        cmr("worker", "--slots=1", "--idle-exit=5", **role)
-        return json.loads(cmr("status", job, "--json").stdout)
+        log = cmr("worker", "--slots=1", "--idle-exit=5", **role).stderr
+        status = json.loads(cmr("status", job, "--json").stdout)
+        return {"state": status["state"], "error": status["error"], "log": log}
 
     status = work("s3://granted/in.txt", "s3://written/out")
     exact = records_in("written", "out") == [["a", 2], ["b", 1]]
@@ -176,7 +182,7 @@ def check_iam():
     for source, target, action in [
         ("s3://other/in.txt", f"{WORKSPACE}/out", "s3:GetObject"),
         ("s3://granted/in.txt", "s3://granted/out", "s3:PutObject"),
-        ("s3://granted/in.txt", "s3://cmr-check/beside", "s3:PutObject"),
+        ("s3://granted/in.txt", "s3://cmr-check/beside", "s3:GetObject"),
     ]:
         status = work(source, target)
         refused = status["state"] == "failed" and action in status["error"]
@@ -185,12 +191,12 @@ def check_iam():
     named = re.search(r"FAILED +ec2 +ec2:Describe", report) and report.count("FAILED") == 1
     expect(named, "doctor names the permission that the role lacks, and passes the rest", report)
 
-    user = credentials_of(user_role())
+    user = credentials_of("user")
     checked = cmr("doctor", "--run", "--lambda=1", **user).stdout
     expect("exactly" in checked, "the template's two policies suffice to run a job on Lambda")
 
 
-def user_role():
+def make_user_role():
     iam = client("iam")
     allow = {"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"AWS": "*"}}
     trust = json.dumps({"Version": "2012-10-17", "Statement": [allow]})
@@ -198,7 +204,14 @@ def user_role():
     for policy in iam.list_policies(Scope="Local")["Policies"]:
         if policy["PolicyName"] in (f"{NAME}-workspace", f"{NAME}-launch"):
             iam.attach_role_policy(RoleName="user", PolicyArn=policy["Arn"])
-    return "user"
+
+
+def allow_batches(role):
+    """On AWS these come with SendMessage and DeleteMessage. ministack wants them named."""
+    actions = ["sqs:SendMessageBatch", "sqs:DeleteMessageBatch"]
+    rule = {"Effect": "Allow", "Action": actions, "Resource": f"arn:aws:sqs:*:*:{NAME}-*"}
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [rule]})
+    client("iam").put_role_policy(RoleName=role, PolicyName="batches", PolicyDocument=policy)
 
 
 def credentials_of(role):

@@ -24,7 +24,7 @@ from cmr.task.context import Part, Task
 MARKER = "_SUCCESS"
 OUR_PART = re.compile(r"part-\d+-\d{6}-\d{6}-[0-9a-f]+(\.\w+)+")
 COPIES_PER_TASK = 8
-_WORKSPACE_FOLDERS = ("code", "jobs", "scratch", "tables")
+_WORKSPACE_FOLDERS = ("code", "fleet", "jobs", "scratch", "tables")
 
 
 class Success(Record):

@@ -12,10 +12,10 @@ from cmr.fleet import ec2, records
 from cmr.fleet.fleets import Fleets
 from cmr.fleet.kept_tables import TABLES, KeptTables, kept_url, restore_in
 from cmr.fleet.stack import Stack
-from cmr.protocol import jobs, presence, rows
+from cmr.protocol import cleanup, jobs, names, presence, rows
 from cmr.protocol.calls import for_each
 from cmr.services.aws.names import bucket_and_key
-from cmr.services.interfaces import TASK_QUEUES, Entry, is_remote
+from cmr.services.interfaces import TASK_QUEUES, Entry, Key, is_remote
 from cmr.services.routing import RoutingStore, absolute
 from cmr.services.workspace import Workspace, marker_url
 from cmr.task.request import Access
@@ -63,7 +63,7 @@ def plan_removal(access: Access, say: Callable[[str], None], *, tables: bool) ->
     if ledger:
         _plan_jobs_and_tables(plan, access, tables)
     if is_remote(access.url):
-        _plan_aws(plan, access, Fleets(access, say), ledger)
+        _plan_aws(plan, access, Fleets(access, say), ledger, tables)
     folders = _OURS | (_OUR_TABLES if tables else {})
     files = _our_files(access, folders)
     what = f"{len(files):,} files of ours, {sum(f.size for f in files):,} bytes in all"
@@ -111,7 +111,7 @@ def _plan_jobs_and_tables(plan: Removal, access: Access, tables: bool) -> None:
     plan.steps.append(("", partial(access.call, _drop_queues)))
 
 
-def _plan_aws(plan: Removal, access: Access, fleets: Fleets, ledger: bool) -> None:
+def _plan_aws(plan: Removal, access: Access, fleets: Fleets, ledger: bool, tables: bool) -> None:
     account = fleets.account
     ids = sorted(fleets.ids() if ledger else fleets.ids_on_aws())
 
@@ -136,6 +136,7 @@ def _plan_aws(plan: Removal, access: Access, fleets: Fleets, ledger: bool) -> No
         what = f"the stack {stack.name}: the ledger, task queues, roles and Lambda's logs"
         plan.steps.append((what, stack.delete))
     elif ledger:
+        plan.steps.append(("", partial(access.call, _empty_ledger, tables)))
         plan.notes.append(
             f"No stack {stack.name} made the ledger and the task queues, so they stay."
         )
@@ -184,6 +185,15 @@ async def _cancel_all(workspace: Workspace) -> None:
         if row.state == "running":
             with suppress(UsageError, UnavailableError):  # It is publishing.
                 await jobs.cancel(workspace, row.id)
+
+
+async def _empty_ledger(workspace: Workspace, tables: bool) -> None:
+    await cleanup.collect_garbage(workspace, 0)
+    groups = [names.JOBS, names.ACTIVE, names.DESTINATIONS, names.OUTPUT_QUEUES]
+    for group in groups + [TABLES] * tables:
+        await workspace.ledger.delete(
+            [Key(group, name) for name in await workspace.ledger.rows(group)]
+        )
 
 
 async def _made_queues(workspace: Workspace) -> list[str]:

@@ -58,7 +58,6 @@ def _credentials() -> str:
     region = os.environ.get("AWS_REGION")
     with translated("sts:GetCallerIdentity", "these credentials"):
         return str(clients(region)("sts").get_caller_identity()["Arn"])
-    raise AssertionError
 
 
 def _store(access: Access) -> str:

@@ -78,7 +78,10 @@ class Fleets:
         """Lambda workers sleep between jobs."""
         for fleet in fleets:
             if fleet.kind == "lambda":
-                self._access.call(seats.wake, self.account, fleet)
+                try:
+                    self._access.call(seats.wake, self.account, fleet)
+                except AccessError as error:  # It is a colleague's. The job can do without it.
+                    self._say(f"Cannot wake the fleet {fleet.id}. {error}")
 
     def statuses(self) -> list[FleetStatus]:
         return [self._status(fleet) for fleet in self._access.call(records.all_fleets)]
@@ -160,7 +163,12 @@ class Fleets:
 
     def live(self) -> list[FleetRow]:
         fleets = (f for f in self._access.call(records.all_fleets) if not f.why_over(time.time()))
-        return [fleet for fleet in fleets if fleet.kind == "lambda" or self._status(fleet).size]
+        return [fleet for fleet in fleets if fleet.kind == "lambda" or self._has_instances(fleet)]
+
+    def _has_instances(self, fleet: FleetRow) -> bool:
+        with suppress(AccessError):  # A user who may not launch instances can still run jobs.
+            return self._status(fleet).size > 0
+        return False
 
     def _launch(
         self, settings: Settings, environment: Environment | None, size: Callable[[int, int], int]

@@ -73,11 +73,14 @@ def _pin(name: str) -> Requirement:
 
 
 def _providers(imports: Iterable[str]) -> set[str]:
-    found = {name for module in imports for name in _distributions_by_module().get(module, ())}
+    found = _distributions_of(tuple(imports))
     return {name for name in found if canonicalize_name(name) != OUR_NAME}
 
 
-_distributions_by_module = cache(metadata.packages_distributions)
+@cache
+def _distributions_of(modules: tuple[str, ...]) -> set[str]:
+    by_module = metadata.packages_distributions() if modules else {}  # It reads every package.
+    return {name for module in modules for name in by_module.get(module, ())}
 
 
 def _installed(requirement: Requirement) -> metadata.Distribution | None:

@@ -13,6 +13,7 @@ from cmr.client.session import close_sessions
 from cmr.errors import UsageError
 from cmr.fleet.provision import create_workspace
 from cmr.services.aws.names import queue_prefix
+from cmr.services.aws.s3 import S3Store
 from tests.fleet.conftest import cli
 
 
@@ -121,6 +122,15 @@ def test_doctor_runs_a_job_and_names_what_is_missing(aws, on_aws, monkeypatch):
     assert "cmr init" in cli("-w", f"{on_aws}-not", "doctor").stdout
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     assert "aws sso login" in cli("doctor").stdout
+
+
+def test_destroy_empties_but_leaves_services_that_another_team_made(aws, on_aws):
+    cmr.configure(detach=True)
+    cmr.from_items([1]).write_queue("queue")
+    assert "so they stay" in cli("destroy", "--yes").stderr
+    assert list(S3Store().walk(on_aws)) == []
+    create_workspace(on_aws)
+    assert job_count() == 0
 
 
 @pytest.mark.parametrize("where", ["embedded", "aws"])
