@@ -7,10 +7,12 @@ from typing import Any
 
 import polars as pl
 
-from cmr.frames.batches import python_slices
+from cmr.frames.batches import slices
 from cmr.frames.sorting import run_starts
 from cmr.mapreduce import columns
 from cmr.mapreduce.columns import KEY, VALUE, from_columns
+
+_SLICE_BYTES = 1 << 20
 
 
 def key_groups(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Iterator[Any]]]:
@@ -21,7 +23,7 @@ def key_groups(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Iterator[
 
 
 def _runs(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Any, list[Any]]]:
-    for frame in chain.from_iterable(map(python_slices, ordered)):
+    for frame in chain.from_iterable(slices(frame, _SLICE_BYTES) for frame in ordered):
         grouping = columns.grouping_columns(frame)
         starts = run_starts(frame, grouping)
         firsts = frame[starts]

@@ -7,9 +7,8 @@ from typing import Any
 import polars as pl
 
 from cmr.errors import UsageError
-from cmr.mapreduce.columns import IMMUTABLE, KEY, VALUE, Frozen, to_columns
+from cmr.mapreduce.columns import IMMUTABLE, KEY, VALUE, snapshot, to_columns
 from cmr.mapreduce.steps import Function, all_or_nothing
-from cmr.shipping.capture import freeze
 from cmr.shuffle.hashing import key_bytes
 from cmr.task.context import USER_ERRORS, Task
 from cmr.task.failures import show
@@ -17,36 +16,41 @@ from cmr.task.failures import show
 # Larger batches fall out of the processor's cache.
 _MOST_PAIRS = 16384
 _MOST_BYTES = 2 << 20
+# A tuple may hold something mutable, and a string may be half of a two-letter "pair".
+_NEED_NO_LOOK = IMMUTABLE - {str}
+_VARYING = object()
 
 
 def pairs(captured: Function, records: Iterator[Any], task: Task) -> Iterator[pl.DataFrame]:
     """The hottest loop of most jobs, so it is written out flat.
 
-    Types are noted only when they change. That one comparison also finds the values that the
-    mapper could still change, which must be frozen before it goes on.
+    The more a pair is like the one before, the less it is checked. `_Batch.add` takes any.
     """
     mapper = all_or_nothing(yielding(captured.load(), "mapper"), task)
     batch = _Batch()
-    keys, values, room = batch.keys, batch.values, batch.room
-    key_type = value_type = None
-    is_flat = IMMUTABLE.issuperset
+    keys, values, value_types = batch.keys, batch.values, batch.value_types
+    key_type, value_type, constant, room = batch.expected()
     for record in records:
         try:
             for pair in mapper(record):
-                key, value = pair if type(pair) is tuple else _as_pair(pair)
-                if type(key) is not key_type:
-                    key_type = batch.note_key(key)
-                if type(value) is not value_type:
-                    if type(value) in IMMUTABLE:
-                        value_type = type(value)
-                    elif type(value) is not tuple or not is_flat(map(type, value)):
-                        value = Frozen(freeze(value))
-                    batch.value_types.add(type(value))
-                keys.append(key)
-                values.append(value)
+                key, value = pair
+                if type(key) is key_type and len(keys) < room:
+                    if value is constant:
+                        keys.append(key)
+                        continue
+                    if type(value) is value_type:
+                        values.append(value)
+                        keys.append(key)
+                        continue
+                    if values and type(pair) is tuple:
+                        values.append(value := snapshot(value))
+                        keys.append(key)
+                        value_types.add(type(value))
+                        continue
+                batch.add(pair, key, value)
                 if len(keys) >= room:
                     yield batch.take()
-                    key_type, value_type, room = None, None, batch.room
+                key_type, value_type, constant, room = batch.expected()
         except USER_ERRORS as error:
             task.reject(record, _explained(error))
     if keys:
@@ -54,25 +58,48 @@ def pairs(captured: Function, records: Iterator[Any], task: Task) -> Iterator[pl
 
 
 class _Batch:
+    """While every value is the same object, as the 1 of a count is, only one is kept."""
+
     def __init__(self) -> None:
         self.keys: list[Any] = []
         self.values: list[Any] = []
-        self.key_types: set[type] = set()
+        self._key_types: set[type] = set()
         self.value_types: set[type] = set()
-        self.room = 16
+        self._constant: object = _VARYING
+        self._room = 16
 
-    def note_key(self, key: object) -> type:
-        if type(key) not in self.key_types:
+    def add(self, pair: object, key: object, value: object) -> None:
+        if not isinstance(pair, tuple | list):
+            raise UsageError(f"The mapper yielded {show(pair)}. It must yield (key, value) pairs.")
+        if type(key) not in self._key_types:
             key_bytes(key)  # Refuses it now, while its record is in hand.
-            self.key_types.add(type(key))
-        return type(key)
+            self._key_types.add(type(key))
+        value = snapshot(value)
+        if not self.keys:
+            self._constant = value if type(value) in _NEED_NO_LOOK else _VARYING
+        elif self._constant is not _VARYING and value is not self._constant:
+            self.values += [self._constant] * len(self.keys)
+            self._constant = _VARYING
+        self.keys.append(key)
+        if self._constant is _VARYING:
+            self.values.append(value)
+        self.value_types.add(type(value))
+
+    def expected(self) -> tuple[type | None, type | None, object, int]:
+        """The key's type, and the value or its type, of a pair that the loop may add by itself."""
+        key_type = type(self.keys[-1]) if self.keys else None
+        value_type = type(self.values[-1]) if self.values else None
+        plain = value_type if value_type in _NEED_NO_LOOK else None
+        return key_type, plain, self._constant, self._room
 
     def take(self) -> pl.DataFrame:
-        keys = to_columns(KEY, self.keys, self.key_types)
-        frame = pl.DataFrame([*keys, *to_columns(VALUE, self.values, self.value_types)])
+        values = to_columns(VALUE, self.values or [self._constant], self.value_types)
+        if not self.values:
+            values = [values[0].new_from_index(0, len(self.keys))]
+        frame = pl.DataFrame([*to_columns(KEY, self.keys, self._key_types), *values])
         fitting = frame.height * _MOST_BYTES // max(int(frame.estimated_size()), 1)
-        self.room = max(1, min(8 * self.room, fitting, _MOST_PAIRS))
-        for held in (self.keys, self.values, self.key_types, self.value_types):
+        self._room = max(1, min(8 * self._room, fitting, _MOST_PAIRS))
+        for held in (self.keys, self.values, self._key_types, self.value_types):
             held.clear()
         return frame
 
@@ -91,14 +118,8 @@ def yielding(function: Callable[..., Any], role: str) -> Callable[..., Iterable[
     return checked
 
 
-def _as_pair(pair: Any) -> Any:
-    if not isinstance(pair, tuple | list):
-        raise UsageError(f"The mapper yielded {show(pair)}. It must yield (key, value) pairs.")
-    return pair
-
-
 def _explained(error: BaseException) -> BaseException:
     raised_here = error.__traceback__ and not error.__traceback__.tb_next
-    if raised_here and isinstance(error, ValueError) and "to unpack" in str(error):
+    if raised_here and isinstance(error, ValueError | TypeError) and " unpack" in str(error):
         return UsageError(f"The mapper must yield (key, value) pairs: {error}.")
     return error

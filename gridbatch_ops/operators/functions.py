@@ -7,7 +7,6 @@ schemas are all handled here, once.
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from types import GeneratorType
 from typing import Any
 
@@ -96,7 +95,7 @@ class UserFunction:
     ) -> Iterator[Named]:
         gathered = Gathered()
         for lined_up in rows:
-            for arguments, result in _results(function, lined_up.calls(function), task):
+            for arguments, result in _results(function, lined_up, task):
                 try:
                     emitted = map(self._snapshot, self._items(result))
                     # Where it may be skipped, a call that fails halfway must leave nothing.
@@ -133,23 +132,18 @@ class UserFunction:
 
 
 def _results(
-    function: Callable[..., Any], calls: Iterable[tuple[Any, ...]], task: Task
+    function: Callable[..., Any], rows: LinedUp, task: Task
 ) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """The calls that gave something. Python runs `f(x, y)` far faster than `f(*pair)`."""
-    remaining = iter(calls)
-    first = next(remaining, None)
-    if first is None:
-        return
-    remaining = chain([first], remaining)
-    if len(first) == 2:
-        for x, y in remaining:
+    if len(rows.frames) == 2:
+        for x, y in rows.calls(function):
             try:
                 if (result := function(x, y)) is not None:
                     yield (x, y), result
             except USER_ERRORS as error:
                 task.reject((x, y), error)
         return
-    for arguments in remaining:
+    for arguments in rows.calls(function):
         try:
             if (result := function(*arguments)) is not None:
                 yield arguments, result

@@ -21,6 +21,8 @@ from gridbatch_ops.operators.expressions import columns_read
 from gridbatch_ops.operators.native import WithColumns
 from gridbatch_ops.storage.manifest import Index
 
+_TRIAL_ROWS = 32_768
+
 
 @dataclass(frozen=True)
 class Aggregation:
@@ -39,44 +41,54 @@ class Aggregation:
         return aggregates.take_apart(self._expanded(schema), schema)
 
     def partials(self, frames: Frames, task: Task) -> Frames:
+        """Partial results, or the rows themselves where those would be no more to send."""
         first = next(frames)
         yield first.clear()
         if not first.width:
             return
         with polars_errors("agg"):
             steps = self.steps(first.schema)
-            rows = regrouped(chain([first], frames), batch_bytes(task))
-            if steps is None:
+            rows = (frame for frame in chain([first], frames) if frame.height)
+            if steps is None or not self._shrinks(first.head(_TRIAL_ROWS), steps):
                 yield from rows
-                return
-            yield self._group(first.clear(), steps.partial).clear()
-            yield from self._merged(
-                (self._group(f, steps.partial) for f in rows if f.height), steps, task
-            )
+            else:
+                batches = regrouped(rows, batch_bytes(task))
+                yield from self._merged(
+                    (self._group(f, steps.partial) for f in batches), steps, task
+                )
 
     def answers(self, frames: Frames, task: Task) -> Frames:
-        schema = next(frames).schema
-        if not schema:
-            yield pl.DataFrame()
+        blank, limit_bytes = next(frames), working_bytes(task)
+        if not blank.width:
+            yield blank
             return
         with polars_errors("agg"):
-            steps = self.steps(schema)
-            blank = self._group(schema.to_frame(), steps.partial if steps else []).clear()
-            inputs = chain([blank if steps else schema.to_frame()], (f for f in frames if f.height))
-            for frame in self._whole_keys(inputs, steps, task):
-                yield self._finish(frame, schema, steps)
+            steps = self.steps(blank.schema)
+            held = Spool(limit_bytes)
+            batches = regrouped((frame for frame in frames if frame.height), limit_bytes)
+            rows_only = []
+            for batch in chain([next(batches, blank)], batches):
+                rows_only.append(batch.schema == blank.schema)
+                held.add(self._group(batch, steps.partial) if steps and rows_only[-1] else batch)
+            del batch
+            for frame in self._whole_keys(held, steps, task):
+                # One batch of rows has just been grouped, and there is nothing to merge it with.
+                merged = self._group(frame, steps.merge) if steps and rows_only != [True] else frame
+                yield self._finish(merged, blank.schema, steps)
 
-    def _whole_keys(self, frames: Frames, steps: aggregates.Steps | None, task: Task) -> Frames:
-        limit_bytes = working_bytes(task)
-        spool = Spool(limit_bytes, frames)
-        groups: Iterator[Spool] = iter([spool])
-        if not spool.fits and self.keys:
-            ordered = sorted_frames(spool, Order.by(self.keys), limit_bytes)
-            groups = whole_groups(ordered, self.keys, limit_bytes)
+    def _shrinks(self, trial: pl.DataFrame, steps: aggregates.Steps) -> bool:
+        if trial.height < _TRIAL_ROWS // 8:  # Too few to tell.
+            return True
+        return size_of(self._group(trial, steps.partial)) < 0.9 * size_of(trial)
+
+    def _whole_keys(self, held: Spool, steps: aggregates.Steps | None, task: Task) -> Frames:
+        groups: Iterator[Spool] = iter([held])
+        if not held.fits and self.keys:
+            ordered = sorted_frames(held, Order.by(self.keys), working_bytes(task))
+            groups = whole_groups(ordered, self.keys, working_bytes(task))
         for group in groups:
-            yield pl.concat(
-                self._merged(iter(group), steps, task) if steps and not group.fits else group
-            )
+            shrunk = self._merged(iter(group), steps, task) if steps and not group.fits else group
+            yield pl.concat(shrunk)
 
     def _merged(self, partials: Frames, steps: aggregates.Steps, task: Task) -> Frames:
         """Merge partial results as they gather, for as long as that makes them fewer."""
@@ -99,7 +111,7 @@ class Aggregation:
                 exact = [aggregates.with_exact_sums(e, schema) for e in self._expanded(schema)]
                 answers = self._group(frame, exact)
             else:
-                answers = self._group(frame, steps.merge).select(*self.keys, *steps.final)
+                answers = frame.select(*self.keys, *steps.final)
         except pl.exceptions.InvalidOperationError as error:
             if "`i128`" not in str(error):
                 raise

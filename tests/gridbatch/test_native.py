@@ -134,3 +134,12 @@ def test_a_column_keeps_a_name_that_polars_reads_specially(name):
     widened = table.union(gb.from_frame(pl.DataFrame({name: [1.5], "a": [5]})))
     found = widened.map(dict).join(table, on=name, how="semi").sort("a").collect()
     assert found.to_dicts() == [{name: 1, "a": 3}, {name: 2, "a": 4}]
+
+
+def test_tasks_that_send_rows_and_tasks_that_send_partial_results_agree():
+    keys = [*range(5000), *[1, 2] * 2500, *range(5000)]
+    frame = pl.DataFrame({"k": keys, "n": range(len(keys))})
+    aggregations = [c("n").first(), c("n").last().alias("last"), c("n").mean().alias("mean")]
+    found = chunked(frame, 5000, 5000).group_by("k").agg(aggregations).collect()
+    assert_same_rows(found, frame.group_by("k").agg(aggregations))
+    assert cmr.last_job().metrics["shuffle_records"] == 10_002

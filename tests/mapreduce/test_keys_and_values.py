@@ -188,3 +188,9 @@ def test_a_partition_larger_than_memory_keeps_its_order(combiner, monkeypatch):
     for key, n in (pair for start in starts for pair in pairs(start)):
         expected[key] = expected.get(key, 0) + n
     assert sorted(found.collect()) == sorted((key, (n, True)) for key, n in expected.items())
+
+
+def test_a_long_run_of_one_value_may_end_at_any_point():
+    values = [1] * 200 + [True, 1, 2] + [None] * 1500 + ["a", [1], (1,), 1.0] + [0.0] * 9 + [-0.0]
+    found = cmr.from_items([values]).map_reduce(lambda vs: [(0, v) for v in vs], listed).collect()
+    assert repr(found) == repr([(0, values)])

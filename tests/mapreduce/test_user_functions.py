@@ -63,6 +63,8 @@ def test_stopping_or_exiting_fails_the_job(step, function, name):
     ("mapper", "reducer", "advice"),
     [
         (lambda r: ["ab"], list, "must yield (key, value) pairs"),
+        (lambda r: [("a", "b"), ("a", "b"), "ab"], list, "must yield (key, value) pairs"),
+        (lambda r: [5], list, "must yield (key, value) pairs"),
         (lambda r: [(1, 2, 3)], list, "must yield (key, value) pairs"),
         (lambda r: (r, 1), list, "Use yield"),
         (lambda r: None, list, "Use yield"),
