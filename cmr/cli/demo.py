@@ -54,7 +54,7 @@ class _Run:
         self.job = Job(self._workspace, rows[0].id)
 
     def add_worker(self) -> subprocess.Popen[bytes]:
-        return self._start("-m", "cmr", "worker")
+        return self._start("-m", "cmr", "worker", "--idle-exit", "30")  # Should we be killed.
 
     def until_done(self, tasks: float) -> None:
         while (status := self.job.status()).state == "running" and status.tasks_done < tasks:

@@ -54,9 +54,10 @@ def debug(
     workspace: Workspace = None,
     localstack: LocalStack = False,
 ) -> None:
-    """Run a job's failed task again, in this process and on the same input.
+    """Run a job's failed task again, in this process.
 
-    It runs the code that was submitted, and writes nothing. It exits with 1 if the task fails.
+    It runs the code that was submitted on the same input, and writes nothing.
+    It exits with 1 if the task fails.
     """
     import faulthandler
     import pdb

@@ -129,7 +129,8 @@ class Job:
 
     def record_usage(self) -> None:
         """Charge it with the requests that this process has made since it was last done."""
-        self._account = self._account or Account(self._session.workspace, self.id)
+        if self._account is None or self._account.workspace is not self._session.workspace:
+            self._account = Account(self._session.workspace, self.id)
         sessions.in_background(sessions.crew.record_usage(self._account))
 
     def watch(self, settings: Settings, *, cancel_if_interrupted: bool) -> Self:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 _LINE_SECONDS = 10
 _PATIENCE_SECONDS = 3
+_PHASES_DRAWN = 12
 
 
 def say(message: str) -> None:
@@ -78,7 +79,7 @@ class Progress:
             # Results go to standard output, which must not be drawn into the display.
             self._live = Live(console=Console(stderr=True), transient=True, redirect_stdout=False)
             self._live.start()
-        text = Text(summary.as_text(job, expects_workers=self._expects_workers))
+        text = Text(summary.as_text(_near_the_action(job), expects_workers=self._expects_workers))
         text.highlight_regex(r"(?<= )#+(?=\.* |\.*\n)", "green")
         self._live.update(text)
 
@@ -93,6 +94,13 @@ class Progress:
             self._cell.update(shown, raw=True)
         else:
             self._cell = sys.modules["IPython.display"].display(shown, raw=True, display_id=True)
+
+
+def _near_the_action(job: "JobProgress") -> "JobProgress":
+    """A terminal cannot redraw more than a screenful."""
+    now = next((n for n, phase in enumerate(job.phases) if phase.state != "succeeded"), 0)
+    first = max(min(now - 2, len(job.phases) - _PHASES_DRAWN), 0)
+    return job.changed(phases=job.phases[first : first + _PHASES_DRAWN])
 
 
 def _in_notebook() -> bool:

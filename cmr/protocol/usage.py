@@ -43,7 +43,7 @@ class UsageRow(Record):
 
 class Account:
     def __init__(self, workspace: Workspace, job: str) -> None:
-        self._workspace, self._job = workspace, job
+        self.workspace, self._job = workspace, job
         self._meters: dict[int, Meter] = {}
         self._written: dict[int, Usage] = {}
         self._writing = asyncio.Lock()
@@ -64,15 +64,15 @@ class Account:
             if stages != self._written:
                 with suppress(ServiceError, DataError):
                     await self._write(
-                        UsageRow(stages=stages, written=self._workspace.now(), visit=visit)
+                        UsageRow(stages=stages, written=self.workspace.now(), visit=visit)
                     )
 
     @cached_property
     def _key(self) -> Key:
-        return Key(names.usage_group(self._job), self._workspace.new_id())
+        return Key(names.usage_group(self._job), self.workspace.new_id())
 
     async def _write(self, row: UsageRow) -> None:
-        ledger = self._workspace.ledger
+        ledger = self.workspace.ledger
         job_text, old = await ledger.get([names.job_key(self._job), self._key])
         job = JobRow.load(job_text) if job_text else None
         self.running = job is not None and job.state == "running"

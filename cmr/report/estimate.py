@@ -41,12 +41,9 @@ class _Shaper:
         self._budget_bytes = builder.settings.planned_budget_bytes
         self._streams = {id(stream.flow): stream for stream in builder.streams}
         self._input_bytes = sum(entry.size for entry in builder.inputs)
-        self._sizes: list[int] = []
         self.shapes: list[StageShape] = []
         for stage in range(len(builder.stages)):
-            load = self._stage_load(stage)
-            self._sizes.append(load.size_bytes)
-            self.shapes.append(self._shape(stage, load))
+            self.shapes.append(self._shape(stage, self._stage_load(stage)))
 
     def _stage_load(self, stage: int) -> _Load:
         flow, program = self._builder.flows[stage], self._builder.programs[stage]
@@ -60,7 +57,7 @@ class _Shaper:
         program, tasks = self._builder.programs[stage], load.tasks
         each_bytes = load.size_bytes / max(tasks, 1)
         seconds = max(each_bytes / BYTES_PER_SECOND, _SHORTEST_TASK_SECONDS)
-        shape = StageShape(tasks, seconds, load.reads, drains=load.drains)
+        shape = StageShape(tasks, seconds, load.size_bytes, load.reads, drains=load.drains)
         if isinstance(program, Scatter):
             spills = _pieces(load, spill_bytes(self._budget_bytes, _ANY_WORKSPACE_ON_AWS))
             partitions = self._builder.stages[stage].partitions
@@ -80,8 +77,10 @@ class _Shaper:
             assert shuffle
             return _Load(flow.count, shuffle.size_bytes, drains=(shuffle,))
         if isinstance(flow, Chunks | FrameChunks):
-            earlier = [(self.shapes[stage], self._sizes[stage]) for stage in flow.stages()]
-            return _together([_Load(s.tasks, size, s.writes) for s, size in earlier], in_turn=True)
+            earlier = [self.shapes[stage] for stage in flow.stages()]
+            return _together(
+                [_Load(s.tasks, s.size_bytes, s.writes) for s in earlier], in_turn=True
+            )
         if not flow.inputs():
             return self._source(stream.parts or 1, stream.size_bytes) if stream else _Load(1, 0)
         loads = [self._load(source, stream) for source in flow.inputs()]
@@ -124,10 +123,10 @@ def dry_run(builder: Builder) -> str:
     stages, crew = shapes(builder), crew_of(builder)
     slot_seconds = sum(shape.tasks * shape.task_seconds for shape in stages)
     seconds = sum(shape.seconds(crew.slots) for shape in stages)
-    stored_bytes = sum(entry.size for entry in builder.inputs)
+    files = f"{several(len(builder.inputs), 'file')}, {size(sum(e.size for e in builder.inputs))}"
     return "\n".join(
         [
-            f"Input: {several(len(builder.inputs), 'file')}, {size(stored_bytes)}",
+            *([f"Input: {files}"] if builder.inputs else []),
             builder.explain(),
             "",
             *_table([stage.name for stage in builder.stages], stages, crew),
@@ -145,15 +144,16 @@ def dry_run(builder: Builder) -> str:
 def _table(names: list[str], stages: list[StageShape], crew: Crew) -> list[str]:
     whole = model.job_usage(stages, crew)
 
-    def row(name: str, tasks: int, usage: Usage) -> list[str]:
+    def row(name: str, tasks: int, usage: Usage, size_bytes: int = 0) -> list[str]:
         price = dollars(prices.of_requests(usage), prices.of_requests(whole))
-        return [name, f"{tasks:,}" if tasks else "", f"{usage.requests:,}", price]
+        data = size(size_bytes) if size_bytes else ""
+        return [name, f"{tasks:,}" if tasks else "", data, f"{usage.requests:,}", price]
 
     named = zip(names, stages, strict=True)
     return columns(
         [
-            ["Stage", "Tasks", "Requests", "Cost"],
-            *(row(name, shape.tasks, model.stage_usage(shape, crew)) for name, shape in named),
+            ["Stage", "Tasks", "Data", "Requests", "Cost"],
+            *(row(name, s.tasks, model.stage_usage(s, crew), s.size_bytes) for name, s in named),
             row("Between tasks", 0, model.between_tasks(stages, crew)),
             row("Total", sum(shape.tasks for shape in stages), whole),
         ]

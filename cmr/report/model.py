@@ -46,6 +46,7 @@ class Shuffle:
 class StageShape:
     tasks: int
     task_seconds: float
+    size_bytes: int
     reads: int = 0
     """Of input and of earlier stages' chunks."""
     writes: int = 0

@@ -54,6 +54,7 @@ function graph(stages) {
       "stage",
       element("h3", {}, stage.name, state(stage.state)),
       div("steps", stage.steps.map((step) => div("", step))),
+      stage.parents.length > 1 && div("muted", `After ${stage.parents.map((n) => n + 1).join(", ")}`),
       [stage.tasks, stage.read && `Read ${stage.read}`, stage.wrote && `Wrote ${stage.wrote}`]
         .map((line) => line && div("muted", line)),
     );
@@ -61,7 +62,8 @@ function graph(stages) {
     card.id = `stage-${number}`;
   });
   const columns = levels.map((cards) => div("level", cards));
-  return section("stages", "Stages", div("scrolls", div("graph", shape("svg", {}), columns)));
+  const pane = div("scrolls", div("graph", shape("svg", {}), columns));
+  return section("stages", "Stages", pane, levels[4] && muted("Scroll sideways for the later stages."));
 }
 
 function drawEdges(stages) {
@@ -99,9 +101,9 @@ function jobSections(job, live) {
   return [
     header(job, live),
     standing(job),
-    graph(job.stages),
     section("timeline", "Tasks by worker", timeline.legend, timeline.plot,
       muted("Point at a task for its details. Drag to zoom in, and double-click to zoom out.")),
+    graph(job.stages),
     job.failures.length && section("failures", "Errors in attempts", job.failures.map(failure)),
     skipped.length && section("skipped", `Skipped records: ${count}`,
       table([["Place", "Error", "Record"], ...skipped], "words"),

@@ -7,7 +7,7 @@ function element(name, properties, ...children) {
   return made;
 }
 
-const stageColour = (stage) => `--stage-${stage % 6}`;
+const stageColour = (stage) => `--stage-${stage % 8}`;
 const ENDINGS = {
   committed: "committed",
   running: "running",
@@ -56,10 +56,10 @@ class Brushes {
     const bad = outcome === "failed" || outcome === "lost";
     const idle = outcome === "beaten" || outcome === "released";
     this.context.globalAlpha = outcome === "running" ? 0.5 : 1;
-    width = Math.max(width, bad ? 4 : 0.75);
+    [width, height] = [Math.max(width, bad ? 4 : 0.75), Math.max(height, bad ? 4 : 0)];
     this.box(bad ? "--failed" : idle ? "--wasted" : stageColour(stage), x, y, width, height);
     this.context.globalAlpha = 1;
-    if (outcome === "lost") this.box("--card", x + 1.5, y + 1.5, width - 3, Math.max(height - 3, 0));
+    if (outcome === "lost") this.box("--card", x + 1.5, y + 1.5, width - 3, height - 3);
     if (backup) this.box("--ink", x, y + height * 0.4, width, height * 0.2);
   }
 

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterable
 from contextvars import ContextVar
 from operator import sub
-from threading import Lock
 from typing import NamedTuple
 
 QUEUE_UNIT_BYTES = 64 << 10
@@ -58,12 +57,11 @@ class Meter:
     def __init__(self, memory: bytearray | mmap.mmap | None = None) -> None:
         self._counts = memoryview(memory or bytearray(_METER_BYTES)).cast("q")
         self._taken = Usage()
-        self._lock = Lock()
 
     def add(self, amounts: dict[str, int]) -> None:
-        with self._lock:
-            for name, amount in amounts.items():
-                self._counts[_PLACES[name]] += amount
+        # No lock, which a fork could leave held. The GIL is not given up inside this addition.
+        for name, amount in amounts.items():
+            self._counts[_PLACES[name]] += amount
 
     def read(self) -> Usage:
         return Usage._make(self._counts)

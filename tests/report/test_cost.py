@@ -40,7 +40,6 @@ def test_the_report_and_the_model_agree_with_what_the_emulator_received(on_aws):
     sent = received() - before
 
     reported = Usage(**facts_of(job)["cost"]["usage"])
-    print(reported.by_service(), sent)
     assert reported.requests == pytest.approx(sent.total(), rel=0.02)
     for service, count in reported.by_service().items():  # A few are the test's own.
         assert count == pytest.approx(sent[service.lower()], rel=0.02, abs=5)

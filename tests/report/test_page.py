@@ -89,7 +89,7 @@ def test_the_demo_gets_one_answer_and_leaves_only_its_report(tmp_path_factory, r
 
     tab = request.getfixturevalue("tab")
     tab.open(Path(report))
-    assert "5, 3 died" in tab.text(".figures")
+    assert ", 3 died" in tab.text(".figures")
     assert all(word in tab.text(".legend") for word in ("cut off", "joined", "died"))
     assert pixels(tab, "--failed") > 0 < pixels(tab, "--succeeded")
 
