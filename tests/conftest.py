@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch, _no_real_aws):
+def _on_its_own(tmp_path, monkeypatch, _no_real_aws):
     """Each test runs in a folder of its own, with the default workspace and two slots."""
     for name in [name for name in os.environ if name.startswith("CMR_")]:
         if not name.startswith("CMR_TEST_"):
@@ -29,8 +29,13 @@ def workspace(tmp_path, monkeypatch, _no_real_aws):
     monkeypatch.setenv("CMR_SLOTS", "2")
     monkeypatch.setattr(cmr_settings, "_configured", {})
     monkeypatch.chdir(tmp_path)
-    yield tmp_path / ".cmr"
+    yield
     close_sessions(keep_processes=True)
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return tmp_path / ".cmr"
 
 
 @pytest.fixture

@@ -66,7 +66,12 @@ def encode(frame: pl.DataFrame, task: Task | None = None) -> bytes:
     """Compressed only for a task whose workspace is across a network."""
     buffer = io.BytesIO()
     remote = task is not None and is_remote(task.request.workspace)
-    frame.write_ipc_stream(buffer, compression="lz4" if remote else "uncompressed")
+    # Arrow's older strings are smaller than its views, and far quicker to write after a gather.
+    frame.write_ipc_stream(
+        buffer,
+        compression="lz4" if remote else "uncompressed",
+        compat_level=pl.CompatLevel.oldest(),
+    )
     return buffer.getvalue()
 
 

@@ -62,7 +62,7 @@ class Join(Calling):
         streamed = 1 - held
         lone = (self.how in ("left", "full", "anti"), self.how in ("right", "full"))
         keep = Keep(self.how not in ("semi", "anti"), lone[streamed], lone[held])
-        matcher = Matcher(on[streamed], on[held], keep, together)
+        matcher = Matcher(on[streamed], on[held], keep, together, broadcast)
         line = f"{self.how} join on {', '.join(on[0])}: {decision}"
         flow = Paired(streams[streamed].flow, streams[held].flow, broadcast, matcher, line)
         layout = (
@@ -102,9 +102,7 @@ class Join(Calling):
         for held in (smaller, 1 - smaller):
             name, other = ("left", "right")[held], inputs[1 - held]
             asked = bool(inputs[held].layout and inputs[held].layout.everywhere)
-            small = inputs[held].size_bytes <= min(
-                _BROADCAST_BYTES, builder.settings.budget_bytes // 16
-            )
+            small = _is_small(builder, inputs[held], other)
             allowed = self.how in (("inner", "right"), ("inner", "left", "semi", "anti"))[held]
             if allowed and (asked or (small and held == smaller)):
                 if asked or not together or keeps_together(other, on[1 - held]):
@@ -128,6 +126,12 @@ class Join(Calling):
             distributed(builder, s, t, " for a join") for s, t in zip(inputs, targets, strict=True)
         ]
         return streams, smaller, False, f"distribute {moved}{note}"
+
+
+def _is_small(builder: Builder, held: Stream, other: Stream) -> bool:
+    """Each slot reads a broadcast side once. That must be little, or less than a shuffle moves."""
+    cheap_bytes = max(_BROADCAST_BYTES, other.size_bytes // builder.slots)
+    return held.size_bytes <= min(cheap_bytes, builder.settings.planned_budget_bytes // 16)
 
 
 def join_keys(on: Any, left_on: Any, right_on: Any, how: str) -> tuple[Columns, Columns] | None:

@@ -4,11 +4,12 @@ One side is held and the other streams past it. If the held side does not fit, b
 by key on disk and joined a few keys at a time.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import polars as pl
 
@@ -22,6 +23,7 @@ from gridbatch_ops.operators.base import Frames, require
 
 STREAMED, HELD = "__cmr_s", "__cmr_h"
 """The prefix of each side's columns. Alone, it names one that is null where the side is absent."""
+_COUNT = "__cmr_count"
 
 
 class Keep(NamedTuple):
@@ -33,37 +35,62 @@ class Keep(NamedTuple):
     lone_held: bool = False
 
 
-@dataclass(frozen=True)
+class _Held(NamedTuple):
+    """A held side that fits in memory, ready to be probed."""
+
+    rows: pl.DataFrame
+    repeats: pl.DataFrame | None
+
+
+# A broadcast side is the same for each task of a stage, so a process keeps it until the next.
+_broadcasts: WeakKeyDictionary["Matcher", tuple[object, list[pl.DataType], _Held]] = (
+    WeakKeyDictionary()
+)
+
+
+@dataclass(frozen=True, eq=False)
 class Matcher:
     streamed_on: tuple[str, ...]
     held_on: tuple[str, ...]
     keep: Keep
     together: bool
+    broadcast: bool
 
     @property
     def _keys(self) -> list[str]:
         return [f"__cmr_key{number}" for number in range(len(self.held_on))]
 
     def __call__(self, streamed: Frames, held: Frames, task: Task) -> Frames:
-        limit_bytes = working_bytes(task)
-        spool = Spool(limit_bytes, held)
-        first = next(streamed)
-        first_held = spool[0].clear()
-        types = self._key_types(first.schema, first_held.schema)
-        lefts: Frames = (
-            self._keyed(f, STREAMED, self.streamed_on, types) for f in chain([first], streamed)
-        )
-        rights = (self._keyed(f, HELD, self.held_on, types) for f in spool)
-        if not spool.fits:
-            return self._in_key_order(lefts, rights, task)
-        right = pl.concat(rights, rechunk=True)
+        limit_bytes, first = working_bytes(task), next(streamed)
+        for matcher, (stage, _, _) in list(_broadcasts.items()):
+            if stage != task.id[:2]:
+                del _broadcasts[matcher]
+        if self in _broadcasts:
+            _, types, right = _broadcasts[self]
+            lefts = self._keyed(chain([first], streamed), STREAMED, self.streamed_on, types)
+        else:
+            spool = Spool(limit_bytes, held)
+            types = self._key_types(first.schema, spool[0].schema)
+            lefts = self._keyed(chain([first], streamed), STREAMED, self.streamed_on, types)
+            rights = self._keyed(spool, HELD, self.held_on, types)
+            if not spool.fits:
+                return self._in_key_order(lefts, rights, task)
+            right = self._hold(pl.concat(rights, rechunk=True))
+            if self.broadcast:
+                _broadcasts[self] = task.id[:2], types, right
         if self.together:
-            lefts = sorted_frames(
-                lefts, self._order(STREAMED, self.streamed_on, first), limit_bytes
-            )
+            own = [f"{STREAMED}:{name}" for name in self.streamed_on]
+            lefts = sorted_frames(lefts, Order.by(own if first.width else self._keys), limit_bytes)
         # Each join builds its table anew, so give it enough rows to be worth that.
-        worthwhile = min(max(batch_bytes(task), 4 * size_of(right)), limit_bytes)
+        worthwhile = min(max(batch_bytes(task), 4 * size_of(right.rows)), limit_bytes)
         return self._probe(regrouped(lefts, worthwhile), right, self.keep, limit_bytes)
+
+    def _hold(self, rows: pl.DataFrame) -> _Held:
+        if not self.keep.pairs:
+            return _Held(rows, None)
+        counts = rows.lazy().group_by(self._keys).len(_COUNT)
+        repeats = counts.filter(pl.col(_COUNT) > 1).collect()
+        return _Held(rows, repeats if repeats.height else None)
 
     def _key_types(self, streamed: pl.Schema, held: pl.Schema) -> list[pl.DataType]:
         for schema, on in ((streamed, self.streamed_on), (held, self.held_on)):
@@ -75,29 +102,30 @@ class Matcher:
         ]
 
     def _keyed(
-        self, frame: pl.DataFrame, side: str, on: tuple[str, ...], types: list[pl.DataType]
-    ) -> pl.DataFrame:
-        keys = [
-            _as_key(frame.get_column(name, default=pl.Series()).alias(key), dtype)
-            for name, dtype, key in zip(on, types, self._keys, strict=True)
-        ]
-        present = pl.repeat(True, frame.height, eager=True).alias(side)
-        return pl.DataFrame([*keys, present, *(c.alias(f"{side}:{c.name}") for c in frame)])
-
-    def _order(self, side: str, on: tuple[str, ...], frame: pl.DataFrame) -> Order:
-        return Order.by([f"{side}:{name}" for name in on] if frame.width else self._keys)
+        self,
+        frames: Iterable[pl.DataFrame],
+        side: str,
+        on: tuple[str, ...],
+        types: list[pl.DataType],
+    ) -> Frames:
+        for frame in frames:
+            keys = [
+                _as_key(frame.get_column(name, default=pl.Series()).alias(key), dtype)
+                for name, dtype, key in zip(on, types, self._keys, strict=True)
+            ]
+            present = pl.repeat(True, frame.height, eager=True).alias(side)
+            yield pl.DataFrame([*keys, present, *(c.alias(f"{side}:{c.name}") for c in frame)])
 
     def _probe(
-        self, lefts: Iterable[pl.DataFrame], right: pl.DataFrame, keep: Keep, limit_bytes: int
+        self, lefts: Iterable[pl.DataFrame], held: _Held, keep: Keep, limit_bytes: int
     ) -> Frames:
-        keys = self._keys
+        keys, right = self._keys, held.rows
         lone = right if keep.lone_held else right.clear()
-        counts = _repeats(right, keys) if keep.pairs else None
         how: pl._typing.JoinStrategy = "left" if keep.lone_streamed else "inner"
         if not keep.pairs:
             how = "anti" if keep.lone_streamed else "semi"
         for left in lefts:
-            for piece in _bounded(left, right, counts, keys, limit_bytes):
+            for piece in _bounded(left, held, keys, limit_bytes):
                 order: pl._typing.MaintainOrderJoin = "left_right" if self.together else "none"
                 yield piece.join(right, keys, how, maintain_order=order)
             if lone.height:
@@ -109,7 +137,7 @@ class Matcher:
     def _in_key_order(self, lefts: Frames, rights: Frames, task: Task) -> Frames:
         limit_bytes = working_bytes(task)
         left, right = next(lefts), next(rights)
-        yield from self._probe([left.clear()], right.clear(), self.keep, limit_bytes)
+        yield from self._probe([left.clear()], _Held(right.clear(), None), self.keep, limit_bytes)
         blank = pl.concat([left.clear(), right.clear()], how="diagonal")
         both = (
             pl.concat([blank, f], how="diagonal") for f in chain([right], rights, [left], lefts)
@@ -122,7 +150,7 @@ class Matcher:
             # A group with several blocks is one key, so any block tells whether it has a match.
             for block in regrouped(held, limit_bytes // 2):
                 if block.height or keep is self.keep:
-                    yield from self._probe(streamed, block, keep, limit_bytes)
+                    yield from self._probe(streamed, self._hold(block), keep, limit_bytes)
                     keep = keep._replace(lone_streamed=False)
                 if not keep.pairs:
                     break
@@ -150,27 +178,14 @@ def _as_key(column: pl.Series, dtype: pl.DataType) -> pl.Series:
     return convert(column, dtype)
 
 
-def _repeats(right: pl.DataFrame, keys: list[str]) -> pl.DataFrame | None:
-    """The keys that the held side has more than once, and how often."""
-    counts = (
-        right.lazy().group_by(keys).len("__cmr_count").filter(pl.col("__cmr_count") > 1).collect()
-    )
-    return counts if counts.height else None
-
-
-def _bounded(
-    left: pl.DataFrame,
-    right: pl.DataFrame,
-    counts: pl.DataFrame | None,
-    keys: list[str],
-    limit_bytes: int,
-) -> Iterator[pl.DataFrame]:
+def _bounded(left: pl.DataFrame, held: _Held, keys: list[str], limit_bytes: int) -> Frames:
     """Slices of the streamed side whose pairs will fit in memory."""
+    right, counts = held
     if counts is None or not left.height:
         yield left
         return
     pair_bytes = size_of(left) // left.height + size_of(right) // right.height + 1
-    matches = left[:, keys].join(counts, keys, "left", maintain_order="left")["__cmr_count"]
+    matches = left[:, keys].join(counts, keys, "left", maintain_order="left")[_COUNT]
     pieces = matches.fill_null(1).cast(pl.Int64).cum_sum() // max(limit_bytes // 2 // pair_bytes, 1)
     start = 0
     for length in pieces.rle().struct.field("len"):
