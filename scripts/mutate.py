@@ -1,4 +1,4 @@
-"""Remove each rule of the protocol in turn, in a copy of the tree, and name a test that then fails.
+"""Remove each rule of the protocol in turn, in a copy of the tree, and see a test fail.
 
     python scripts/mutate.py [WORD...]      the rules whose names hold one of the words, or all
 
@@ -16,16 +16,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 COPIED = ("cmr", "gridbatch_ops", "infra", "workers", "scripts", "tests")
-TESTS = ("tests/simulator", "tests/faults")
+TESTS = "tests/simulator"
+PYTEST = ("-m", "pytest", "-xq", "--tb=short", "-p", "pytest_timeout", "--timeout=120")
 # These would show that the edit is broken, and not that the rule is needed.
 BROKEN = re.compile(r"^E +(NameError|SyntaxError|ImportError|UnboundLocalError)", re.MULTILINE)
 
 
 def first_failure(tree, *selection):
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-xq", "--tb=short", "-p", "no:cacheprovider", *selection],
+        [sys.executable, *PYTEST, TESTS, *selection],
         cwd=tree,
-        env=os.environ | {"PYTHONPATH": str(tree), "POLARS_MAX_THREADS": "1"},
+        env=os.environ | {"PYTHONPATH": str(tree), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,
         text=True,
     )
@@ -45,7 +46,7 @@ def without(rule, tree):
         text = text.replace(old, new)
     file.write_text(text)
     try:
-        return first_failure(tree, *TESTS, "-k", rule["test"]) or first_failure(tree, TESTS[0])
+        return first_failure(tree, "-k", rule["test"]) or first_failure(tree)
     finally:
         file.write_text(original)
 
@@ -59,7 +60,7 @@ def main(words):
             shutil.copytree(ROOT / name, tree / name, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", tree)
         named = " or ".join({rule["test"] for rule in rules.values()})
-        if failure := first_failure(tree, *TESTS, "-k", named):
+        if failure := first_failure(tree, "-k", named):
             raise SystemExit(f"{failure} fails with every rule in place.")
         unnoticed = 0
         for name, rule in rules.items():

@@ -82,7 +82,11 @@ class Destination:
         if marker:  # First, so that it never vouches for a mix of old and new.
             store.delete_version(marker)
         for staged, final in copies:
-            store.copy(staged, final)
+            try:
+                store.copy(staged, final)
+            except MissingError:  # Another attempt may have moved it.
+                if not store.stat(final):
+                    raise
 
     def seal(self, store: Store, job: str, publication: Publication) -> None:
         marker = f"{self.folder}/{MARKER}"
@@ -94,7 +98,7 @@ class Destination:
                 raise MissingError(
                     f"The staged output of job {job} is gone. Run it again."
                 ) from None
-        store.delete([publication.staged_marker, *(staged for staged, _ in publication.copies)])
+        store.delete([publication.staged_marker])
 
 
 @dataclass
@@ -106,16 +110,17 @@ class Copy:
         folder, job = self.destination.folder, task.id.job
         task.link.call(jobs.take_destination, folder, job, publishing=True)
         files = [file for result in task.results(self.stage) for file in result.files]
-        task.note = frozen = self.destination.prepare(
-            task.store, job, files, f"{task.folder}/{MARKER}"
-        )
+        frozen = self.destination.prepare(task.store, job, files, f"{task.folder}/{MARKER}")
+        task.note = frozen._replace(copies=[])  # Every worker loads it, and only the seal needs it.
         return [
             Part((frozen.copies[start : start + COPIES_PER_TASK], frozen.old_marker), folder)
             for start in range(0, max(len(files), 1), COPIES_PER_TASK)
         ]
 
     def run(self, detail: Any, task: Task) -> None:
-        self.destination.copy(task.store, *detail)
+        copies, old_marker = detail
+        self.destination.copy(task.store, copies, old_marker)
+        task.store.delete([staged for staged, _ in copies])
 
 
 class Ceremony:
@@ -177,9 +182,9 @@ def _download(builder: Builder, stage: int, destination: Destination) -> None:
     files = [file for result in read_results(store, paths, commits) for file in result.files]
     publication = destination.prepare(store, builder.job, files, f"{paths.collected}/{MARKER}")
     destination.copy(store, publication.copies, publication.old_marker)
-    if builder.settings.name:  # Sealing removes what was copied, and a rerun may want it.
-        publication = publication._replace(copies=[])
     destination.seal(store, builder.job, publication)
+    if not builder.settings.name:  # A rerun of a named one may want them.
+        store.delete([file.url for file in files])
 
 
 def _refuse_overlap(builder: Builder, destination: Destination) -> None:

@@ -1,11 +1,16 @@
 """Moving a job forward. Any worker may do so, at any time, any number of times."""
 
+import asyncio
 from collections.abc import Sequence
 
 from cmr.protocol import jobs, names
 from cmr.protocol.records import PLAN, Failure, JobRow, Order, TaskId
 from cmr.protocol.view import JobView
-from cmr.services.interfaces import INPUT_QUEUE, MASTER_REDUCE_QUEUE
+from cmr.services.interfaces import INPUT_QUEUE, MASTER_REDUCE_QUEUE, is_remote
+
+# Every task begins by reading its job's row, and DynamoDB serves one key 3,000 times a second.
+_ORDERS_PER_SECOND = 1600
+_ORDERS_AT_ONCE = 160
 
 
 async def after_commit(job: JobView, row: JobRow, task: TaskId) -> None:
@@ -37,9 +42,12 @@ async def restart(job: JobView, row: JobRow) -> None:
 
 
 async def send(job: JobView, stage: int, numbers: Sequence[int], *, backup: bool = False) -> None:
-    if numbers:
-        reducing = job.graph.stages[stage].reduces and numbers[0] != PLAN
-        orders = [Order(job=job.id, stage=stage, number=n, backup=backup).dump() for n in numbers]
+    reducing = job.graph.stages[stage].reduces and PLAN not in numbers[:1]
+    for start in range(0, len(numbers), _ORDERS_AT_ONCE):
+        if start and is_remote(job.workspace.url):
+            await asyncio.sleep(_ORDERS_AT_ONCE / _ORDERS_PER_SECOND)
+        batch = numbers[start : start + _ORDERS_AT_ONCE]
+        orders = [Order(job=job.id, stage=stage, number=n, backup=backup).dump() for n in batch]
         await job.workspace.queues.send(MASTER_REDUCE_QUEUE if reducing else INPUT_QUEUE, orders)
 
 

@@ -9,7 +9,7 @@ import cmr
 import gridbatch_ops as gb
 from cmr.errors import AccessError, UnavailableError
 from cmr.protocol import attempts, segments
-from cmr.protocol.records import Order
+from cmr.protocol.records import PLAN, Order
 from cmr.services.interfaces import INPUT_QUEUE
 from cmr.task.request import Declined
 from cmr.worker.supervisor import OUTAGE_SECONDS
@@ -121,6 +121,7 @@ async def test_copies_of_a_planners_message_do_not_breed(world):
 )
 @simulated
 async def test_each_kind_of_failure_has_its_budget_in_each_epoch(world, function, spent):
+    world.task_seconds = taking(15)
     world.add_worker()
     job = await submit(world, function=function)
     assert await state_at_end(world, job) == "failed"
@@ -338,13 +339,12 @@ async def test_a_lost_reply_to_a_claim_or_a_commit_repeats_nothing(world):
         return await swap(key, old, new) and not key.group.startswith("task/")
 
     world.patch.setattr(world.ledger, "swap", swap)
-    world.task_seconds = taking(1)
-    world.add_worker(slots=1, slowness=100)
     job = await submit(world)
-    await until(lambda: runs_of(world))
+    world.queues.lose_all(INPUT_QUEUE)
+    await world.queues.send(INPUT_QUEUE, [Order(job=job, stage=0, backup=True).dump()])
     world.add_worker()
     assert await state_at_end(world, job) == "succeeded"
-    assert await outcomes(world, job) == ["beaten", "committed"]
+    assert await outcomes(world, job, PLAN) == await outcomes(world, job) == ["committed"]
 
 
 @simulated

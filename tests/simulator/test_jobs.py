@@ -219,14 +219,17 @@ async def test_a_failed_jobs_zombie_cannot_touch_its_successors_output(world, as
         await act(world, "resume", first)
 
 
-@pytest.mark.parametrize("operation", ["store delete_version", "store copy"])
+@pytest.mark.parametrize(
+    ("operation", "file"),
+    [("store delete_version", "_SUCCESS"), ("store copy", "part-"), ("store copy", "_SUCCESS")],
+)
 @simulated
-async def test_a_finished_jobs_zombie_cannot_touch_its_successors_output(world, operation):
-    # With no clean-up, only the seal removes staged files.
+async def test_a_finished_jobs_zombie_cannot_touch_its_successors_output(world, operation, file):
+    # With no clean-up, only publishing removes staged files.
     world.patch.setattr("cmr.protocol.cleanup.clean_up", lambda *_: asyncio.sleep(0))
     world.add_worker()
     await state_at_end(world, await write(world, "a"))
-    caught, released = hold_at(world, operation, OUTPUT)
+    caught, released = hold_at(world, operation, f"{OUTPUT}/{file}")
     second = await write(world, "b")
     await caught.wait()
     world.add_worker()
