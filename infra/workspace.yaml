@@ -320,7 +320,7 @@ Resources:
           - Sid: Grants
             Effect: Allow
             Action: cloudformation:DescribeStacks
-            Resource: !Ref AWS::StackId
+            Resource: !Sub arn:${AWS::Partition}:cloudformation:${AWS::Region}:${AWS::AccountId}:stack/${Name}/*
           - Sid: Images
             Effect: Allow
             Action: ssm:GetParameter

@@ -167,7 +167,10 @@ def check_iam():
     Path("job.py").write_text(COPY)
     make_user_role()
     for name in ("user", f"{NAME}-ec2", f"{NAME}-lambda"):
-        allow_batches(name)
+        # On AWS these come with SendMessage and DeleteMessage. ministack wants them named.
+        allow(name, ["sqs:SendMessageBatch", "sqs:DeleteMessageBatch"], f"arn:aws:sqs:*:*:{NAME}-*")
+    # It sees no name in CreateFunction, and takes PutFunctionRecursionConfig for the second.
+    allow("user", ["lambda:CreateFunction", "lambda:UpdateFunctionCode"], "*")
     role = credentials_of(f"{NAME}-ec2")
 
     def work(source, target):
@@ -193,34 +196,37 @@ def check_iam():
 
     user = credentials_of("user")
     checked = cmr("doctor", "--run", "--lambda=1", **user).stdout
-    expect("exactly" in checked, "the template's two policies suffice to run a job on Lambda")
+    expect(
+        "exactly" in checked, "a user with the two policies runs a job on Lambda, under its role"
+    )
 
 
 def make_user_role():
     iam = client("iam")
-    allow = {"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"AWS": "*"}}
-    trust = json.dumps({"Version": "2012-10-17", "Statement": [allow]})
-    iam.create_role(RoleName="user", AssumeRolePolicyDocument=trust)
+    iam.create_role(RoleName="user", AssumeRolePolicyDocument=trusting_this_account())
     for policy in iam.list_policies(Scope="Local")["Policies"]:
         if policy["PolicyName"] in (f"{NAME}-workspace", f"{NAME}-launch"):
             iam.attach_role_policy(RoleName="user", PolicyArn=policy["Arn"])
 
 
-def allow_batches(role):
-    """On AWS these come with SendMessage and DeleteMessage. ministack wants them named."""
-    actions = ["sqs:SendMessageBatch", "sqs:DeleteMessageBatch"]
-    rule = {"Effect": "Allow", "Action": actions, "Resource": f"arn:aws:sqs:*:*:{NAME}-*"}
+def allow(role, actions, resource):
+    rule = {"Effect": "Allow", "Action": actions, "Resource": resource}
     policy = json.dumps({"Version": "2012-10-17", "Statement": [rule]})
-    client("iam").put_role_policy(RoleName=role, PolicyName="batches", PolicyDocument=policy)
+    client("iam").put_role_policy(
+        RoleName=role, PolicyName=actions[0].partition(":")[0], PolicyDocument=policy
+    )
+
+
+def trusting_this_account():
+    account = client("sts").get_caller_identity()["Account"]
+    rule = {"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"AWS": account}}
+    return json.dumps({"Version": "2012-10-17", "Statement": [rule]})
 
 
 def credentials_of(role):
     """In place of EC2, which would hand these to an instance."""
     iam = client("iam")
-    account = client("sts").get_caller_identity()["Account"]
-    allow = {"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"AWS": account}}
-    trust = json.dumps({"Version": "2012-10-17", "Statement": [allow]})
-    iam.update_assume_role_policy(RoleName=role, PolicyDocument=trust)
+    iam.update_assume_role_policy(RoleName=role, PolicyDocument=trusting_this_account())
     arn = iam.get_role(RoleName=role)["Role"]["Arn"]
     given = client("sts").assume_role(RoleArn=arn, RoleSessionName="check")["Credentials"]
     return {

@@ -21,13 +21,19 @@ from tests.fleet.instance import booted, metadata_service, user_data_of
 
 SECRET = "hunter2-hunter2"
 JOB = """
-import os, sys, time, cmr
+import contextlib, os, sys, time, cmr
+
+def is_among_the_first_three():
+    for ticket in "123":
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(GATE + ticket)
+            return True
 
 def scored(line):
     import only_in_the_job
     print("the token is", os.environ["TOKEN"])
     cmr.increment("on the instance", "/cmr/tmp" in os.environ.get("TMPDIR", ""))
-    while int(line) >= 4 and not os.path.exists(GATE):
+    while not os.path.exists(GATE) and not is_among_the_first_three():
         time.sleep(0.05)
     yield int(line) % 2, only_in_the_job.square(int(line)) + len(os.environ["TOKEN"])
 
@@ -84,7 +90,7 @@ def test_a_spot_instance_builds_the_job_works_and_hands_back(aws, url, tmp_path)
     host = tmp_path / "host"
     with metadata_service(instance) as (imds, values), booted(script, host, imds) as boot:
         try:
-            until(lambda: job.status().tasks_done >= 2 or boot.poll() is not None)
+            until(lambda: job.status().tasks_done == 3 or boot.poll() is not None)
         finally:
             print((host / "cmr/log").read_text())
         assert boot.poll() is None
@@ -102,7 +108,7 @@ def test_a_spot_instance_builds_the_job_works_and_hands_back(aws, url, tmp_path)
     assert len(list((tmp_path / "cache/cmr/environments").glob("*/built"))) == 1
     sums = [json.loads(line) for text in texts_in(f"{url}/out") for line in text.splitlines()]
     assert sorted(sums) == [[0, 56 + 4 * len(SECRET)], [1, 84 + 4 * len(SECRET)]]
-    assert 2 <= job.counters["on the instance"] <= 4
+    assert job.counters["on the instance"] == 3
     kept = "".join(texts_in(f"{url}/jobs") + texts_in(f"{url}/fleet"))
     assert "the token is $TOKEN" in kept
     assert SECRET not in kept + "".join(texts_in(f"{url}/scratch"))
