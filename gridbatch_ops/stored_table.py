@@ -39,6 +39,7 @@ class StoredTable(Table):
 
     @property
     def version(self) -> int:
+        """Rises with every change, and never repeats."""
         return self.node.snapshot.manifest.version
 
     @property

@@ -34,6 +34,8 @@ tracebacks.shorten()
 
 
 class Job:
+    """A handle on a job. The job itself lives in the workspace, and outlives this process."""
+
     def __init__(
         self,
         workspace: str,

@@ -23,6 +23,8 @@ Folder = str | os.PathLike[str]
 
 
 class Dataset(Generic[T_co]):
+    """A lazy sequence of Python records."""
+
     def __init__(self, node: Node) -> None:
         self.node = node
 

@@ -1,4 +1,6 @@
+import datetime as dt
 import json
+import shutil
 import signal
 import zlib
 from collections import Counter
@@ -190,3 +192,16 @@ def test_eight_writers_a_reader_and_a_compaction_while_some_are_killed(spawn):
     assert len(acknowledged) >= 5 * 12
     assert acknowledged <= whole_batches()
     assert len(whole_batches() - acknowledged) <= 3
+
+
+def test_a_workspace_of_format_1_opens_whole(workspace):
+    shutil.unpack_archive(Path(__file__).with_name("released") / "format-1.zip", workspace)
+    days = [dt.date(2024, 1, n) for n in range(1, 7)]
+    rows = pl.DataFrame({"barcode": list("abcdef"), "day": days, "grams": [[n] for n in range(6)]})
+    table = gb.table("Scans")
+    table.append(rows, token="first")
+    assert table.collect().sort("barcode").rows() == rows.rows()
+    # Rows that today's hash places must meet those that the released one placed.
+    table.append(rows)
+    assert table.group_by("barcode", "day").agg(pl.len()).collect()["len"].to_list() == [2] * 6
+    assert cmr.last_job().metrics["shuffle_bytes"] == 0
