@@ -23,6 +23,7 @@ class Process:
         self.world, self.name = world, name
         self.death = world.loop.create_future()
         self.reconnects = 0
+        self._lag_seconds = world.random.choice([0, 0.5]) if world.weather.stormy else 0.5
         self._thaws = world.start(asyncio.sleep(0))
         self.job = None
         """The job that it has tried to create."""
@@ -62,7 +63,7 @@ class Process:
             self.freeze(world.a_busy_moment(operation))
         elif fault == "outage":
             self.reconnects = world.loop.time() + weather.seconds(0.5, 60)
-        await self._pass(weather.seconds(0.05, 60) if fault == "slow call" else None)
+        await self._pass(operation, fault == "slow call" and weather.seconds(0.05, 60))
         world.note(self, operation, subject, fault)
         if fault == "throttled" or world.loop.time() < self.reconnects:
             raise UnavailableError("The simulator refused a call.")
@@ -73,14 +74,16 @@ class Process:
         if fault == "reply lost":
             raise UnavailableError("The simulator lost a reply.")
         if fault == "applied twice":  # As by an SDK that retries after a lost reply.
-            await self._pass(weather.seconds(0.01, 2))
+            await self._pass(operation, weather.seconds(0.01, 2))
             return await apply()
         return result
 
-    async def _pass(self, seconds):
+    async def _pass(self, operation, seconds):
         await asyncio.sleep(seconds or 0.002 + 0.02 * self.world.random.random() ** 3)
         while self.frozen:
             await asyncio.shield(self._thaws)
+            # A task process may wake before its supervisor does, and so before it can be stopped.
+            await asyncio.sleep(0 if operation.startswith("store") else self._lag_seconds)
         if self.death.done():
             await self.world.forever()
 

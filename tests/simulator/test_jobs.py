@@ -7,6 +7,8 @@ import pytest
 
 import cmr
 import gridbatch_ops as gb
+from cmr.client.session import session
+from cmr.dataflow.publish import Destination, Publication
 from cmr.errors import UsageError
 from cmr.protocol import jobs, names, outputs
 from cmr.services.interfaces import INPUT_QUEUE
@@ -241,6 +243,17 @@ async def test_a_finished_jobs_zombie_cannot_touch_its_successors_output(world, 
 
 
 @simulated
+async def test_a_late_seal_deletes_none_of_its_successors_files(world):
+    world.add_worker()
+    first = await world.run(writing(cmr.from_items(["a"])))
+    await world.run(writing(cmr.from_items(["b"])))
+    seal, frozen = Destination(OUTPUT, ".jsonl", True).seal, Publication([], [], None, "gone")
+    with pytest.raises(cmr.DataError, match="is gone"):
+        await world.script(lambda: seal(session().store, first, frozen))
+    assert records_in(world) == ["b"]
+
+
+@simulated
 async def test_a_finished_jobs_zombies_cannot_replace_its_successors_queue(world):
     async def send(item):
         dataset = cmr.from_items([item])
@@ -457,7 +470,7 @@ async def test_a_compaction_whose_files_another_has_merged_in_part_changes_nothi
     await caught.wait()
     await world.script(append(2))
     committing, go = hold_at(world, "store put", "/manifests/")
-    world.add_worker()
+    world.add_worker(slots=1)
     wide = world.start(world.run(lambda: gb.table("t").compact(wait=False)))
     await committing.wait()
     world.add_worker()
