@@ -37,7 +37,7 @@ class Crew:
 
     async def warm_up(self, settings: Settings, processes: int) -> None:
         if settings.local_slots:
-            self._slots_for(settings).warm_up(processes)
+            self._slots_for(settings).warm_up(processes, settings.budget_bytes)
 
     async def follow(self, job: JobView, settings: Settings) -> JobRow:
         """Work, if the settings give slots, until the job has ended and been cleaned up."""

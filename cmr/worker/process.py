@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,9 +30,15 @@ _INTERPRETER_BYTES = 512 << 20
 
 class TaskProcess:
     def __init__(
-        self, python: str, variables: dict[str, str], folder: Path, cache_bytes: int, threads: int
+        self,
+        python: str,
+        variables: dict[str, str],
+        allocators: Mapping[str, str],
+        folder: Path,
+        cache_bytes: int,
+        threads: int,
     ) -> None:
-        self.python, self.variables = python, variables
+        self.python, self.variables, self.allocators = python, variables, allocators
         self.modules: str | None = None
         self._threads = {"POLARS_MAX_THREADS": str(threads)}
         self._socket, theirs = socket.socketpair()
@@ -52,7 +58,7 @@ class TaskProcess:
             stdout=their_output,
             stderr=their_output,
             pass_fds=[theirs.fileno(), self._meter.file.fileno()],
-            env=self._threads | dict(os.environ) | variables,
+            env={**self._threads, **os.environ, **allocators, **variables},
             start_new_session=True,  # Ctrl-C is the supervisor's to handle.
         )
         self._group = self._process.pid

@@ -86,7 +86,7 @@ async def joining(
     built_from: str | None = None,
 ) -> AsyncIterator[Post]:
     with closing(Slots(settings.slots or host_cores(), built_from=built_from)) as slots:
-        slots.warm_up(slots.count)
+        slots.warm_up(slots.count, settings.budget_bytes)
         async with open_workspace(settings.workspace) as workspace:
             host = local_host(settings, slots, say)
             if name:

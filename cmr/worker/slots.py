@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from cmr.settings import host_cores
 from cmr.shipping.capture import python_version
 from cmr.shipping.variables import fetch_variables, redacted
 from cmr.task.request import Answer, Declined, Request
+from cmr.worker.allocators import allocator_settings
 from cmr.worker.process import TaskProcess
 from cmr.worker.runner import Listener
 
@@ -55,10 +57,10 @@ class Slots:
             self._idle.pop().close()
         self.count = count
 
-    def warm_up(self, count: int) -> None:
+    def warm_up(self, count: int, budget_bytes: int) -> None:
         """Start processes now, so that they load while the job is being submitted."""
         while len(self._idle) < min(count, self.count):
-            self._idle.insert(0, self._start(_PLAIN))
+            self._idle.insert(0, self._start(_PLAIN, allocator_settings(budget_bytes)))
 
     async def prepare(self, workspace: Workspace, environment: Environment) -> Declined | None:
         if environment.engine != __version__:  # We could not talk to its task processes.
@@ -74,7 +76,7 @@ class Slots:
             return runtime
         if runtime.variables:
             listener = _discreet(listener, runtime.variables)
-        process = self._take(runtime, request.environment.modules)
+        process = self._take(runtime, request.environment.modules, request.budget_bytes)
         try:
             answer = await process.run(request, listener)
         except BaseException:
@@ -119,20 +121,24 @@ class Slots:
             why = str(error).rstrip(".")
             return Declined(f"it needs {lack}, and no environment could be built: {why}")
 
-    def _take(self, runtime: Runtime, modules: str | None) -> TaskProcess:
+    def _take(self, runtime: Runtime, modules: str | None, budget_bytes: int) -> TaskProcess:
+        allocators = allocator_settings(budget_bytes)
         for process in reversed(self._idle):
             # Python cannot unload a module, so a process serves one version of the user's.
-            suits = (process.python, process.variables) == runtime
+            suits = (process.python, process.variables, process.allocators) == (
+                *runtime,
+                allocators,
+            )
             if suits and process.alive and process.modules in (None, modules):
                 self._idle.remove(process)
                 return process
         if self._idle:
             self._idle.pop(0).close()
-        return self._start(runtime)
+        return self._start(runtime, allocators)
 
-    def _start(self, runtime: Runtime) -> TaskProcess:
+    def _start(self, runtime: Runtime, allocators: Mapping[str, str]) -> TaskProcess:
         threads = max(1, host_cores() // self.count)
-        return TaskProcess(*runtime, self._folder, self._cache_bytes, threads)
+        return TaskProcess(*runtime, allocators, self._folder, self._cache_bytes, threads)
 
 
 def _discreet(listener: Listener, variables: dict[str, str]) -> Listener:
