@@ -32,7 +32,7 @@ def first_failure(tree, *selection):
     )
     if done.returncode not in (0, 1) or BROKEN.search(done.stdout):
         raise SystemExit(f"The tests could not run:\n{done.stdout[-3000:]}{done.stderr}")
-    failed = re.search(r"^FAILED \S+::(\S+)", done.stdout, re.MULTILINE)
+    failed = re.search(r"^FAILED \S+::(\w+(\[\w+\])?)", done.stdout, re.MULTILINE)
     return failed and failed[1]
 
 

@@ -126,9 +126,10 @@ class Chaos:
 
     def strike_until(self, kills):
         """Picks on processes that have joined, since one that is starting has nothing to lose."""
-        self._joined |= {int(w.id.split("-")[-2]) for w in session().call(presence.live_workers)}
+        pids = {int(w.id.split("-")[-2]) for w in session().call(presence.live_workers)}
+        self._joined |= {process for process in self._processes.alive() if process.pid in pids}
         while self.kills < kills:
-            victims = [p for p in self._processes.alive() if p.pid in self._joined]
+            victims = [p for p in self._processes.alive() if p in self._joined]
             if not victims:
                 return
             self._strike(victims)

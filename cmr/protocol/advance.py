@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from cmr.protocol import jobs, names
-from cmr.protocol.records import PLAN, Failure, JobRow, Order, TaskId
+from cmr.protocol.records import PLAN, Failure, JobRow, Order, TaskId, TaskRow
 from cmr.protocol.view import JobView
 from cmr.services.interfaces import INPUT_QUEUE, MASTER_REDUCE_QUEUE, is_remote
 
@@ -49,6 +49,13 @@ async def send(job: JobView, stage: int, numbers: Sequence[int], *, backup: bool
         batch = numbers[start : start + _ORDERS_AT_ONCE]
         orders = [Order(job=job.id, stage=stage, number=n, backup=backup).dump() for n in batch]
         await job.workspace.queues.send(MASTER_REDUCE_QUEUE if reducing else INPUT_QUEUE, orders)
+
+
+def seconds_left_to_send(planner: TaskRow, now: float) -> float:
+    """How long the winner of a plan may still need for its orders. Others must not join in."""
+    assert planner.commit
+    committed = max((attempt.until for attempt in planner.attempts), default=now)
+    return committed + 2 * (planner.commit.tasks - _ORDERS_AT_ONCE) / _ORDERS_PER_SECOND - now
 
 
 async def too_many_skipped(job: JobView) -> Failure | None:

@@ -4,17 +4,18 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from cmr.errors import DataError
-from cmr.protocol import jobs, names
+from cmr.protocol import attempts, jobs, names
 from cmr.protocol.records import ActiveRow
 from cmr.protocol.view import JobView
 from cmr.services.workspace import Workspace
 
 Opener = Callable[[str], Awaitable[JobView]]
 _MAX_DOUBLINGS = 3
+_TASKS_LOOKED_AT = 100
 
 
 async def nudge_stalled(workspace: Workspace, open_job: Opener, lease_seconds: float) -> None:
-    """Send `start` for each job that has done nothing since it was last looked at."""
+    """Send `start` for each job that has no task running, and no more done than at the last look."""
     for text in (await workspace.ledger.rows(names.ACTIVE)).values():
         with suppress(DataError):  # gc is removing this job, or a newer cmr wrote it.
             if ActiveRow.load(text).due <= workspace.now():
@@ -30,8 +31,11 @@ async def _look_at(workspace: Workspace, text: str, open_job: Opener, lease_seco
     if row.epoch > active.epoch:
         await workspace.ledger.delete([key])
         return
-    done = await _tasks_done(await open_job(row.id))
-    quiet = active.quiet_checks + 1 if done == active.tasks_done else 0
+    job = await open_job(row.id)
+    ready = await job.ready_stages()
+    done = sum([1 + (await job.task_count(s) or 0) - len(left) for s, left in ready.items()])
+    moving = done != active.tasks_done or await _has_a_live_lease(job, ready)
+    quiet = 0 if moving else active.quiet_checks + 1
     due = workspace.now() + lease_seconds * 2 ** min(quiet, _MAX_DOUBLINGS)
     checked = active.changed(due=due, tasks_done=done, quiet_checks=quiet)
     # Of all the idle workers, only the one that wins this write sends.
@@ -40,6 +44,9 @@ async def _look_at(workspace: Workspace, text: str, open_job: Opener, lease_seco
         await jobs.start(workspace, row.id)
 
 
-async def _tasks_done(job: JobView) -> int:
-    ready = await job.ready_stages()
-    return sum([1 + (await job.task_count(s) or 0) - len(left) for s, left in ready.items()])
+async def _has_a_live_lease(job: JobView, ready: dict[int, list[int]]) -> bool:
+    for stage, left in ready.items():
+        for row in await job.rows(stage, left[:_TASKS_LOOKED_AT]):
+            if any(attempt.until > job.workspace.now() for attempt in attempts.running(row)):
+                return True
+    return False

@@ -104,6 +104,9 @@ class Orders:
         if state.commit:
             if task.number == PLAN:
                 job.learn_plan(task.stage, state.commit)
+                seconds = advance.seconds_left_to_send(state, self._workspace.now())
+                if state.commit.attempt != attempt.id and seconds > 0:
+                    return min(seconds, lease_seconds)
             await advance.after_commit(job, row, task)
         elif failure := attempts.verdict(state, row.epoch):
             await jobs.end(self._workspace, row, "failed", failure.changed(task=task))

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from itertools import count, islice
 
 from cmr.errors import ChangedError, MissingError
@@ -12,7 +12,7 @@ from cmr.services.interfaces import TASK_QUEUES, Entry, Message, Store
 class _Queue:
     def __init__(self):
         self.bodies = {}
-        self.visible = {}
+        self.visible = OrderedDict()
         self.timers = {}
         self.receipts = {}
         self.waiters = deque()

@@ -115,6 +115,19 @@ async def test_copies_of_a_planners_message_do_not_breed(world):
     assert len(calls(world, "queue send")) == sent
 
 
+@simulated
+async def test_only_the_winning_planner_sends_a_long_list_of_orders(world):
+    world.patch.setattr("cmr.protocol.advance._ORDERS_AT_ONCE", 1)
+    world.patch.setattr("cmr.protocol.advance._ORDERS_PER_SECOND", 1)
+    world.task_seconds = taking(15)
+    world.add_worker(slots=12)
+    job = await submit(world, tasks=6)
+    await until(lambda: runs_of(world))
+    await world.queues.send(INPUT_QUEUE, [Order(job=job, stage=0).dump()] * 3)
+    await asyncio.sleep(14)
+    assert len(world.queues.bodies(INPUT_QUEUE)) == 6
+
+
 @pytest.mark.parametrize(
     ("function", "spent"),
     [(broken, ["failed"] * 3), (refusing, ["failed"]), (cut_off, ["lost"] * 20)],

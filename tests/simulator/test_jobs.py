@@ -169,14 +169,27 @@ async def test_a_job_that_cannot_be_read_keeps_no_other_from_its_nudge(world):
 
 
 @simulated
-async def test_many_idle_workers_nudge_a_slow_job_seldom(world):
+async def test_a_job_whose_task_is_slow_is_not_nudged(world):
     world.nudges = True
     world.task_seconds = taking(600)
+    for _ in range(3):
+        world.add_worker(slots=1)
+    await submit(world)
+    await asyncio.sleep(LEASE_SECONDS)
+    sent = len(calls(world, "queue send"))
+    await asyncio.sleep(500)
+    assert len(calls(world, "queue send")) == sent
+
+
+@simulated
+async def test_many_idle_workers_nudge_a_stuck_job_ever_more_seldom(world):
+    world.nudges = True
+    world.patch.setattr(world.queues, "send", lambda *_: asyncio.sleep(0))
     for _ in range(10):
         world.add_worker(slots=1)
-    job = await submit(world)
-    assert await state_at_end(world, job) == "succeeded"
-    assert len(calls(world, "queue send")) < 20
+    await submit(world)
+    await asyncio.sleep(20 * LEASE_SECONDS)
+    assert 3 <= len(calls(world, "queue send")) <= 6
 
 
 @simulated
