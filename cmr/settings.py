@@ -116,7 +116,9 @@ def _resolve(given: dict[str, Any]) -> Settings:
             raise UsageError(f"There is no setting {name!r}. The settings are {known}.") from None
         source = name if name in given else f"CMR_{name.upper()}"
         shown = "" if name == "env" else f"={problem['input']!r}"  # It may hold a secret.
-        raise UsageError(f"{source}{shown}: {problem['msg']}.") from None
+        is_size = problem["type"].startswith("byte_size")
+        advice = "Write a size like 512MB or 2GiB" if is_size else problem["msg"]
+        raise UsageError(f"{source}{shown}: {advice}.") from None
 
 
 def host_cores() -> int:

@@ -25,7 +25,7 @@ def chosen(job: str | None) -> "Job":
     from cmr.protocol.jobs import all_jobs
 
     if job is None and not (rows := session().call(all_jobs)):
-        raise cmr.UsageError(f"There are no jobs in {session().url} yet.")
+        raise cmr.UsageError(_no_jobs(session().url))
     return cmr.attach(rows[-1].id if job is None else job)
 
 
@@ -40,9 +40,10 @@ def jobs(
     statuses = session().call(all_statuses)
     if as_json:
         print(json.dumps([status.model_dump(mode="json") for status in statuses], indent=2))
+    elif statuses:
+        print("\n".join(map(_summary, statuses)))
     else:
-        for status in statuses:
-            print(_summary(status))
+        typer.echo(_no_jobs(session().url), err=True)
 
 
 @app.command()
@@ -97,6 +98,10 @@ def resume(job: JobId, workspace: Workspace = None, localstack: LocalStack = Fal
         if is_remote(session().url):
             session().fleets.wake(session().fleets.live())
         typer.echo(f"Job {job} is {row.state}. To follow it: cmr wait {job}", err=True)
+
+
+def _no_jobs(url: str) -> str:
+    return f"There are no jobs in {url} yet. For another workspace, pass --workspace."
 
 
 def _summary(status: "JobStatus") -> str:

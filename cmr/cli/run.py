@@ -11,6 +11,7 @@ from typer import Option
 from cmr.cli import fleet
 from cmr.cli.app import LocalStack, Workspace
 from cmr.cli.fleet import export_settings
+from cmr.errors import UsageError
 
 app = typer.Typer()
 
@@ -61,6 +62,8 @@ def run(
     localstack: LocalStack = False,
 ) -> None:
     """Run a script here, and its jobs in the workspace."""
+    if script.name in ("cmr.py", "gridbatch_ops.py"):
+        raise UsageError(f"Rename {script}: `import {script.stem}` would find the script itself.")
     export_settings(context.params | {"env": [_set_variable(given) for given in env or ()]})
     os.execv(sys.executable, [sys.executable, str(script), *(args or ())])
 

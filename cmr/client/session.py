@@ -6,11 +6,13 @@ Both live on one background thread, so the same blocking calls work in a script 
 import asyncio
 import atexit
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, suppress
 from functools import cache, cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from cmr.client.crew import Crew
@@ -99,6 +101,7 @@ def close_sessions(*, keep_processes: bool = False) -> None:
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
+    _check_script_name()
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="cmr", daemon=True).start()
     # Ordinary exit handlers come too late: by then Python refuses work for a thread pool.
@@ -106,6 +109,15 @@ def _loop() -> asyncio.AbstractEventLoop:
 
     getattr(threading, "_register_atexit", atexit.register)(close_sessions)
     return loop
+
+
+def _check_script_name() -> None:
+    """A script named queue.py is run again when Python imports `queue`, and would deadlock."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    if script.stem in sys.stdlib_module_names:
+        imported = getattr(sys.modules.get(script.stem), "__file__", None)
+        if imported and Path(imported).resolve() == script.resolve():
+            raise UsageError(f"Rename {script}: it hides Python's own module `{script.stem}`.")
 
 
 def _forget_the_parent() -> None:

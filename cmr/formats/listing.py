@@ -169,7 +169,7 @@ def _data_files(store: Store, search: _Search, entries: list[Entry]) -> list[Ent
                 "Export the table, or pass the list of its current files."
             )
     if not folders:
-        raise MissingError(f"No files match {search}.")
+        raise MissingError(f"No files match {search}. Check the path.")
     return [
         entry
         for folder, files in folders.items()

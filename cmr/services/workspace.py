@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from random import Random, SystemRandom
 
 from cmr.errors import MissingError, UsageError
+from cmr.services.embedded.folder import local_errors
 from cmr.services.embedded.sqlite import Database
 from cmr.services.embedded.stand_ins import LedgerAsDynamo, QueuesAsSqs
 from cmr.services.interfaces import Ledger, Queues, Span, Store, is_remote
@@ -45,6 +46,8 @@ def marker_url(workspace_url: str) -> str:
 async def open_workspace(location: str) -> AsyncIterator[Workspace]:
     """A folder becomes a workspace when first used. One on AWS is made by `cmr init`."""
     url = absolute(location)
+    if not is_remote(url):
+        _check_folder(url)
     store = RoutingStore(url)
     marker = await asyncio.to_thread(_read_marker, store, url)
     if is_remote(url):
@@ -54,8 +57,26 @@ async def open_workspace(location: str) -> AsyncIterator[Workspace]:
         async with connect(url, marker.region) as (queues, ledger):
             yield Workspace(url, queues, ledger, store)
     else:
-        with closing(Database(os.path.join(url, "workspace.sqlite"))) as database:
+        with local_errors(url):
+            database = Database(os.path.join(url, "workspace.sqlite"))
+        with closing(database):
             yield Workspace(url, QueuesAsSqs(database), LedgerAsDynamo(database), store)
+
+
+def _check_folder(url: str) -> None:
+    nearest = url
+    while not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    if not os.path.isdir(nearest):
+        problem = "is a file"
+    elif not os.access(nearest, os.W_OK | os.X_OK):
+        problem = "is read-only"
+    else:
+        return
+    raise UsageError(
+        f"The workspace cannot be kept in {url}, since {nearest} {problem}. "
+        "Name a folder that you can write to, with CMR_WORKSPACE or --workspace."
+    )
 
 
 def _read_marker(store: Store, url: str) -> Marker:

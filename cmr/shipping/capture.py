@@ -25,6 +25,13 @@ _tokens: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 _carriers: dict[str, "Captured[Any]"] = {}
 
+_ARGUMENTS = {
+    "mapper": ("record",),
+    "reducer": ("key", "values"),
+    "combiner": ("values",),
+    **{f"{verb}'s argument": ("record",) for verb in ("map", "flat_map", "filter")},
+}
+
 
 class Captured(Generic[T]):
     def __init__(self, value: T, name: str | None = None) -> None:
@@ -68,7 +75,21 @@ def capture_function(function: T, role: str) -> Captured[T]:
         raise UsageError(f"{role} must be a function, not {type(function).__name__}.")
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         raise UsageError(f"{role} must be a plain function. Call asyncio.run inside it.")
+    if role in _ARGUMENTS and isinstance(function, types.FunctionType):
+        _check_arguments(function, role)
     return Captured(function)
+
+
+def _check_arguments(function: types.FunctionType, role: str) -> None:
+    # A decorator may supply some of the arguments of the function that it wraps.
+    signature = inspect.signature(function, follow_wrapped=False)
+    try:
+        signature.bind(*_ARGUMENTS[role])
+    except TypeError:
+        wanted, taken = ", ".join(_ARGUMENTS[role]), ", ".join(signature.parameters)
+        raise UsageError(
+            f"{role} must take ({wanted}), but {function.__name__} takes ({taken})."
+        ) from None
 
 
 def freeze(value: object) -> bytes:

@@ -7,9 +7,11 @@ from cmr.errors import (
     MissingError,
     ServiceError,
     UnavailableError,
+    UsageError,
 )
 
 LOG_IN = "Run `aws sso login`, or set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+CHECK_THE_WAY = "Check the network, and that any endpoint in AWS_ENDPOINT_URL is up."
 
 _BUSY = {
     "KmsThrottled",
@@ -60,12 +62,19 @@ def refusal(action: str, subject: str, status: int, code: str, message: str) -> 
     if code == "ResourceNotFoundException":
         return ServiceError(f"{failed} The workspace is incomplete. Run `cmr init` on it.")
     if code == "NoSuchBucket":
-        return MissingError(f"The bucket of {subject} does not exist.")
+        return MissingError(f"The bucket of {subject} does not exist. Check its name.")
     if code == "QueueDoesNotExist" or status == 404:
         return MissingError(f"{subject} does not exist.")
     if status == 412:
         return changed(subject)
     return ServiceError(failed)
+
+
+def bad_endpoint(endpoint: str) -> UsageError:
+    return UsageError(
+        f"The endpoint {endpoint!r} is not a URL. Set AWS_ENDPOINT_URL to http://HOST:PORT "
+        "or https://HOST, or unset it to use AWS."
+    )
 
 
 def changed(url: str) -> ChangedError:

@@ -1,6 +1,7 @@
 """Finding the credentials, region and endpoint of each bucket, without boto3 where that is safe."""
 
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cmr.errors import AccessError
+from cmr.services.aws.refusals import bad_endpoint
 from cmr.services.aws.s3_native import BeyondObstoreError, NativeBucket, WrongRegionError
 
 if TYPE_CHECKING:
@@ -84,6 +86,8 @@ class Access:
         else:
             region = region or self.boto().region
             endpoint = self.boto().endpoint(region)
+        if not re.fullmatch(r"(?i)https?://[^\s/]\S*", endpoint):  # obstore would panic.
+            raise bad_endpoint(endpoint)
         # obstore reads the variables too, so both of its names for the endpoint must be set.
         endpoint = endpoint.rstrip("/")
         return {"region": region, "endpoint": endpoint, "aws_endpoint_url_s3": endpoint}

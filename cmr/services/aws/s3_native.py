@@ -14,7 +14,7 @@ from obstore.store import S3Store
 from cmr.errors import UnavailableError
 from cmr.services import meter
 from cmr.services.aws.names import bucket_and_key
-from cmr.services.aws.refusals import refusal
+from cmr.services.aws.refusals import CHECK_THE_WAY, refusal
 from cmr.services.interfaces import Entry, Span
 
 SINGLE_PUT_BYTES = 512 << 20
@@ -171,7 +171,8 @@ def _without_status(action: str, subject: str, text: str) -> Exception:
     if "redirect without LOCATION" in text:
         return WrongRegionError()
     if "HTTP error" in text:
-        return UnavailableError(f"{action} on {subject} failed ({text}).")
+        cause = re.sub(r"^Generic S3 error: |, max_retries: .*?(?= - HTTP error)", "", text)
+        return UnavailableError(f"{action} on {subject} failed ({cause}). {CHECK_THE_WAY}")
     # Among these: an odd key in a listing, a key that a bulk delete left, and no credentials.
     return BeyondObstoreError()
 

@@ -9,7 +9,7 @@ from botocore import exceptions as boto
 from botocore.parsers import ResponseParserError
 
 from cmr.errors import AccessError, Error, ServiceError, UnavailableError, UsageError
-from cmr.services.aws.refusals import LOG_IN, refusal
+from cmr.services.aws.refusals import CHECK_THE_WAY, LOG_IN, bad_endpoint, refusal
 
 # Five attempts wait 15 s at most in all, which is half of a default lease.
 CLIENT_OPTIONS = {
@@ -58,8 +58,13 @@ def translated(action: str, subject: str, *, ignore: tuple[str, ...] = ()) -> It
             raise refusal(action, subject, status, error_code(error), message) from None
     except (boto.BotoCoreError, ResponseParserError) as error:
         raise _without_reply(f"{action} on {subject} failed ({error}).", error) from None
+    except ValueError as error:
+        _, invalid, endpoint = str(error).partition("Invalid endpoint: ")
+        if not invalid:  # botocore has no class for this one, nor for the next.
+            raise
+        raise bad_endpoint(endpoint) from None
     except RuntimeError as error:
-        if "still expired" not in str(error):  # botocore has no class for this one.
+        if "still expired" not in str(error):
             raise
         raise AccessError(f"{action} on {subject} failed ({error}). {LOG_IN}") from None
 
@@ -68,7 +73,7 @@ def _without_reply(failed: str, error: Exception) -> Error:
     if isinstance(error, _NO_CREDENTIALS):
         return AccessError(f"{failed} {LOG_IN}")
     if isinstance(error, _NO_REPLY):
-        return UnavailableError(failed)
+        return UnavailableError(f"{failed} {CHECK_THE_WAY}")
     if isinstance(error, boto.NoRegionError):
         return UsageError(f"{failed} Set AWS_REGION.")
     return ServiceError(failed)

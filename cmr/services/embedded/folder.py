@@ -103,6 +103,7 @@ def local_errors(url: str) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError):
         raise MissingError(f"{url} does not exist.") from None
     except PermissionError as error:
-        raise AccessError(f"{error.filename or url}: permission denied.") from None
+        advice = "Change its permissions, or use another path."
+        raise AccessError(f"{error.filename or url}: permission denied. {advice}") from None
     except OSError as error:
         raise ServiceError(f"{error.filename or url}: {error.strerror}.") from None
