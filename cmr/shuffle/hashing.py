@@ -115,9 +115,15 @@ def _plain(column: pl.Series) -> pl.Series:
         and (narrow := column.cast(pl.Int64, strict=False)).null_count() == column.null_count()
     ):
         return narrow
-    if dtype.is_numeric():
-        return pl.Series(map(key_bytes, column.to_list()), dtype=pl.Binary)
+    if dtype.is_numeric() or dtype.is_nested():
+        return pl.Series(map(_cell_bytes, column.to_list()), dtype=pl.Binary)
     raise UsageError(f"Column {name!r} is {dtype}, which cannot be a key. Use plain columns.")
+
+
+def _cell_bytes(cell: Any) -> bytes:
+    if isinstance(cell, dict):  # Structs match by their fields' names, whatever their order.
+        cell = [cell[field] for field in sorted(cell)]
+    return b"".join(map(_cell_bytes, cell)) if isinstance(cell, list) else key_bytes(cell)
 
 
 def _bytes(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:

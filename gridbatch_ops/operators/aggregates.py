@@ -6,18 +6,25 @@ and is then computed after the shuffle from the rows themselves, which is slower
 
 import io
 import json
+import math
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from typing import Any
 
 import polars as pl
+import polars.selectors as cs
 
 Tree = Any
 _WIDE = pl.Int128
 _MERGED_BY_THEMSELVES = ("Min", "Max", "First", "Last", "FirstNonNull", "LastNonNull")
 _OWN_SCOPE = ("evaluation",)
 _LEAVES = ("Literal", "Column", "Selector")
+_SELECTED = "__cmr_selected:"
+# JSON has no infinity or NaN, so in a tree these arbitrary numbers stand for them.
+_STAND_INS = [(math.inf, 7.310593e-33), (-math.inf, 7.420683e-33), (math.nan, 7.530773e-33)]
 
 
 class _WholeRowsNeeded(Exception):
@@ -40,23 +47,38 @@ class Steps:
 
 
 def expand(expressions: Sequence[pl.Expr], schema: pl.Schema, keys: Sequence[str]) -> list[pl.Expr]:
-    """One expression for each output column, named as Polars would name it."""
-    values = pl.LazyFrame(schema={n: dtype for n, dtype in schema.items() if n not in keys})
-    everything = pl.LazyFrame(schema=schema)
+    """One expression for each output column, wherever Polars agrees that they mean the same."""
+    rows = pl.LazyFrame(schema=schema)
     expanded: list[pl.Expr] = []
     for expression in expressions:
-        trees = [_tree(expression)]
-        selectors = _found(trees[0], lambda node: "Selector" in node)
-        if selectors and all(selector == selectors[0] for selector in selectors):
-            named = "ByName" in selectors[0]["Selector"]
-            names = (
-                (everything if named else values).select(_expression(selectors[0])).collect_schema()
-            )
-            outputs = (everything if named else values).select(expression).collect_schema()
-            if len(outputs) == len(names) and "horizontal" not in str(expression):
-                trees = [_replaced(trees[0], selectors[0], {"Column": name}) for name in names]
-        expanded += map(_expression, trees)
+        tree = _tree(expression)
+        selectors = _found(tree, lambda node: "Selector" in node)
+        if not selectors:
+            expanded.append(expression)
+            continue
+        selected = [_selected(_expression(selector), rows, keys) for selector in selectors]
+        by_name = [_tree(cs.by_name(names).as_expr()) for names in selected]
+        whole = _expression(_replaced(tree, selectors, by_name))
+        apart = [
+            _expression(_replaced(tree, selectors, [{"Column": name} for name in names]))
+            for names in zip(*selected, strict=False)
+        ]
+        expanded += apart if _plan(rows, apart) == _plan(rows, [whole]) else [whole]
     return expanded
+
+
+def _selected(selector: pl.Expr, rows: pl.LazyFrame, keys: Sequence[str]) -> list[str]:
+    """Inside `agg`, some kinds of selector pass over the keys and some do not."""
+    groups = rows.group_by(pl.lit(0).alias(key) for key in keys or ["__cmr_all"])
+    names = groups.agg(selector.name.prefix(_SELECTED)).collect_schema()
+    return [name.removeprefix(_SELECTED) for name in names if name.startswith(_SELECTED)]
+
+
+def _plan(rows: pl.LazyFrame, expressions: list[pl.Expr]) -> object:
+    try:
+        return rows.select(expressions).explain(optimized=False)
+    except pl.exceptions.PolarsError:
+        return object()
 
 
 def with_exact_sums(expression: pl.Expr, schema: pl.Schema) -> pl.Expr:
@@ -70,8 +92,9 @@ def with_exact_sums(expression: pl.Expr, schema: pl.Schema) -> pl.Expr:
         node = {key: value if key in _OWN_SCOPE else widen(value) for key, value in node.items()}
         if "Sum" in _aggregation(node):
             values = _expression(node["Agg"]["Sum"])
-            if not values.meta.has_multiple_outputs() and _dtype(values, schema).is_integer():
-                return _tree(_narrowed(values.cast(_WIDE).sum(), _dtype(values, schema)))
+            dtypes = _dtypes(values, schema)
+            if dtypes and all(dtype.is_integer() for dtype in dtypes):
+                return _tree(_narrowed(values.cast(_WIDE).sum(), *dtypes))
         return node
 
     return _expression(widen(_tree(expression)))
@@ -105,16 +128,16 @@ def _over_states(node: Tree, schema: pl.Schema, steps: Steps) -> Tree:
         return node
     if kind == "Alias":
         return within(body[0])
-    if kind in ("Cast", "RenameAlias"):
-        return (
-            {kind: body | {"expr": within(body["expr"])}}
-            if kind == "Cast"
-            else within(body["expr"])
-        )
+    if kind == "RenameAlias":
+        return within(body["expr"])
+    if kind == "Cast" and "Literal" in body["dtype"]:
+        return {kind: body | {"expr": within(body["expr"])}}
     if kind == "BinaryExpr":
         return {kind: body | {side: within(body[side]) for side in ("left", "right")}}
     if kind == "Function" and _works_row_by_row(node):
-        return {kind: body | {"input": list(map(within, body["input"]))}}
+        # Each keeps its name, which `pl.struct` makes a field's.
+        named = [{"Alias": [within(i), _expression(i).meta.output_name()]} for i in body["input"]]
+        return {kind: body | {"input": named}}
     raise _WholeRowsNeeded
 
 
@@ -146,7 +169,7 @@ def _from_states(aggregate: pl.Expr, kind: str, schema: pl.Schema, steps: Steps)
     if kind in _MERGED_BY_THEMSELVES and values.meta.is_length_preserving(schema=schema):
         tree, inner = _tree(aggregate), _tree(values)
         return steps.state(
-            aggregate, lambda state: _expression(_replaced(tree, inner, _tree(state)))
+            aggregate, lambda state: _expression(_replaced(tree, [inner], [_tree(state)]))
         )
     raise _WholeRowsNeeded
 
@@ -155,8 +178,10 @@ def _counted(count: pl.Expr, steps: Steps) -> pl.Expr:
     return steps.state(count.cast(pl.Int64), pl.Expr.sum)
 
 
-def _narrowed(total: pl.Expr, dtype: pl.DataType) -> pl.Expr:
-    return total if dtype == _WIDE else total.cast(pl.UInt64 if dtype == pl.UInt64 else pl.Int64)
+def _narrowed(total: pl.Expr, *dtypes: pl.DataType) -> pl.Expr:
+    if _WIDE in dtypes:
+        return total
+    return total.cast(pl.UInt64 if all(dtype == pl.UInt64 for dtype in dtypes) else pl.Int64)
 
 
 def _works_row_by_row(function: Tree) -> bool:
@@ -173,7 +198,11 @@ def _aggregation(node: Tree) -> Tree:
 
 
 def _dtype(expression: pl.Expr, schema: pl.Schema) -> pl.DataType:
-    return pl.LazyFrame(schema=schema).select(expression).collect_schema().dtypes()[0]
+    return _dtypes(expression, schema)[0]
+
+
+def _dtypes(expression: pl.Expr, schema: pl.Schema) -> list[pl.DataType]:
+    return pl.LazyFrame(schema=schema).select(expression).collect_schema().dtypes()
 
 
 def _found(node: Tree, wanted: Callable[[Tree], bool]) -> list[Tree]:
@@ -183,17 +212,27 @@ def _found(node: Tree, wanted: Callable[[Tree], bool]) -> list[Tree]:
     return [found for child in children for found in _found(child, wanted)]
 
 
-def _replaced(node: Tree, old: Tree, new: Tree) -> Tree:
-    if node == old:
-        return new
+def _replaced(node: Tree, old: list[Tree], new: list[Tree]) -> Tree:
+    if node in old:
+        return new[old.index(node)]
     if isinstance(node, dict):
         return {key: _replaced(value, old, new) for key, value in node.items()}
     return [_replaced(item, old, new) for item in node] if isinstance(node, list) else node
 
 
 def _tree(expression: pl.Expr) -> Tree:
-    return json.loads(expression.meta.serialize(format="json"))
+    return json.loads(_swapped(expression, _STAND_INS).meta.serialize(format="json"))
 
 
 def _expression(tree: Tree) -> pl.Expr:
-    return pl.Expr.deserialize(io.StringIO(json.dumps(tree)), format="json")
+    expression = pl.Expr.deserialize(io.StringIO(json.dumps(tree)), format="json")
+    return _swapped(expression, [(new, old) for old, new in _STAND_INS])
+
+
+def _swapped(expression: pl.Expr, floats: Sequence[tuple[float, float]]) -> pl.Expr:
+    """With some floats in place of others. The binary form is MessagePack, which tags each."""
+    data = original = expression.meta.serialize()
+    for pair, (tag, layout) in product(floats, [(b"\xca", ">f"), (b"\xcb", ">d")]):
+        old, new = (tag + struct.pack(layout, number) for number in pair)
+        data = data.replace(old, new)
+    return expression if data == original else pl.Expr.deserialize(io.BytesIO(data))

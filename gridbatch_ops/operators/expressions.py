@@ -25,8 +25,8 @@ def _expression(value: Any) -> pl.Expr:
 
 
 def columns_read(expressions: Sequence[pl.Expr]) -> frozenset[str] | None:
-    """`None` if a selector makes that depend on the schema."""
-    if any(expression.meta.has_multiple_outputs() for expression in expressions):
+    """`None` if a selector makes that depend on the schema, or `root_names` would miss one."""
+    if any(e.meta.has_multiple_outputs() or "dtype_of(" in str(e) for e in expressions):
         return None
     return frozenset(name for expression in expressions for name in expression.meta.root_names())
 

@@ -128,7 +128,9 @@ class Aggregation:
             ).schema
 
     def _expanded(self, schema: pl.Schema) -> list[pl.Expr]:
-        return aggregates.expand(self.expressions.load(), schema, (*self.keys, *self.key_names))
+        hidden = set(self.keys).difference(self.key_names)
+        visible = pl.Schema({name: dtype for name, dtype in schema.items() if name not in hidden})
+        return aggregates.expand(self.expressions.load(), visible, self.key_names)
 
     def _group(self, frame: pl.DataFrame, expressions: Sequence[pl.Expr]) -> pl.DataFrame:
         if self.keys:

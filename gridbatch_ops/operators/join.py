@@ -9,7 +9,7 @@ import polars as pl
 
 from cmr.dataflow.builder import Builder, Demand, Node, Stream
 from cmr.errors import UsageError
-from cmr.frames.schemas import side_by_side
+from cmr.frames.schemas import is_text, side_by_side
 from cmr.task.context import Task
 from gridbatch_ops.operators.base import Frames, key_of, names_of, require
 from gridbatch_ops.operators.calling import Calling
@@ -95,6 +95,8 @@ class Join(Calling):
         layouts = [
             _seen_from_both(stream.layout, on[side], on) for side, stream in enumerate(inputs)
         ]
+        schemas = [builder.schemas[node] for node in self.inputs]
+        layouts = [None if pair and _told_apart(pair, schemas) else pair for pair in layouts]
         if layouts[0] and layouts[1] and _agree(layouts[0][1], layouts[1][1]):
             return inputs, smaller, False, "both sides are laid out alike, so nothing moves"
 
@@ -119,6 +121,7 @@ class Join(Calling):
             if (
                 pair
                 and can_place(pair[0])
+                and (all(schemas) or not pair[0].partitioner)
                 and total_bytes // pair[0].chunks <= _LARGEST_CHUNK_BYTES
             ):
                 targets, moved = pair, f"the {('right', 'left')[side]} side only"
@@ -153,6 +156,18 @@ def _seen_from_both(
         return None
     positions = [own.index(name) for name in layout.columns]
     return [layout.changed(columns=tuple(names[p] for p in positions)) for names in on]
+
+
+def _told_apart(pair: list[Index], schemas: list[pl.Schema | None]) -> bool:
+    """Whether a user's partitioner would see equal keys in different forms, such as 1 and 1.0."""
+    left, right = schemas
+    if not (pair[0].partitioner and left and right):
+        return False
+    types = ((left[a], right[b]) for a, b in zip(pair[0].columns, pair[1].columns, strict=True))
+    return not all(
+        a == b or (a.is_integer() and b.is_integer()) or (is_text(a) and is_text(b))
+        for a, b in types
+    )
 
 
 def _agree(first: Index, second: Index) -> bool:

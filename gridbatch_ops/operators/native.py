@@ -86,8 +86,8 @@ class Filter(Expressions):
     verb = "filter"
 
     def demands(self, builder: Builder, demand: Demand) -> list[Demand]:
-        # A source would call a user's function once more, so such a filter is no hint.
-        hints = [e for e in self.expressions if "python_udf" not in str(e)]
+        # A source would call a user's function once more, and match a selector to other columns.
+        hints = [e for e in self.expressions if columns_read([e]) and "python_udf" not in str(e)]
         needed = demand.needing(columns_read(self.expressions))
         return [replace(needed, filters=(*demand.filters, *hints))]
 
@@ -158,8 +158,7 @@ class Rename(Native):
         return [replace(demand, columns=columns, filters=())]
 
     def compile(self, builder: Builder, inputs: list[Stream], demand: Demand) -> Stream:
-        checked = bool(builder.schemas[self.inputs[0]])
-        step = partial(_rename_all, self.verb, self.names, checked)
+        step = partial(_rename_all, self.verb, self.names, builder.schemas[self.inputs[0]])
         what = ", ".join(
             old if new is None else f"{old} to {new}" for old, new in self.names.items()
         )
@@ -167,10 +166,13 @@ class Rename(Native):
 
 
 def _rename_all(
-    verb: str, names: Mapping[str, str | None], checked: bool, frames: Frames, task: Task
+    verb: str, names: Mapping[str, str | None], schema: pl.Schema | None, frames: Frames, task: Task
 ) -> Iterator[pl.DataFrame]:
     for frame in frames:
-        if frame.width and not checked:
+        if schema:  # A column that was replaced without being read has moved to the end.
+            present = set(frame.columns)
+            frame = side_by_side(frame[name] for name in schema if name in present)
+        elif frame.width:
             require(names, frame.columns, verb)
         yield _renamed(verb, names, frame) if frame.width else frame
 

@@ -38,7 +38,9 @@ class Sort(Operator):
         return inputs[0]
 
     def demands(self, builder: Builder, demand: Demand) -> list[Demand]:
-        return [replace(demand.needing(self.order.columns), ordered=False, whole=True)]
+        # Within chunks, it can still be seen whether a join left equal keys in one chunk.
+        ordered = self.within_chunks and demand.ordered
+        return [replace(demand.needing(self.order.columns), ordered=ordered, whole=True)]
 
     def compile(self, builder: Builder, inputs: list[Stream], demand: Demand) -> Stream:
         (stream,) = self.narrowed(builder, inputs, demand)

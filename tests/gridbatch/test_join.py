@@ -117,3 +117,18 @@ def test_a_column_that_only_a_filter_needs_is_not_shuffled():
     wide = chunked(pl.DataFrame({"k": range(1000), "text": "x" * 1000}), 500).map(dict)
     assert wide.filter(pl.col("text") != "").distribute("k", 2).count() == 1000
     assert 0 < cmr.last_job().metrics["shuffle_bytes"] < 20_000
+
+
+def test_equal_keys_stay_together_through_a_sort_within_chunks():
+    large = chunked(pl.DataFrame({"k": [1, 2, 3] * 30}), 30, 30)
+    joined = large.join(gb.from_frame(pl.DataFrame({"k": [1, 2, 3]})), on="k")
+    assert joined.sort("k", within_chunks=True).collect()["k"].rle().len() == 3
+
+
+def test_a_partitioner_that_tells_equal_numbers_apart_loses_no_match():
+    whole = gb.from_frame(pl.DataFrame({"k": [1, 2, 3]}))
+    indexed = whole.distribute("k", 4, lambda key, chunks: len(str(key)) % chunks)
+    floats = whole.select(pl.col("k").cast(pl.Float64))
+    for other in (floats, floats.map(lambda row: row), floats.distribute(like=indexed)):
+        assert indexed.join(other, on="k", how="full").count() == 3
+    assert "the right side only" in indexed.join(whole, on="k", how="full").explain()

@@ -143,3 +143,57 @@ def test_tasks_that_send_rows_and_tasks_that_send_partial_results_agree():
     found = chunked(frame, 5000, 5000).group_by("k").agg(aggregations).collect()
     assert_same_rows(found, frame.group_by("k").agg(aggregations))
     assert cmr.last_job().metrics["shuffle_records"] == 10_002
+
+
+@pytest.mark.parametrize(
+    "aggregation",
+    [
+        pl.struct(c("x").min(), top=c("x").max()),
+        pl.nth(1).sum(),
+        pl.first().max().alias("first"),
+        (cs.by_name("g") | cs.by_name("x")).max().name.suffix("_max"),
+        c("x", "f").sum() + pl.coalesce(c("x", "f")).sum(),
+        c("f").fill_nan(float("inf")).max(),
+        c("f").clip(pl.lit(float("-inf"), pl.Float32), float("inf")).median(),
+        c("f").fill_null(float("nan")).last(),
+        c("x").sum().cast(pl.dtype_of("f")),
+    ],
+    ids=str,
+)
+def test_taking_an_aggregation_apart_keeps_its_meaning(aggregation):
+    found = chunked(FRAME, 3).group_by("g").agg(aggregation).collect()
+    assert_same_rows(found, FRAME.group_by("g").agg(aggregation))
+
+
+def test_sums_of_several_selected_columns_are_exact():
+    frame = pl.DataFrame({"a": [2**30] * 4, "b": [1] * 4}).cast(pl.Int32)
+    across = pl.sum_horizontal(c("a", "b").sum()).alias("across")
+    totals = chunked(frame, 1).group_by().agg(c("a", "b").sum() + c("b", "a").max(), across)
+    assert totals.collect().rows() == [(2**32 + 1, 2**30 + 4, 2**32 + 4)]
+
+
+def test_pruning_changes_neither_the_order_of_columns_nor_their_types():
+    for steps in (
+        lambda t: t.with_columns(g=1).drop("f"),
+        lambda t: t.with_columns(x=c("d")).rename({"p": "q"}),
+        lambda t: t.select(c("x").cast(pl.dtype_of("f"))),
+    ):
+        assert_frame_equal(steps(gb.from_frame(FRAME)).collect(), steps(FRAME))
+
+
+@pytest.mark.parametrize(
+    "keys", [[[1], [], None, [1, None]], [{"b": 1.0, "a": "x"}, {"b": -0.0, "a": None}, None]]
+)
+def test_lists_and_structs_are_keys(keys):
+    frame = pl.DataFrame({"k": keys * 3}).with_row_index()
+    table = chunked(frame, 2).distribute("k", chunks=5)
+    found = table.group_by("k").agg(c("index").max()).collect()
+    assert_same_rows(found, frame.group_by("k").agg(c("index").max()))
+    assert_same_rows(table.join(table).collect(), frame.join(frame, on="k"))
+
+
+def test_a_filter_with_a_selector_skips_no_folder(tmp_path):
+    (tmp_path / "data/p=0").mkdir(parents=True)
+    pl.DataFrame({"x": [5]}).write_parquet(tmp_path / "data/p=0/a.parquet")
+    kept = gb.read_parquet("data").filter(pl.sum_horizontal(pl.all()) > c("p"))
+    assert kept.collect().rows() == [(5, 0)]
