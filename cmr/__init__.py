@@ -60,7 +60,8 @@ if not TYPE_CHECKING:
             if name in names:
                 globals()[name] = getattr(import_module(home), name)
                 return globals()[name]
-        raise AttributeError(f"module 'cmr' has no attribute {name!r}")
+        tables = ". Tables are read by gridbatch_ops" * (name in ("read_csv", "read_parquet"))
+        raise AttributeError(f"module 'cmr' has no attribute {name!r}{tables}")
 
     def __dir__() -> list[str]:
         return __all__

@@ -103,6 +103,8 @@ class Table:
         Equal keys come out together. `together=False` gives that up, so that a small side can be
         broadcast and the large one need not move.
         """
+        if isinstance(fn, str | list):
+            raise UsageError(f"join's second argument is a function. Did you mean on={fn!r}?")
         inputs = (self.node, _table(other, "join").node)
         function = _optional(fn, batch, outputs, schema)
         return _tables(Join(inputs, function, join_keys(on, left_on, right_on, how), how, together))

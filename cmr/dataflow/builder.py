@@ -240,7 +240,11 @@ class Builder:
         """Small ones suit the caches, until their number would make the requests dear."""
         for_slots = min(2 * self.slots, total_bytes // self.split_bytes(total_bytes))
         for_speed = min(total_bytes // _PARTITION_BYTES, _MANY_PARTITIONS)
-        count = max(1, for_slots, for_speed, total_bytes // _LARGEST_PARTITION_BYTES)
+        largest_bytes = _LARGEST_PARTITION_BYTES
+        if not is_remote(self.access.url):  # Requests are free, so spare the tasks a sort on disk.
+            fitting_bytes = max(self.settings.budget_bytes // 12, _PARTITION_BYTES // 2)
+            largest_bytes = min(largest_bytes, fitting_bytes)
+        count = max(1, for_slots, for_speed, min(total_bytes // largest_bytes, MAX_PARTITIONS // 2))
         return count if count < self.slots else -(-count // self.slots) * self.slots
 
     def _last_working_stages(self) -> set[int]:

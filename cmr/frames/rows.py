@@ -83,6 +83,8 @@ def _scalars(name: str, values: list[Any], kind: type, depth: int) -> pl.Series:
             return _mixed(name, values, zones, depth)
         return pl.Series(name, values)
     if base is Decimal:
+        if not all(value.is_finite() for value in present):
+            raise DataError(f"Column {name!r} holds a Decimal that is not finite. Use a float.")
         scale = max(0, *(-value.as_tuple().exponent for value in present))
         return pl.Series(name, values, pl.Decimal(38, scale))
     if base is dt.time and not any(value.tzinfo for value in present):

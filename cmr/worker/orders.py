@@ -181,4 +181,6 @@ class Orders:
     def _report(self, job: JobView, task: TaskId, seconds: float) -> None:
         if task.number != PLAN:
             stage = job.graph.stages[task.stage].name
-            self._host.say(f"Job {job.id}: did task {task.number} of {stage} in {seconds:.2f} s")
+            self._host.say(
+                f"Job {job.id}: did task {task.number} of stage {stage} in {seconds:.2f} s"
+            )

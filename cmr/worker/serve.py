@@ -58,7 +58,7 @@ class Post:
         for task in tasks:
             task.add_done_callback(self._stop_if_failed)
         self.host.say(
-            f"Worker {self.host.id} joined {self.workspace.url} with {self.host.slots} slots."
+            f"Worker {self.host.id} joined {self.workspace.url}. Slots: {self.host.slots}."
         )
         try:
             await self.worker.run()

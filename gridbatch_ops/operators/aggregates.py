@@ -17,6 +17,8 @@ from typing import Any
 import polars as pl
 import polars.selectors as cs
 
+from cmr.errors import UsageError
+
 Tree = Any
 _WIDE = pl.Int128
 _MERGED_BY_THEMSELVES = ("Min", "Max", "First", "Last", "FirstNonNull", "LastNonNull")
@@ -95,6 +97,8 @@ def with_exact_sums(expression: pl.Expr, schema: pl.Schema) -> pl.Expr:
             dtypes = _dtypes(values, schema)
             if dtypes and all(dtype.is_integer() for dtype in dtypes):
                 return _tree(_narrowed(values.cast(_WIDE).sum(), *dtypes))
+            if any(dtype.is_integer() for dtype in dtypes):
+                raise UsageError(f"agg: sum the integer columns of {values} apart from the rest.")
         return node
 
     return _expression(widen(_tree(expression)))

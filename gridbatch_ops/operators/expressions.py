@@ -1,6 +1,6 @@
 """What the compiler needs to know about Polars expressions."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,8 +10,10 @@ from cmr.errors import UsageError
 from gridbatch_ops.operators.base import polars_errors
 
 
-def parse(positional: Iterable[Any], named: Mapping[str, Any]) -> list[pl.Expr]:
+def parse(positional: Sequence[Any], named: Mapping[str, Any]) -> list[pl.Expr]:
     """As a LazyFrame's methods read their arguments: a string is a column, a list is several."""
+    if any(isinstance(item, Mapping) for item in positional):
+        raise UsageError('This step takes expressions, such as pl.col("kg").sum(), and no dict.')
     flat = [e for item in positional for e in (item if isinstance(item, list | tuple) else [item])]
     return [*map(_expression, flat), *(_expression(e).alias(name) for name, e in named.items())]
 

@@ -9,13 +9,13 @@ import polars as pl
 
 from cmr.dataflow.builder import Builder, Demand, Node, Stream
 from cmr.errors import UsageError
-from cmr.frames.schemas import is_text, side_by_side
+from cmr.frames.schemas import side_by_side
 from cmr.task.context import Task
 from gridbatch_ops.operators.base import Frames, key_of, names_of, require
 from gridbatch_ops.operators.calling import Calling
 from gridbatch_ops.operators.distribute import can_place, distributed, keeps_together
 from gridbatch_ops.operators.functions import LinedUp, UserFunction
-from gridbatch_ops.operators.matching import HELD, STREAMED, Keep, Matcher, key_type
+from gridbatch_ops.operators.matching import HELD, STREAMED, Keep, Matcher, key_type, look_alike
 from gridbatch_ops.operators.sides import Paired, for_many_readers, merged, share_out
 from gridbatch_ops.storage.manifest import Index
 
@@ -62,7 +62,9 @@ class Join(Calling):
         streamed = 1 - held
         lone = (self.how in ("left", "full", "anti"), self.how in ("right", "full"))
         keep = Keep(self.how not in ("semi", "anti"), lone[streamed], lone[held])
-        matcher = Matcher(on[streamed], on[held], keep, together, broadcast)
+        index = None if broadcast else streams[streamed].layout
+        by_user = index.columns if index and index.partitioner else ()
+        matcher = Matcher(on[streamed], on[held], keep, together, broadcast, by_user)
         line = f"{self.how} join on {', '.join(on[0])}: {decision}"
         flow = Paired(streams[streamed].flow, streams[held].flow, broadcast, matcher, line)
         layout = (
@@ -163,11 +165,8 @@ def _told_apart(pair: list[Index], schemas: list[pl.Schema | None]) -> bool:
     left, right = schemas
     if not (pair[0].partitioner and left and right):
         return False
-    types = ((left[a], right[b]) for a, b in zip(pair[0].columns, pair[1].columns, strict=True))
-    return not all(
-        a == b or (a.is_integer() and b.is_integer()) or (is_text(a) and is_text(b))
-        for a, b in types
-    )
+    columns = zip(pair[0].columns, pair[1].columns, strict=True)
+    return not all(look_alike(left[a], right[b]) for a, b in columns)
 
 
 def _agree(first: Index, second: Index) -> bool:

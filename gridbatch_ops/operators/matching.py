@@ -15,7 +15,7 @@ import polars as pl
 
 from cmr.errors import DataError, UsageError
 from cmr.frames.batches import batch_bytes, regrouped, size_of, working_bytes
-from cmr.frames.schemas import common_type, convert
+from cmr.frames.schemas import common_type, convert, is_text
 from cmr.frames.sorting import Order, sorted_frames, whole_groups
 from cmr.frames.spool import Spool
 from cmr.task.context import Task
@@ -55,6 +55,8 @@ class Matcher:
     keep: Keep
     together: bool
     broadcast: bool
+    placed_by_user: tuple[str, ...]
+    """The streamed keys that a user's partitioner saw, if that is what brought the sides here."""
 
     @property
     def _keys(self) -> list[str]:
@@ -96,10 +98,16 @@ class Matcher:
         for schema, on in ((streamed, self.streamed_on), (held, self.held_on)):
             if schema:
                 require(on, schema, "join")
-        return [
-            key_type(streamed.get(left, pl.Null()), held.get(right, pl.Null()), left, right)
-            for left, right in zip(self.streamed_on, self.held_on, strict=True)
-        ]
+        types = []
+        for left, right in zip(self.streamed_on, self.held_on, strict=True):
+            first, second = streamed.get(left, pl.Null()), held.get(right, pl.Null())
+            types.append(key_type(first, second, left, right))
+            if left in self.placed_by_user and not look_alike(first, second):
+                raise UsageError(
+                    f"join: the partitioner saw {left!r} as {first} and {right!r} as {second}, and "
+                    "may have placed equal keys apart. Cast one of them before distribute."
+                )
+        return types
 
     def _keyed(
         self,
@@ -169,6 +177,16 @@ def key_type(left: pl.DataType, right: pl.DataType, left_name: str, right_name: 
         f"join: {left_name!r} is {left} and {right_name!r} is {right}, which cannot be compared. "
         "Cast one of them first."
     )
+
+
+def look_alike(first: pl.DataType, second: pl.DataType) -> bool:
+    """Whether equal values of these types are the same to Python, unlike 1 and 1.0."""
+    same_kind = any(is_kind(first) and is_kind(second) for is_kind in (_is_integer, is_text))
+    return same_kind or first == second or pl.Null in (first, second)
+
+
+def _is_integer(dtype: pl.DataType) -> bool:
+    return dtype.is_integer()
 
 
 def _as_key(column: pl.Series, dtype: pl.DataType) -> pl.Series:

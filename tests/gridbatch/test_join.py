@@ -132,3 +132,13 @@ def test_a_partitioner_that_tells_equal_numbers_apart_loses_no_match():
     for other in (floats, floats.map(lambda row: row), floats.distribute(like=indexed)):
         assert indexed.join(other, on="k", how="full").count() == 3
     assert "the right side only" in indexed.join(whole, on="k", how="full").explain()
+
+
+def test_a_partitioner_that_saw_keys_of_two_types_is_not_trusted():
+    def by_text(key, chunks):
+        return len(str(key)) % chunks
+
+    sides = (gb.from_frame(pl.DataFrame({"k": [key]})).map(dict) for key in (1, 1.0))
+    left, right = (side.distribute("k", 4, by_text) for side in sides)
+    with pytest.raises(cmr.JobFailedError, match="placed equal keys apart"):
+        left.join(right).collect()

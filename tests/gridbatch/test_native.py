@@ -197,3 +197,9 @@ def test_a_filter_with_a_selector_skips_no_folder(tmp_path):
     pl.DataFrame({"x": [5]}).write_parquet(tmp_path / "data/p=0/a.parquet")
     kept = gb.read_parquet("data").filter(pl.sum_horizontal(pl.all()) > c("p"))
     assert kept.collect().rows() == [(5, 0)]
+
+
+@pytest.mark.parametrize("aggregation", [{"x": "sum"}, pl.sum_horizontal(c("x", "f").sum())])
+def test_an_aggregation_that_could_give_a_wrong_answer_is_refused(aggregation):
+    with pytest.raises(cmr.UsageError):
+        gb.from_frame(FRAME).group_by("g").agg(aggregation).collect()
