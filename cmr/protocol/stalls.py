@@ -15,7 +15,7 @@ _TASKS_LOOKED_AT = 100
 
 
 async def nudge_stalled(workspace: Workspace, open_job: Opener, lease_seconds: float) -> None:
-    """Send `start` for each job that has no task running, and no more done than at the last look."""
+    """Send `start` for each job with no task running, and no more done than at the last look."""
     for text in (await workspace.ledger.rows(names.ACTIVE)).values():
         with suppress(DataError):  # gc is removing this job, or a newer cmr wrote it.
             if ActiveRow.load(text).due <= workspace.now():

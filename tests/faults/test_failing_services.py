@@ -35,11 +35,11 @@ def break_services(monkeypatch):
 
 def test_a_short_outage_is_ridden_out(tmp_path, break_services):
     cmr.configure(lease_seconds=1)
-    Path("hold-middle-0").touch()
+    Path("hold-last-0").touch()
     job = two_rounds(tmp_path).write_jsonl("out", wait=False)
-    until(lambda: calls()["middle-0"])
+    until(lambda: calls()["last-0"])
     break_services(20)
-    Path("hold-middle-0").unlink()
+    Path("hold-last-0").unlink()
     job.wait()
     assert (output(), job.counters) == (TWO_ROUNDS_OUTPUT, {"mapped": 5})
 
