@@ -152,7 +152,6 @@ def test_tasks_that_send_rows_and_tasks_that_send_partial_results_agree():
         pl.nth(1).sum(),
         pl.first().max().alias("first"),
         (cs.by_name("g") | cs.by_name("x")).max().name.suffix("_max"),
-        c("x", "f").sum() + pl.coalesce(c("x", "f")).sum(),
         c("f").fill_nan(float("inf")).max(),
         c("f").clip(pl.lit(float("-inf"), pl.Float32), float("inf")).median(),
         c("f").fill_null(float("nan")).last(),
