@@ -16,6 +16,7 @@ from cmr.frames.chunks import FrameChunks, schema_of, to_pieces, unnamed
 from cmr.frames.schemas import conform
 from cmr.task.context import Task
 from gridbatch_ops.operators import saving
+from gridbatch_ops.operators.distribute import Distribute
 from gridbatch_ops.operators.sequence import Head
 from gridbatch_ops.storage.manifest import Index
 
@@ -55,8 +56,16 @@ def index(node: Node) -> Index | None:
 
 def save(tables: Mapping[str, Node], overwrite: bool, wait: bool) -> Job:
     builder = submit.new_builder()
-    for name, stream in _all_compiled(builder, tables):
-        saving.save(builder, stream, name, overwrite=overwrite)
+    last = next(iter(tables.values()))
+    # A table that is distributed only to be saved may need no shuffle, which `saving` decides.
+    if len(tables) == 1 and isinstance(last, Distribute):
+        stream = _compiled(builder, last.inputs[0])
+        if known := builder.schemas[last.inputs[0]]:
+            last.schema(builder, known)
+        saving.save(builder, stream, last.index_for(builder, stream), next(iter(tables)), overwrite)
+    else:
+        for name, stream in _all_compiled(builder, tables):
+            saving.save(builder, stream, stream.layout, name, overwrite)
     return submit.run(builder, wait=wait)
 
 

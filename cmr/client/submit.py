@@ -103,6 +103,8 @@ def run(builder: Builder, *, wait: bool = True) -> Job:
 
 def _start(builder: Builder) -> Job:
     session = sessions.session(builder.access.url)
+    tasks = max(stream.parts or 1 for stream in builder.streams) if builder.streams else 1
+    sessions.in_background(sessions.crew.warm_up(builder.settings, tasks))
     try:
         row, graph = store_job(builder)
         fleets = (

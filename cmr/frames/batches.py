@@ -8,6 +8,7 @@ import polars as pl
 from cmr.services.interfaces import is_remote
 from cmr.task.context import Task
 
+_NUMBER = "__cmr_number"
 _VIEW_BYTES = 16
 _BATCH_BYTES = 32 << 20
 _PYTHON_BATCH_BYTES = 1 << 20
@@ -60,6 +61,13 @@ def _take_all(held: list[pl.DataFrame]) -> pl.DataFrame:
     joined = pl.concat(held)
     held.clear()
     return joined
+
+
+def partitioned(frame: pl.DataFrame, numbers: pl.Series) -> Iterator[tuple[int, pl.DataFrame]]:
+    """For each number, the rows that have it, in order."""
+    labelled = frame.with_columns(numbers.alias(_NUMBER))
+    pieces = labelled.partition_by(_NUMBER, include_key=False, as_dict=True)
+    return ((number, piece) for (number,), piece in pieces.items())
 
 
 def encode(frame: pl.DataFrame, task: Task | None = None) -> bytes:

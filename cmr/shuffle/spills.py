@@ -11,7 +11,7 @@ import polars as pl
 
 from cmr.dataflow.flows import Flow
 from cmr.errors import DataError
-from cmr.frames.batches import batch_bytes, decode, encode, regrouped
+from cmr.frames.batches import batch_bytes, decode, encode, partitioned, regrouped
 from cmr.protocol.records import Segment, Want
 from cmr.protocol.segments import INLINE_SEGMENT_BYTES, Parcel
 from cmr.services.interfaces import Span, is_remote
@@ -21,7 +21,6 @@ Route = Callable[[pl.DataFrame, Task], tuple[pl.DataFrame, pl.Series]]
 """Gives the frame to send, and the partition of each of its rows."""
 
 _LENGTH = struct.Struct("<Q")
-_PARTITION = "__cmr_partition"
 _LOCAL_SPILL_BYTES = 64 << 20
 _REMOTE_SPILL_BYTES = 512 << 20
 
@@ -71,9 +70,7 @@ class _Buffer:
         self._spills = self.size_bytes = 0
 
     def add(self, frame: pl.DataFrame, partitions: pl.Series) -> None:
-        labelled = frame.with_columns(partitions.alias(_PARTITION))
-        pieces = labelled.partition_by(_PARTITION, include_key=False, as_dict=True)
-        for (partition,), piece in pieces.items():
+        for partition, piece in partitioned(frame, partitions):
             block = encode(piece, self._task)
             self._blocks[partition] += (_LENGTH.pack(len(block)), block)
             self._rows[partition] += piece.height

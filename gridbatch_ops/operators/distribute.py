@@ -1,7 +1,7 @@
 """Distribute: each row to the chunk of its key."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -13,7 +13,7 @@ import polars as pl
 
 from cmr.dataflow.builder import Builder, Demand, Node, Stream
 from cmr.errors import UsageError
-from cmr.frames.batches import python_slices
+from cmr.frames.batches import partitioned, python_slices
 from cmr.shipping.capture import capture_function, python_version
 from cmr.shipping.modules import local_modules
 from cmr.shuffle.hashing import HASH_VERSION, buckets
@@ -100,13 +100,22 @@ def _route(index: Index, frame: pl.DataFrame, task: Task) -> tuple[pl.DataFrame,
     return frame, chunks_of(index, frame, task.fail)
 
 
+def cut(
+    index: Index, frame: pl.DataFrame, fail: Callable[[Any, BaseException], Any]
+) -> Iterator[tuple[int, pl.DataFrame]]:
+    """The rows of each chunk that has any."""
+    if frame.height:
+        yield from partitioned(frame, chunks_of(index, frame, fail))
+
+
+def is_laid_out(stream: Stream, index: Index) -> bool:
+    layout: Index | None = stream.layout
+    return bool(layout and layout.columns == index.columns and layout.places_like(index))
+
+
 def distributed(builder: Builder, stream: Stream, index: Index, why: str = "") -> Stream:
     """The stream in that layout. It moves only if it must."""
-    if (
-        stream.layout
-        and stream.layout.columns == index.columns
-        and stream.layout.places_like(index)
-    ):
+    if is_laid_out(stream, index):
         return replace(stream, layout=index)
     require_placeable(index)
     by = f"by {', '.join(index.columns)}{why}"
@@ -137,10 +146,9 @@ class Distribute(Operator):
 
     def compile(self, builder: Builder, inputs: list[Stream], demand: Demand) -> Stream:
         (stream,) = self.narrowed(builder, inputs, demand)
-        present = (
-            stream.layout.chunks
-            if stream.layout and stream.layout.columns == self.index.columns
-            else 0
-        )
-        chunks = self.index.chunks or present or builder.partitions(stream.size_bytes)
-        return distributed(builder, stream, self.index.changed(chunks=chunks))
+        return distributed(builder, stream, self.index_for(builder, stream))
+
+    def index_for(self, builder: Builder, stream: Stream) -> Index:
+        same_key = stream.layout and stream.layout.columns == self.index.columns
+        chunks = stream.layout.chunks if same_key else builder.partitions(stream.size_bytes)
+        return self.index.changed(chunks=self.index.chunks or chunks)

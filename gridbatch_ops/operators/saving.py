@@ -19,31 +19,44 @@ from cmr.protocol import jobs
 from cmr.task.context import Task
 from cmr.task.request import Access
 from gridbatch_ops.operators.base import Frames, Operator
-from gridbatch_ops.operators.distribute import chunks_of, distributed, require_placeable
+from gridbatch_ops.operators.distribute import cut, distributed, is_laid_out, require_placeable
 from gridbatch_ops.operators.stored import files_by_chunk, read_files, runs_of
 from gridbatch_ops.storage import catalog
 from gridbatch_ops.storage.catalog import Snapshot
 from gridbatch_ops.storage.changes import Append, Compact, Save
-from gridbatch_ops.storage.manifest import DataFile, Manifest, TablePaths
+from gridbatch_ops.storage.manifest import DataFile, Index, Manifest, TablePaths
 
 _FILE_BYTES = 128 << 20
+_WORTH_A_FILE_BYTES = 2 << 20
+_MOST_FILES = 2000
 _COMPACTED_BYTES = 32 << 20
 
 
-def save(builder: Builder, stream: Stream, name: str, *, overwrite: bool) -> None:
-    change = Save(name, stream.layout, overwrite)
+def save(builder: Builder, stream: Stream, index: Index | None, name: str, overwrite: bool) -> None:
+    change = Save(name, index, overwrite)
     existing = catalog.find(builder.access, name)
     if not builder.attached:
         change.check(existing.manifest if existing else None)
-    _write_and_commit(builder, stream.flow, name, change)
+    _write_and_commit(builder, _files(builder, stream, index), name, change)
 
 
 def append(builder: Builder, rows: Node, snapshot: Snapshot, token: str | None) -> None:
     name, index = snapshot.paths.name, snapshot.manifest.index
     (stream,) = builder.compile([(Fit((rows,), name, snapshot.manifest.polars_schema), Demand())])
-    if index:
-        stream = distributed(builder, stream, index)
-    _write_and_commit(builder, stream.flow, name, Append(name, index, token))
+    _write_and_commit(builder, _files(builder, stream, index), name, Append(name, index, token))
+
+
+def _files(builder: Builder, stream: Stream, index: Index | None) -> Flow[Piece]:
+    """A chunk may have many files. While they are few and large, they take a shuffle's place."""
+    if index and not is_laid_out(stream, index):
+        batch_bytes = min(builder.settings.planned_budget_bytes // 16, _FILE_BYTES)
+        batches = max(stream.parts or _MOST_FILES, -(-stream.size_bytes // batch_bytes))
+        if batches * index.chunks <= min(_MOST_FILES, stream.size_bytes // _WORTH_A_FILE_BYTES):
+            require_placeable(index)
+            line = f"cut by {index}, straight into their files"
+            return stream.flow.then(line, partial(_to_parquet, index))
+    stream = distributed(builder, stream, index) if index else stream
+    return stream.flow.then("", partial(_to_parquet, None))
 
 
 def append_frame(
@@ -52,16 +65,12 @@ def append_frame(
     paths, _, manifest = snapshot
     schema, index, writer = manifest.polars_schema, manifest.index, access.call(jobs.new_id)
     frame = _fitted(paths.name, schema, frame)
-    chunks = {0: frame}
-    if index and frame.height:
+    if index:
         require_placeable(index)
-        labelled = frame.with_columns(chunks_of(index, frame, _raise).alias("__cmr_"))
-        pieces = labelled.partition_by("__cmr_", include_key=False, as_dict=True)
-        chunks = {chunk: piece for (chunk,), piece in pieces.items()}
     files: list[DataFile] = []
 
     def encoded() -> Iterator[tuple[str, bytes]]:
-        for chunk, rows in chunks.items():
+        for chunk, rows in cut(index, frame, _raise) if index else [(0, frame)]:
             for piece in slices(rows, _FILE_BYTES):
                 data = parquet_bytes(piece)
                 files.append(
@@ -85,7 +94,8 @@ def compact(builder: Builder, snapshot: Snapshot) -> bool:
     groups = [run for run in runs if len(run) > 1]
     if groups:
         flow = read_files(builder, snapshot, groups, Demand())
-        _write_and_commit(builder, flow, snapshot.paths.name, Compact(groups))
+        files = flow.then("", partial(_to_parquet, None))
+        _write_and_commit(builder, files, snapshot.paths.name, Compact(groups))
     return bool(groups)
 
 
@@ -125,12 +135,12 @@ def _raise(key: object, error: BaseException) -> NoReturn:
 
 
 def _write_and_commit(
-    builder: Builder, frames: Flow[pl.DataFrame], name: str, change: Save | Append | Compact
+    builder: Builder, files: Flow[Piece], name: str, change: Save | Append | Compact
 ) -> None:
     paths = TablePaths(builder.access.url, name)
     builder.updates.append(paths.pin(""))
     line = f"write files for table {name}"
-    stage = write(builder, frames.then("", _to_parquet), line, partial(_file_url, paths))
+    stage = write(builder, files, line, partial(_file_url, paths))
     commit, line = Commit(stage, name, change), f"commit them to table {name}"
     builder.last_stages.append(
         lambda: builder.add_stage("commit", commit, None, line, publishes=True)
@@ -141,10 +151,14 @@ def _file_url(paths: TablePaths, task: Task, number: int) -> str:
     return paths.data(f"{task.id.job}.{task.request.attempt}.{number}.parquet")
 
 
-def _to_parquet(frames: Frames, task: Task) -> Iterator[Piece]:
+def _to_parquet(cut_by: Index | None, frames: Frames, task: Task) -> Iterator[Piece]:
+    """A piece's output is its chunk, if that is not simply the task's number."""
     for frame in regrouped(frames, piece_bytes(task)):
         task.note = frame.schema
-        if frame.height:
+        if cut_by:
+            for chunk, rows in cut(cut_by, frame, task.fail):
+                yield Piece(parquet_bytes(rows), rows.height, str(chunk))
+        elif frame.height:
             yield Piece(parquet_bytes(frame), frame.height)
 
 
@@ -164,7 +178,10 @@ class Commit(Ceremony):
         else:
             chunks = [number if change.index else 0 for number in range(len(results))]
         written = [
-            [DataFile(f.url.rpartition("/")[2], chunk, f.rows, f.size) for f in result.files]
+            [
+                DataFile(f.url.rpartition("/")[2], int(f.output or chunk), f.rows, f.size)
+                for f in result.files
+            ]
             for chunk, result in zip(chunks, results, strict=True)
         ]
         if isinstance(change, Compact):

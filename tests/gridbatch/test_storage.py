@@ -12,6 +12,7 @@ import pytest
 
 import cmr
 import gridbatch_ops as gb
+from gridbatch_ops.operators import saving
 from tests.conftest import command, python, until
 from tests.gridbatch.tables import numbers
 
@@ -205,3 +206,14 @@ def test_a_workspace_of_format_1_opens_whole(workspace):
     table.append(rows)
     assert table.group_by("barcode", "day").agg(pl.len()).collect()["len"].to_list() == [2] * 6
     assert cmr.last_job().metrics["shuffle_bytes"] == 0
+
+
+def test_large_pieces_go_straight_to_their_chunks(monkeypatch):
+    cmr.configure(split_bytes=20_000)
+    rows = gb.from_frame(pl.DataFrame({"k": [n % 97 for n in range(5000)], "n": range(5000)}))
+    assert rows.distribute("k", 3).save("shuffled").metrics["shuffle_bytes"] > 0
+    monkeypatch.setattr(saving, "_WORTH_A_FILE_BYTES", 1000)
+    assert rows.distribute("k", 3).save("direct").metrics["shuffle_bytes"] == 0
+    assert gb.table("direct").collect().equals(gb.table("shuffled").collect())
+    assert gb.table("direct").append(rows).metrics["shuffle_bytes"] == 0
+    assert gb.table("direct").join(gb.table("shuffled"), how="semi").count() == 10_000
