@@ -164,10 +164,14 @@ class World:
                 raise
             if job is None:
                 return None
-            self.start(self._meddle(job), lingers=True)
+            meddling = self.start(self._meddle(job), lingers=True)
             while (row := await self.audit.until_ended(job)).state != "succeeded":
                 if row.failure and any(excuse in row.failure.message for excuse in excuses):
-                    return None
+                    await meddling  # Someone else may yet resume it.
+                    await asyncio.sleep(LATEST_WRITE_SECONDS)
+                    if self.audit.jobs[job].epoch == row.epoch:
+                        return None
+                    continue
                 if row.failure and row.failure.kind != "lost" and PLANTED not in str(row.failure):
                     # gc may take a table's version before a submitter that then dies can see so.
                     assert not vouched, row.failure
