@@ -115,6 +115,7 @@ def test_a_worker_that_dies_after_writing_or_writes_late_adds_no_rows(root):
     def publish(job, publication):
         for _ in range(2):  # The first attempt died before it could commit.
             destination.copy(store, publication.copies, publication.old_marker)
+            store.delete([staged for staged, _ in publication.copies])
         for _ in range(2):
             destination.seal(store, job, publication)
 
