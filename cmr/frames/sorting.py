@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import polars as pl
 
@@ -10,6 +11,8 @@ from cmr.frames.batches import regrouped, size_of, slices
 from cmr.frames.spool import Spool
 
 _ROW = "__cmr_row"
+_PLACE = "__cmr_place"
+_WORTH_COUNTING_ROWS = 10_000
 _FAN_IN = 64
 
 
@@ -26,7 +29,24 @@ class Order:
         return Order((*self.columns, column), (*self.descending, False))
 
     def sort(self, frame: pl.DataFrame) -> pl.DataFrame:
-        return frame.sort(self.columns, descending=self.descending, maintain_order=True)
+        """Polars is slow to sort text that repeats, so then only the distinct keys are sorted."""
+        if self._is_repeated_text(frame):
+            rows = frame.lazy().select(self.columns).with_row_index(_PLACE)
+            groups = self._sorted(rows.group_by(self.columns).agg(_PLACE))
+            return frame[groups.select(pl.col(_PLACE).explode()).collect().to_series()]
+        return self._sorted(frame.lazy()).collect(engine="streaming")
+
+    def _sorted(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        return rows.sort(self.columns, descending=self.descending, maintain_order=True)
+
+    def _is_repeated_text(self, frame: pl.DataFrame) -> bool:
+        keys = frame[:, list(self.columns)]
+        texts = [dtype in (pl.String, pl.Binary) for dtype in keys.dtypes]
+        if frame.height < _WORTH_COUNTING_ROWS or not any(texts):
+            return False
+        plain = all(text or key.dtype.is_integer() for text, key in zip(texts, keys, strict=True))
+        distinct: Any = keys.hash_rows().approx_n_unique() if plain else frame.height
+        return bool(distinct < frame.height // 4)
 
 
 @dataclass

@@ -88,7 +88,7 @@ class Matcher:
         return self._probe(regrouped(lefts, worthwhile), right, self.keep, limit_bytes)
 
     def _hold(self, rows: pl.DataFrame) -> _Held:
-        if not self.keep.pairs:
+        if not self.keep.pairs or rows[self._keys[0]].n_unique() == rows.height:
             return _Held(rows, None)
         counts = rows.lazy().group_by(self._keys).len(_COUNT)
         repeats = counts.filter(pl.col(_COUNT) > 1).collect()
@@ -135,7 +135,8 @@ class Matcher:
         for left in lefts:
             for piece in _bounded(left, held, keys, limit_bytes):
                 order: pl._typing.MaintainOrderJoin = "left_right" if self.together else "none"
-                yield piece.join(right, keys, how, maintain_order=order)
+                joined = piece.lazy().join(right.lazy(), keys, how, maintain_order=order)
+                yield joined.collect(engine="streaming")
             if lone.height:
                 lone = lone.join(left, keys, "anti", maintain_order="left")
         if lone.height:

@@ -118,9 +118,16 @@ class Ranged(Flow[pl.DataFrame]):
             )
 
     def _ranges(self, frame: pl.DataFrame, bounds: pl.DataFrame | None) -> pl.Series:
-        """How many bounds sort before each row. The sort itself says, so they cannot disagree."""
+        """How many bounds sort before each row, or are equal to it."""
         if bounds is None or not bounds.height or not frame.height:
             return pl.zeros(frame.height, pl.UInt32, eager=True)
+        key, first = frame[bounds.columns[0]], bounds.to_series()
+        simple = (key.dtype == pl.String or key.dtype.is_integer()) and self.order.descending == (
+            False,
+        )
+        if simple and not key.has_nulls() and not first.has_nulls():
+            return first.search_sorted(key, side="right")
+        # Otherwise the sort itself says, so that the two cannot disagree.
         keys = pl.concat([bounds, frame[:, bounds.columns]]).with_row_index(_RANGE)
         positions = self.order.sort(keys)[_RANGE]
         passed = (positions < bounds.height).cum_sum()

@@ -49,3 +49,11 @@ records = st.fixed_dictionaries(
 @given(st.lists(records, min_size=1, max_size=5))
 def test_records_come_back_equal_from_a_frame(given_records):
     assert frame_of(given_records).to_dicts() == given_records
+
+
+def test_sorting_repeated_text_is_stable_too():
+    n = pl.int_range(30_000)
+    text = pl.when(n % 11 > 0).then((n.hash() % 50).cast(pl.String))
+    frame = pl.select(a=text, b=n % 3, n=n)
+    expected = frame.sort("a", "b", descending=[True, False], maintain_order=True)
+    assert_frame_equal(Order(("a", "b"), (True, False)).sort(frame), expected)

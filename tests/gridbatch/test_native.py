@@ -202,3 +202,11 @@ def test_a_filter_with_a_selector_skips_no_folder(tmp_path):
 def test_an_aggregation_that_could_give_a_wrong_answer_is_refused(aggregation):
     with pytest.raises(cmr.UsageError):
         gb.from_frame(FRAME).group_by("g").agg(aggregation).collect()
+
+
+def test_a_sort_is_stable_across_tasks_with_and_without_nulls():
+    keys = [None if n in (500, 501) else f"{n * 7 % 13}é" for n in range(900)]
+    frame = pl.DataFrame({"k": keys, "n": range(900)})
+    cmr.configure(split_bytes=2000)
+    found = gb.from_frame(frame).sort("k").collect()
+    assert_frame_equal(found, frame.sort("k", maintain_order=True))
