@@ -25,6 +25,7 @@ _SMALLEST_SPLIT_BYTES = 256 << 10
 _LARGEST_SPLIT_BYTES = 512 << 20
 _TASKS_PER_SLOT = 4
 _PARTITION_BYTES = 64 << 20
+_LOCAL_PARTITION_BYTES = 16 << 20
 _MANY_PARTITIONS = 64
 _LARGEST_PARTITION_BYTES = 512 << 20
 _MOST_FUSED_STEPS = 60  # Each is a frame on Python's stack.
@@ -236,14 +237,14 @@ class Builder:
         chosen = min(max(even, _SMALLEST_SPLIT_BYTES), _LARGEST_SPLIT_BYTES)
         return int(self.settings.split_bytes or chosen)
 
-    def partitions(self, total_bytes: int) -> int:
-        """Small ones suit the caches, until their number would make the requests dear."""
+    def partitions(self, total_bytes: int, *, stored: bool = False) -> int:
+        """Small ones suit the processor's caches, until their requests or their files cost more."""
         for_slots = min(2 * self.slots, total_bytes // self.split_bytes(total_bytes))
-        for_speed = min(total_bytes // _PARTITION_BYTES, _MANY_PARTITIONS)
-        largest_bytes = _LARGEST_PARTITION_BYTES
+        best_bytes, largest_bytes = _PARTITION_BYTES, _LARGEST_PARTITION_BYTES
         if not is_remote(self.access.url):  # Requests are free, so spare the tasks a sort on disk.
-            fitting_bytes = max(self.settings.budget_bytes // 12, _PARTITION_BYTES // 2)
-            largest_bytes = min(largest_bytes, fitting_bytes)
+            best_bytes = _PARTITION_BYTES if stored else _LOCAL_PARTITION_BYTES
+            largest_bytes = min(largest_bytes, max(self.settings.budget_bytes // 12, best_bytes))
+        for_speed = min(total_bytes // best_bytes, _MANY_PARTITIONS)
         count = max(1, for_slots, for_speed, min(total_bytes // largest_bytes, MAX_PARTITIONS // 2))
         return count if count < self.slots else -(-count // self.slots) * self.slots
 

@@ -150,5 +150,7 @@ class Distribute(Operator):
 
     def index_for(self, builder: Builder, stream: Stream) -> Index:
         same_key = stream.layout and stream.layout.columns == self.index.columns
-        chunks = stream.layout.chunks if same_key else builder.partitions(stream.size_bytes)
+        chunks = (
+            stream.layout.chunks if same_key else builder.partitions(stream.size_bytes, stored=True)
+        )
         return self.index.changed(chunks=self.index.chunks or chunks)
