@@ -18,7 +18,9 @@ from gridbatch_ops.operators.calling import Calling
 from gridbatch_ops.operators.functions import LinedUp, UserFunction
 from gridbatch_ops.operators.records import Record, only_looks_up_fields, to_records
 from gridbatch_ops.operators.sides import Paired, for_many_readers, merged, share_out
+from gridbatch_ops.operators.sieve import Sieve
 
+_SIFTED_PAIRS = 1 << 20
 _TYPICAL_ROW_BYTES = 32
 _WORTH_A_TASK_BYTES = 32 << 20
 
@@ -85,12 +87,34 @@ class Product(LinedUp):
 
     def batches(self) -> Iterator[Sequence[pl.DataFrame]]:
         left, right = self.frames
-        pairs = left.height * right.height
-        pair_bytes = sum(size_of(frame) // max(frame.height, 1) for frame in self.frames) + 16
-        step = max(1, self._limit_bytes // pair_bytes)
+        pairs, step = left.height * right.height, self._pairs_per_batch()
         for start in range(0, pairs, step):
             numbers = pl.int_range(start, min(start + step, pairs), eager=True)
             yield left[numbers // right.height], right[numbers % right.height]
+
+    def sifted(self, function: object) -> Iterator[LinedUp]:
+        left, right = self.frames
+        sieve = Sieve.of(function, self.frames) if left.height and right.height else None
+        if sieve is None:
+            yield self
+            return
+
+        def tested(argument: int, frame: pl.DataFrame) -> pl.LazyFrame:
+            places = pl.int_range(frame.height, dtype=pl.UInt32, eager=True).alias(str(argument))
+            return pl.LazyFrame([places, *sieve.columns(argument, frame)])
+
+        for rows in left.iter_slices(max(1, _SIFTED_PAIRS // right.height)):
+            pairs = tested(0, rows).join(tested(1, right), how="cross", maintain_order="left_right")
+            needed = pairs.filter(sieve.needs_call).select("0", "1").collect(engine="streaming")
+            if needed.height > rows.height * right.height // 8:  # Shared records cost less.
+                yield Product(rows, right, self._limit_bytes)
+                continue
+            for some in needed.iter_slices(self._pairs_per_batch()):
+                yield LinedUp([rows[some["0"]], right[some["1"]]])
+
+    def _pairs_per_batch(self) -> int:
+        pair_bytes = sum(size_of(frame) // max(frame.height, 1) for frame in self.frames) + 16
+        return max(1, self._limit_bytes // pair_bytes)
 
     def calls(self, function: object) -> Iterable[tuple[Record | None, ...]]:
         if any(dtype.is_nested() for frame in self.frames for dtype in frame.dtypes):

@@ -24,6 +24,7 @@ from cmr.task.context import USER_ERRORS, Task
 from cmr.task.failures import show
 from gridbatch_ops.operators.base import names_of, schema_from
 from gridbatch_ops.operators.records import Record, records_of
+from gridbatch_ops.operators.sieve import Sieve
 
 _MOST_RECORDS = 8192
 _MOST_BYTES = 4 << 20
@@ -39,6 +40,16 @@ class LinedUp:
 
     def batches(self) -> Iterable[Sequence[pl.DataFrame]]:
         return [self.frames] if any(frame.height for frame in self.frames) else []
+
+    def sifted(self, function: object) -> Iterator["LinedUp"]:
+        """These rows, less some for which the function would do nothing."""
+        sieve = None if self.present else Sieve.of(function, self.frames)
+        if sieve is None:
+            yield self
+            return
+        tested = [c for n, frame in enumerate(self.frames) for c in sieve.columns(n, frame)]
+        needed = pl.DataFrame(tested).select(sieve.needs_call).to_series()
+        yield LinedUp([frame.filter(needed) for frame in self.frames])
 
     def calls(self, function: object) -> Iterable[tuple[Record | None, ...]]:
         if not self.present:
@@ -94,7 +105,7 @@ class UserFunction:
         self, function: Callable[..., Any], rows: Iterator[LinedUp], task: Task
     ) -> Iterator[Named]:
         gathered = Gathered()
-        for lined_up in rows:
+        for lined_up in (sifted for all_rows in rows for sifted in all_rows.sifted(function)):
             for arguments, result in _results(function, lined_up, task):
                 try:
                     emitted = map(self._snapshot, self._items(result))
