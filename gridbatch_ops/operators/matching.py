@@ -20,6 +20,7 @@ from cmr.frames.sorting import Order, sorted_frames, whole_groups
 from cmr.frames.spool import Spool
 from cmr.task.context import Task
 from gridbatch_ops.operators.base import Frames, require
+from gridbatch_ops.operators.directory import Directory
 
 STREAMED, HELD = "__cmr_s", "__cmr_h"
 """The prefix of each side's columns. Alone, it names one that is null where the side is absent."""
@@ -39,7 +40,8 @@ class _Held(NamedTuple):
     """A held side that fits in memory, ready to be probed."""
 
     rows: pl.DataFrame
-    repeats: pl.DataFrame | None
+    repeats: pl.DataFrame | None = None
+    directory: Directory | None = None
 
 
 # A broadcast side is the same for each task of a stage, so a process keeps it until the next.
@@ -77,19 +79,24 @@ class Matcher:
             rights = self._keyed(spool, HELD, self.held_on, types)
             if not spool.fits:
                 return self._in_key_order(lefts, rights, task)
-            right = self._hold(pl.concat(rights, rechunk=True))
+            right = self._hold(pl.concat(rights, rechunk=True), limit_bytes)
             if self.broadcast:
                 _broadcasts[self] = task.id[:2], types, right
         if self.together:
             own = [f"{STREAMED}:{name}" for name in self.streamed_on]
             lefts = sorted_frames(lefts, Order.by(own if first.width else self._keys), limit_bytes)
-        # Each join builds its table anew, so give it enough rows to be worth that.
-        worthwhile = min(max(batch_bytes(task), 4 * size_of(right.rows)), limit_bytes)
-        return self._probe(regrouped(lefts, worthwhile), right, self.keep, limit_bytes)
+        if not right.directory or self.keep.lone_held:
+            # Each join builds its table anew, so give it enough rows to be worth that.
+            worthwhile = min(max(batch_bytes(task), 4 * size_of(right.rows)), limit_bytes)
+            lefts = regrouped(lefts, worthwhile)
+        return self._probe(lefts, right, self.keep, limit_bytes)
 
-    def _hold(self, rows: pl.DataFrame) -> _Held:
-        if not self.keep.pairs or rows[self._keys[0]].n_unique() == rows.height:
-            return _Held(rows, None)
+    def _hold(self, rows: pl.DataFrame, limit_bytes: int) -> _Held:
+        first_key, *other_keys = rows[:, self._keys]
+        if not other_keys and (directory := Directory.of(first_key, limit_bytes)):
+            return _Held(rows, directory=directory)
+        if not self.keep.pairs or first_key.n_unique() == rows.height:
+            return _Held(rows)
         counts = rows.lazy().group_by(self._keys).len(_COUNT)
         repeats = counts.filter(pl.col(_COUNT) > 1).collect()
         return _Held(rows, repeats if repeats.height else None)
@@ -129,24 +136,29 @@ class Matcher:
     ) -> Frames:
         keys, right = self._keys, held.rows
         lone = right if keep.lone_held else right.clear()
-        how: pl._typing.JoinStrategy = "left" if keep.lone_streamed else "inner"
-        if not keep.pairs:
-            how = "anti" if keep.lone_streamed else "semi"
         for left in lefts:
             for piece in _bounded(left, held, keys, limit_bytes):
-                order: pl._typing.MaintainOrderJoin = "left_right" if self.together else "none"
-                joined = piece.lazy().join(right.lazy(), keys, how, maintain_order=order)
-                yield joined.collect(engine="streaming")
+                yield self._joined(piece, held, keep)
             if lone.height:
                 lone = lone.join(left, keys, "anti", maintain_order="left")
         if lone.height:
             lone = lone.sort(keys, maintain_order=True)
             yield pl.concat([left.clear(), lone], how="diagonal")
 
+    def _joined(self, left: pl.DataFrame, held: _Held, keep: Keep) -> pl.DataFrame:
+        if held.directory:
+            return _looked_up(left, held.directory.find(left[self._keys[0]]), held.rows, keep)
+        how: pl._typing.JoinStrategy = "left" if keep.lone_streamed else "inner"
+        if not keep.pairs:
+            how = "anti" if keep.lone_streamed else "semi"
+        order: pl._typing.MaintainOrderJoin = "left_right" if self.together else "none"
+        joined = left.lazy().join(held.rows.lazy(), self._keys, how, maintain_order=order)
+        return joined.collect(engine="streaming")
+
     def _in_key_order(self, lefts: Frames, rights: Frames, task: Task) -> Frames:
         limit_bytes = working_bytes(task)
         left, right = next(lefts), next(rights)
-        yield from self._probe([left.clear()], _Held(right.clear(), None), self.keep, limit_bytes)
+        yield from self._probe([left.clear()], _Held(right.clear()), self.keep, limit_bytes)
         blank = pl.concat([left.clear(), right.clear()], how="diagonal")
         both = (
             pl.concat([blank, f], how="diagonal") for f in chain([right], rights, [left], lefts)
@@ -159,10 +171,22 @@ class Matcher:
             # A group with several blocks is one key, so any block tells whether it has a match.
             for block in regrouped(held, limit_bytes // 2):
                 if block.height or keep is self.keep:
-                    yield from self._probe(streamed, self._hold(block), keep, limit_bytes)
+                    yield from self._probe(
+                        streamed, self._hold(block, limit_bytes // 2), keep, limit_bytes
+                    )
                     keep = keep._replace(lone_streamed=False)
                 if not keep.pairs:
                     break
+
+
+def _looked_up(
+    left: pl.DataFrame, places: pl.Series, right: pl.DataFrame, keep: Keep
+) -> pl.DataFrame:
+    if not keep.pairs:
+        return left.filter(places.is_null() if keep.lone_streamed else places.is_not_null())
+    if places.has_nulls() and not keep.lone_streamed:
+        left, places = left.filter(places.is_not_null()), places.drop_nulls()
+    return left.hstack([c.gather(places) for c in right if c.name not in left.columns])
 
 
 def key_type(left: pl.DataType, right: pl.DataType, left_name: str, right_name: str) -> pl.DataType:
@@ -199,7 +223,7 @@ def _as_key(column: pl.Series, dtype: pl.DataType) -> pl.Series:
 
 def _bounded(left: pl.DataFrame, held: _Held, keys: list[str], limit_bytes: int) -> Frames:
     """Slices of the streamed side whose pairs will fit in memory."""
-    right, counts = held
+    right, counts = held.rows, held.repeats
     if counts is None or not left.height:
         yield left
         return

@@ -142,3 +142,20 @@ def test_a_partitioner_that_saw_keys_of_two_types_is_not_trusted():
     left, right = (side.distribute("k", 4, by_text) for side in sides)
     with pytest.raises(cmr.JobFailedError, match="placed equal keys apart"):
         left.join(right).collect()
+
+
+@pytest.mark.parametrize("how", HOWS)
+@pytest.mark.parametrize(
+    ("dtype", "least"), [(pl.Int32, -(2**31)), (pl.Int64, 2**63 - 40), (pl.UInt64, 2**63 - 9)]
+)
+def test_distinct_close_keys_match_at_the_ends_of_their_types(how, dtype, least):
+    draw = random.Random(2)
+    held = [least + step for step in draw.sample(range(1, 39), 25)]
+    far = pl.select(dtype.min().alias("a"), dtype.max()).row(0)
+    streamed = [draw.choice([None, *far, *range(least, least + 40)]) for _ in range(400)]
+    left, right = (
+        pl.DataFrame({"k": pl.Series(keys, dtype=dtype), "v": range(len(keys))})
+        for keys in (streamed, held)
+    )
+    joined = chunked(left, 150).join(gb.from_frame(right), on="k", how=how, together=False)
+    assert_same_rows(joined.collect(), left.join(right, "k", how))
