@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from os.path import commonprefix
 from typing import Any
 
 import polars as pl
@@ -12,7 +13,8 @@ from cmr.frames.spool import Spool
 
 _ROW = "__cmr_row"
 _PLACE = "__cmr_place"
-_WORTH_COUNTING_ROWS = 10_000
+_WORTH_SHORTCUTS_ROWS = 10_000
+_TEXTS = (pl.String, pl.Binary)
 _FAN_IN = 64
 
 
@@ -29,24 +31,56 @@ class Order:
         return Order((*self.columns, column), (*self.descending, False))
 
     def sort(self, frame: pl.DataFrame) -> pl.DataFrame:
-        """Polars is slow to sort text that repeats, so then only the distinct keys are sorted."""
-        if self._is_repeated_text(frame):
-            rows = frame.lazy().select(self.columns).with_row_index(_PLACE)
-            groups = self._sorted(rows.group_by(self.columns).agg(_PLACE))
-            return frame[groups.select(pl.col(_PLACE).explode()).collect().to_series()]
-        return self._sorted(frame.lazy()).collect(engine="streaming")
-
-    def _sorted(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        return rows.sort(self.columns, descending=self.descending, maintain_order=True)
-
-    def _is_repeated_text(self, frame: pl.DataFrame) -> bool:
+        """Polars is slow to compare text, so it is given as little of that as can be."""
         keys = frame[:, list(self.columns)]
-        texts = [dtype in (pl.String, pl.Binary) for dtype in keys.dtypes]
-        if frame.height < _WORTH_COUNTING_ROWS or not any(texts):
-            return False
-        plain = all(text or key.dtype.is_integer() for text, key in zip(texts, keys, strict=True))
-        distinct: Any = keys.hash_rows().approx_n_unique() if plain else frame.height
-        return bool(distinct < frame.height // 4)
+        if frame.height < _WORTH_SHORTCUTS_ROWS or not any(t in _TEXTS for t in keys.dtypes):
+            return self._compared(frame)
+        frame = frame.rechunk()  # Gathering from one chunk is many times quicker.
+        keys = frame[:, keys.columns]
+        return frame[self._by_groups(keys) if _repeat_often(keys) else self._by_initials(keys)]
+
+    def _compared(self, frame: pl.DataFrame) -> pl.DataFrame:
+        ordered = frame.lazy().sort(self.columns, descending=self.descending, maintain_order=True)
+        return ordered.collect(engine="streaming")
+
+    def _by_groups(self, keys: pl.DataFrame) -> pl.Series:
+        """The rows' positions in order, found by sorting only the distinct keys."""
+        groups = keys.lazy().with_row_index(_PLACE).group_by(self.columns).agg(_PLACE).collect()
+        groups = groups.rechunk()
+        return groups[_PLACE].gather(self._by_initials(groups.drop(_PLACE))).explode()
+
+    def _by_initials(self, keys: pl.DataFrame) -> pl.Series:
+        """The same, by a number made of the first key. Only rows that it leaves tied compare."""
+        first, rows = keys.to_series(), keys.with_row_index(_PLACE)
+        if first.dtype not in _TEXTS or first.has_nulls():
+            return self._compared(rows)[_PLACE]
+        numbered = pl.DataFrame({"number": initials(first, shared_start(first))})
+        places, numbers = numbered.with_row_index().sort(
+            "number", descending=self.descending[0], maintain_order=True
+        )
+        tied = (
+            numbers.eq_missing(numbers.shift(1)) | numbers.eq_missing(numbers.shift(-1))
+        ).arg_true()
+        return places.scatter(tied, self._compared(rows[places.gather(tied)])[_PLACE])
+
+
+def _repeat_often(keys: pl.DataFrame) -> bool:
+    plain = all(dtype in _TEXTS or dtype.is_integer() for dtype in keys.dtypes)
+    distinct: Any = keys.hash_rows().approx_n_unique() if plain else keys.height
+    return bool(distinct < keys.height // 4)
+
+
+def shared_start(texts: pl.Series) -> int:
+    """How many bytes all of them begin with."""
+    binary: Any = texts.cast(pl.Binary)
+    return len(commonprefix([binary.min(), binary.max()]))
+
+
+def initials(texts: pl.Series, start: int = 0) -> pl.Series:
+    """Eight bytes of each as a number. Where two numbers differ, they order the texts."""
+    padded = (pl.first().cast(pl.Binary).bin.slice(start, 8) + bytes(8)).bin.head(8)
+    numbers = padded.bin.reinterpret(dtype=pl.UInt64, endianness="big")
+    return texts.to_frame().select(numbers).to_series()
 
 
 @dataclass

@@ -12,7 +12,7 @@ import polars as pl
 from cmr.dataflow.builder import Builder, Demand, Node, Stream
 from cmr.dataflow.flows import Flow
 from cmr.frames.batches import working_bytes
-from cmr.frames.sorting import Order, sorted_frames
+from cmr.frames.sorting import Order, initials, shared_start, sorted_frames
 from cmr.services.interfaces import Span
 from cmr.shuffle.rounds import shuffle
 from cmr.task.context import Part, Task
@@ -126,7 +126,7 @@ class Ranged(Flow[pl.DataFrame]):
             False,
         )
         if simple and not key.has_nulls() and not first.has_nulls():
-            return first.search_sorted(key, side="right")
+            return _bounds_passed(first, key)
         # Otherwise the sort itself says, so that the two cannot disagree.
         keys = pl.concat([bounds, frame[:, bounds.columns]]).with_row_index(_RANGE)
         positions = self.order.sort(keys)[_RANGE]
@@ -143,6 +143,16 @@ class Ranged(Flow[pl.DataFrame]):
 
     def stages(self) -> set[int]:
         return {self.sample, *self.source.stages()}
+
+
+def _bounds_passed(bounds: pl.Series, keys: pl.Series) -> pl.Series:
+    if keys.dtype != pl.String:
+        return bounds.search_sorted(keys, side="right")
+    start = shared_start(pl.concat([bounds, keys]))
+    edges, numbers = initials(bounds, start), initials(keys, start)
+    passed = edges.search_sorted(numbers, side="right")
+    tied = (passed != edges.search_sorted(numbers, side="left")).arg_true()
+    return passed.scatter(tied, bounds.search_sorted(keys.gather(tied), side="right"))
 
 
 def _to_range(frame: pl.DataFrame, task: Task) -> tuple[pl.DataFrame, pl.Series]:

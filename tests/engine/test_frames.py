@@ -1,4 +1,8 @@
+import random
+from operator import itemgetter
+
 import polars as pl
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
@@ -57,3 +61,24 @@ def test_sorting_repeated_text_is_stable_too():
     frame = pl.select(a=text, b=n % 3, n=n)
     expected = frame.sort("a", "b", descending=[True, False], maintain_order=True)
     assert_frame_equal(Order(("a", "b"), (True, False)).sort(frame), expected)
+
+
+def awkward_texts(draw, count):
+    """Texts that share beginnings of every length, and differ in ways that padding could hide."""
+    start = draw.choice(["", "https://example.org/"])
+    stems = ["", "a", "a\0", "abcdefg", "abcdefgh", "abcdefgh\0", "é", "😀"]
+    tails = ["".join(draw.choices("\0az~é", k=draw.randrange(9))) for _ in range(count)]
+    return [start + draw.choice(stems) + tail for tail in tails]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_large_frames_of_text_sort_as_python_does(seed):
+    draw = random.Random(seed)
+    texts = draw.choices(awkward_texts(draw, draw.choice([300, 30_000])), k=12_000)
+    rows = [(text, draw.randrange(2), place) for place, text in enumerate(texts)]
+    frame = pl.DataFrame(rows, ["text", "tie", "place"], orient="row")
+    frame = frame.cast({"text": draw.choice([pl.String, pl.Binary])})
+    descending = draw.random() < 0.5
+    found = Order(("text", "tie"), (descending, False)).sort(pl.concat(frame.iter_slices(5000)))
+    expected = sorted(sorted(rows, key=itemgetter(1)), key=itemgetter(0), reverse=descending)
+    assert found["place"].to_list() == [place for _, _, place in expected]

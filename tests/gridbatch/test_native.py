@@ -10,6 +10,7 @@ from polars.testing import assert_frame_equal
 import cmr
 import gridbatch_ops as gb
 from gridbatch_ops.operators.aggregates import take_apart
+from tests.engine.test_frames import awkward_texts
 from tests.gridbatch.tables import assert_same_rows, chunked, numbers
 
 c = pl.col
@@ -210,3 +211,12 @@ def test_a_sort_is_stable_across_tasks_with_and_without_nulls():
     cmr.configure(split_bytes=2000)
     found = gb.from_frame(frame).sort("k").collect()
     assert_frame_equal(found, frame.sort("k", maintain_order=True))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_text_is_sorted_across_ranges_whose_bounds_begin_alike(seed):
+    texts = awkward_texts(random.Random(seed), 3000)
+    cmr.configure(split_bytes=5000)
+    assert gb.from_frame(pl.DataFrame({"t": texts})).sort("t").collect()["t"].to_list() == sorted(
+        texts
+    )
