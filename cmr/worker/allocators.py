@@ -10,8 +10,6 @@ _ROOMY_BYTES = 2 << 30
 _KEEP = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-    "POLARS_THP": "1",
     "_RJEM_MALLOC_CONF": "dirty_decay_ms:2000,oversize_threshold:0",
 }
 _RETURN = {

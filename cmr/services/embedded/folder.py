@@ -6,18 +6,20 @@ import shutil
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from functools import partial
 
 from cmr.errors import AccessError, ChangedError, MissingError, ServiceError
 from cmr.services.interfaces import Entry, Span, Store
 
 _DRAFT = re.compile(r"\.draft-[0-9a-f]{16}")
+# Linux caches a larger write in huge pages, which a virtual machine must first get from its host.
+_WRITE_BYTES = 256 << 10
 
 
 class FolderStore(Store):
     def put(self, url: str, data: bytes) -> None:
         with local_errors(url):
-            replace_file(url, lambda draft: Path(draft).write_bytes(data))
+            replace_file(url, partial(_write, memoryview(data)))
 
     def get(self, span: Span) -> bytes:
         if os.path.isdir(span.url):
@@ -77,6 +79,11 @@ class FolderStore(Store):
     def delete_folder(self, folder: str) -> None:
         # Others may be deleting or writing here too. What is left falls to gc.
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _write(data: memoryview, path: str) -> None:
+    with open(path, "wb") as file:
+        file.writelines(data[at : at + _WRITE_BYTES] for at in range(0, len(data), _WRITE_BYTES))
 
 
 def _entry(url: str, status: os.stat_result) -> Entry:
