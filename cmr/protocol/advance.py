@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 
 from cmr.protocol import jobs, names
+from cmr.protocol.calls import persist
 from cmr.protocol.records import PLAN, Failure, JobRow, Order, TaskId, TaskRow
 from cmr.protocol.view import JobView
 from cmr.services.interfaces import INPUT_QUEUE, MASTER_REDUCE_QUEUE, is_remote
@@ -11,6 +13,13 @@ from cmr.services.interfaces import INPUT_QUEUE, MASTER_REDUCE_QUEUE, is_remote
 # Every task begins by reading its job's row, and DynamoDB serves one key 3,000 times a second.
 _ORDERS_PER_SECOND = 1600
 _ORDERS_AT_ONCE = 160
+
+
+async def begin(job: JobView) -> None:
+    """Send the first tasks of a new job."""
+    for number, stage in enumerate(job.graph.stages):
+        if not stage.parents:
+            await persist(partial(send, job, number, [PLAN]))
 
 
 async def after_commit(job: JobView, row: JobRow, task: TaskId) -> None:

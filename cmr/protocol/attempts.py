@@ -10,7 +10,7 @@ from collections.abc import Callable
 from cmr.protocol import names
 from cmr.protocol.calls import persist
 from cmr.protocol.records import Attempt, Commit, Failure, Outcome, Result, TaskId, TaskRow
-from cmr.services.records import update
+from cmr.services.records import update_from
 from cmr.services.workspace import Workspace
 
 MAX_FAILURES = 3
@@ -30,14 +30,18 @@ async def claim(workspace: Workspace, task: TaskId, attempt: Attempt) -> TaskRow
             return row
         return row.changed(attempts=(*_recent(row.attempts, attempt.epoch), attempt))
 
-    return await _update(workspace, task, change)
+    return await _update(workspace, task, change, None)
 
 
-async def renew(workspace: Workspace, task: TaskId, attempt: str, until: float) -> TaskRow:
-    return await _update(workspace, task, lambda row: _edit(row, attempt, until=until))
+async def renew(
+    workspace: Workspace, task: TaskId, seen: TaskRow, attempt: str, until: float
+) -> TaskRow:
+    return await _update(workspace, task, lambda row: _edit(row, attempt, until=until), seen)
 
 
-async def commit(workspace: Workspace, task: TaskId, attempt: Attempt, result: Result) -> TaskRow:
+async def commit(
+    workspace: Workspace, task: TaskId, seen: TaskRow, attempt: Attempt, result: Result
+) -> TaskRow:
     """Offer a result. An attempt that has lost its lease may still win."""
     text = result.dump()
     inline = len(text) <= INLINE_RESULT_BYTES
@@ -65,11 +69,11 @@ async def commit(workspace: Workspace, task: TaskId, attempt: Attempt, result: R
         ]
         return row.changed(attempts=tuple(ended), commit=won)
 
-    return await _update(workspace, task, change)
+    return await _update(workspace, task, change, seen)
 
 
 async def give_up(
-    workspace: Workspace, task: TaskId, attempt: Attempt, failure: Failure | None
+    workspace: Workspace, task: TaskId, seen: TaskRow, attempt: Attempt, failure: Failure | None
 ) -> TaskRow:
     """End an attempt with no result. Without a failure it is handed back, which is free."""
     outcome: Outcome = (
@@ -82,7 +86,7 @@ async def give_up(
             row = row.changed(refused_in_epoch=attempt.epoch)
         return row.changed(failure=failure or row.failure)
 
-    return await _update(workspace, task, change)
+    return await _update(workspace, task, change, seen)
 
 
 def verdict(row: TaskRow, epoch: int) -> Failure | None:
@@ -115,13 +119,13 @@ def attempt_in(row: TaskRow, attempt: str) -> bool:
 
 
 async def _update(
-    workspace: Workspace, task: TaskId, change: Callable[[TaskRow], TaskRow]
+    workspace: Workspace, task: TaskId, change: Callable[[TaskRow], TaskRow], seen: TaskRow | None
 ) -> TaskRow:
     def unless_committed(row: TaskRow | None) -> TaskRow | None:
         return None if row and row.commit else change(row or TaskRow())
 
     key = names.task_key(task)
-    row = await persist(lambda: update(workspace.ledger, key, TaskRow, unless_committed))
+    row = await persist(lambda: update_from(workspace.ledger, key, TaskRow, unless_committed, seen))
     return row or TaskRow()
 
 

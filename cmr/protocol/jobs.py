@@ -9,7 +9,7 @@ from cmr.protocol import names
 from cmr.protocol.calls import persist
 from cmr.protocol.records import ActiveRow, Failure, Graph, JobRow, Order, State
 from cmr.services.interfaces import INPUT_QUEUE, Key
-from cmr.services.records import Record, read, update
+from cmr.services.records import Record, read, update_from
 from cmr.services.workspace import Workspace
 
 _FIRST_STALL_CHECK_SECONDS = 30
@@ -48,7 +48,7 @@ async def all_jobs(workspace: Workspace) -> list[JobRow]:
 
 
 async def create(workspace: Workspace, row: JobRow, graph: Graph) -> None:
-    """Store a job. It runs once `start` is sent, by the submitter or by an idle worker."""
+    """Store a job. It runs once the submitter has begun it, or an idle worker has sent `start`."""
     url = names.JobPaths(workspace.url, row.id).graph
     await asyncio.to_thread(workspace.store.put, url, graph.dump().encode())
     for destination in row.destinations:
@@ -170,8 +170,8 @@ async def _mark_active(workspace: Workspace, row: JobRow, lease_seconds: float |
 async def _update(
     workspace: Workspace, seen: JobRow, change: Callable[[JobRow], JobRow | None]
 ) -> JobRow:
-    key = names.job_key(seen.id)
-    row = await persist(lambda: update(workspace.ledger, key, JobRow, lambda r: r and change(r)))
+    ledger, key = workspace.ledger, names.job_key(seen.id)
+    row = await persist(lambda: update_from(ledger, key, JobRow, lambda r: r and change(r), seen))
     # Only gc deletes a row, and only that of a job that has ended.
     gone = "cancelled" if seen.state == "running" else seen.state
     return row or seen.changed(state=gone, expired=True)

@@ -61,9 +61,11 @@ class JobView:
             self.learn_plan(stage, row.commit)
         return self._plan_commits.get(stage)
 
-    def learn_plan(self, stage: int, commit: Commit | None) -> None:
+    def learn_plan(self, stage: int, commit: Commit | None, plan: Plan | None = None) -> None:
         if commit:
             self._plan_commits[stage] = commit
+        if plan:
+            self._plans[stage] = plan
 
     async def task_count(self, stage: int) -> int | None:
         """`None` until the stage is planned."""

@@ -90,7 +90,7 @@ def between_tasks(stages: Sequence[StageShape], crew: Crew) -> Usage:
     # A worker with no free slot does not poll. Each polls both queues when a stage runs out.
     idle_seconds = sum(min(stage.task_seconds, 2 * _IDLE_POLL_SECONDS) for stage in stages)
     idle_polls = crew.workers * (seconds + idle_seconds) / _IDLE_POLL_SECONDS
-    looks, checks = _pauses(seconds, 0.5, 30, 5), _pauses(seconds, 0.1, 50, 2)
+    looks, checks = _pauses(seconds, 0.5, 30, 5), _pauses(seconds, 0.05, 50, 2)
     watched = min(tasks / len(stages) / 2, _PROGRESS_ROWS + crew.slots)
     return total(
         [
@@ -117,7 +117,7 @@ def _tasks(stage: StageShape, crew: Crew) -> Usage:
         [
             Usage(store_writes=tasks * stored),
             _queue(tasks + renewals + tasks / _BATCH_MESSAGES),
-            _ledger(reads=3 * tasks + 2 * renewals + looks, writes=2 * tasks + renewals),
+            _ledger(reads=tasks + renewals + looks, writes=2 * tasks + renewals),
             _ledger(writes=tasks, write_units=tasks * commit_units),
             _ledger(reads=2 * samples, read_units=(1 + _STRAGGLER_ROWS) * samples),
         ]
@@ -134,7 +134,7 @@ def _planning(stage: StageShape, crew: Crew) -> Usage:
     return total(
         [
             _queue(3),
-            _ledger(reads=7 + crew.workers + 2 * shards, writes=3),
+            _ledger(reads=5 + crew.workers + 2 * shards, writes=3),
             _ledger(reads=meter.units(stage.tasks, _BATCH_ROWS), read_units=stage.tasks),
             Usage(store_writes=pages, store_reads=min(stage.tasks, pages * crew.workers)),
             Usage(store_reads=stage.tasks * stored),

@@ -70,3 +70,17 @@ async def update(
             return old
         if await ledger.swap(key, text, new.dump()):
             return new
+
+
+async def update_from(
+    ledger: Ledger,
+    key: Key,
+    kind: type[R],
+    change: Callable[[R | None], R | None],
+    likely: R | None,
+) -> R | None:
+    """As `update`, but with no read if the row is as `likely` says. `None` says that it is new."""
+    new, text = change(likely), None if likely is None else likely.dump()
+    if new is not None and new != likely and await ledger.swap(key, text, new.dump()):
+        return new
+    return await update(ledger, key, kind, change)

@@ -10,7 +10,7 @@ from typing import Any
 from cmr.errors import Error, ServiceError
 from cmr.protocol import advance, attempts, jobs, locality, presence, segments, stragglers
 from cmr.protocol.calls import for_each
-from cmr.protocol.records import PLAN, Attempt, Plan, Result, Segment, TaskId
+from cmr.protocol.records import PLAN, Attempt, Plan, Result, Segment, TaskId, TaskRow
 from cmr.protocol.view import JobView
 from cmr.task import failures
 from cmr.task.request import Answer, Request
@@ -35,15 +35,19 @@ class Host:
 
 
 class Run:
-    def __init__(self, host: Host, job: JobView, task: TaskId, attempt: Attempt) -> None:
+    def __init__(
+        self, host: Host, job: JobView, task: TaskId, attempt: Attempt, row: TaskRow
+    ) -> None:
         self._host, self._job, self._task, self._attempt = host, job, task, attempt
+        self.row = row
+        """The task's, as last seen."""
         self._workspace = job.workspace
         self._log = bytearray()
         self._log_bytes = self._log_pieces = 0
 
-    async def answer(self, *, first: bool) -> Answer | None:
+    async def answer(self) -> Answer | None:
         """`None` if the worker is leaving, the job has ended or another attempt has won."""
-        work = asyncio.create_task(self._work(first))
+        work = asyncio.create_task(self._work())
         racers: list[asyncio.Task[Any]] = [
             work,
             asyncio.create_task(self._watch()),
@@ -60,8 +64,8 @@ class Run:
         answer: Answer | None = results[0]
         return answer
 
-    async def _work(self, first: bool) -> Answer:
-        job, task = self._job, self._task
+    async def _work(self) -> Answer:
+        job, task, first = self._job, self._task, len(self.row.attempts) == 1
         listener = Listener(
             self._workspace, partial(segments.send_parcels, job, task.stage), self._keep_output
         )
@@ -108,9 +112,11 @@ class Run:
             with suppress(ServiceError):  # Losing the lease is no reason to stop working.
                 if not renewed <= now < renewed + renew_seconds:
                     renewed = now
-                    row = await attempts.renew(workspace, task, attempt.id, now + lease_seconds)
+                    self.row = await attempts.renew(
+                        workspace, task, self.row, attempt.id, now + lease_seconds
+                    )
                     job_row = await jobs.find(workspace, job.id)
-                    if row.commit or job_row is None or job_row.state != "running":
+                    if self.row.commit or job_row is None or job_row.state != "running":
                         return
                 if rivalled:
                     if (await job.rows(task.stage, [task.number]))[0].commit:

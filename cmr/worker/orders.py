@@ -100,7 +100,7 @@ class Orders:
             return PASS_ON_SECONDS * self._workspace.random.uniform(0.5, 1)
         state = await attempts.claim(self._workspace, task, attempt)
         if claimed := attempts.attempt_in(state, attempt.id) and not state.commit:
-            state = await self._attempt(job, task, attempt, len(state.attempts) == 1, free_slot)
+            state = await self._attempt(job, task, attempt, state, free_slot)
         if state.commit:
             if task.number == PLAN:
                 job.learn_plan(task.stage, state.commit)
@@ -122,25 +122,28 @@ class Orders:
         job: JobView,
         task: TaskId,
         attempt: Attempt,
-        first: bool,
+        claimed: TaskRow,
         free_slot: Callable[[], None],
     ) -> TaskRow:
+        run = Run(self._host, job, task, attempt, claimed)
         self.attempts_running += 1
         try:
-            answer = await Run(self._host, job, task, attempt).answer(first=first)
+            answer = await run.answer()
         finally:
             self.attempts_running -= 1
             self.last_worked = self._workspace.now()
         free_slot()
         if isinstance(answer, Result):
-            state = await attempts.commit(self._workspace, task, attempt, answer)
+            state = await attempts.commit(self._workspace, task, run.row, attempt, answer)
         else:
             if isinstance(answer, Declined):
                 self._decline(job, answer)
             failure = answer if isinstance(answer, Failure) else None
-            state = await attempts.give_up(self._workspace, task, attempt, failure)
+            state = await attempts.give_up(self._workspace, task, run.row, attempt, failure)
         if state.commit and state.commit.attempt == attempt.id:
             self._report(job, task, state.commit.seconds)
+            if isinstance(answer, Result) and answer.plan:
+                job.learn_plan(task.stage, state.commit, answer.plan)
         else:  # Nothing can name these files now, and the job's clean-up may be over.
             folder = job.paths.attempt_folder(attempt.id)
             await asyncio.to_thread(self._workspace.store.delete_folder, folder)
