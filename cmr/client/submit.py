@@ -17,7 +17,7 @@ from cmr.dataflow.builder import Builder
 from cmr.dataflow.chunks import Count
 from cmr.dataflow.flows import Flow
 from cmr.errors import AccessError, Error, UsageError
-from cmr.protocol import jobs, names, presence, rows
+from cmr.protocol import advance, jobs, names, presence, rows
 from cmr.protocol.records import Environment, Graph, JobRow, Limits, Result
 from cmr.protocol.view import JobView, read_results, stage_commits
 from cmr.services import meter
@@ -59,10 +59,8 @@ def store_job(builder: Builder) -> tuple[JobRow, Graph]:
     """Put everything in the store that the job's tasks will read."""
     builder.finish()
     programs, sources = _pickled(builder)
-    environment = _ship_environment(builder, sources)
-    for prepare in builder.before_submit:
-        prepare()
-    builder.access.store.put(builder.paths.programs, programs)
+    environment, modules = _environment(builder, sources)
+    builder.put_files({builder.paths.programs: programs, **modules})
     graph = Graph(
         stages=tuple(builder.stages),
         environment=environment,
@@ -129,7 +127,7 @@ def _start(builder: Builder) -> Job:
     except Error:
         job.cancel()
         raise
-    session.call(jobs.start, row.id)
+    session.call(lambda _: advance.begin(view))
     return job.worked_by(fleets)
 
 
@@ -198,19 +196,19 @@ def _pickled(builder: Builder) -> tuple[bytes, list[str]]:
     return buffer.getvalue(), list(sources.values())
 
 
-def _ship_environment(builder: Builder, sources: list[str]) -> Environment:
+def _environment(builder: Builder, sources: list[str]) -> tuple[Environment, dict[str, bytes]]:
+    """With its recipe and variables stored, and the archive of its modules still to be."""
     store, url, settings = builder.access.store, builder.access.url, builder.settings
     environment, archive = describe_environment(sources, settings.include)
-    if archive and environment.modules:
-        store.put(names.modules_url(url, environment.modules), archive)
+    digest = environment.modules
+    modules = {names.modules_url(url, digest): archive} if archive and digest else {}
     if is_remote(url) or settings.requirements:
         from cmr.shipping.recipes import ship_recipe  # An embedded run must not pay for this.
 
         recipe = ship_recipe(store, url, environment.imports, settings.requirements)
         environment = environment.changed(recipe=recipe)
-    return environment.changed(
-        variables=ship_variables(store, builder.paths.variables, settings.env)
-    )
+    variables = ship_variables(store, builder.paths.variables, settings.env)
+    return environment.changed(variables=variables), modules
 
 
 def _fingerprint(builder: Builder) -> str:

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
 from cmr.dataflow.flows import Flow, Step
@@ -25,7 +26,7 @@ _SMALLEST_SPLIT_BYTES = 256 << 10
 _LARGEST_SPLIT_BYTES = 512 << 20
 _TASKS_PER_SLOT = 4
 _PARTITION_BYTES = 64 << 20
-_LOCAL_PARTITION_BYTES = 16 << 20
+_LOCAL_PARTITION_BYTES = 8 << 20
 _MANY_PARTITIONS = 64
 _LARGEST_PARTITION_BYTES = 512 << 20
 _MOST_FUSED_STEPS = 60  # Each is a frame on Python's stack.
@@ -134,7 +135,9 @@ class Builder:
     updates: list[str] = field(default_factory=list)
     """For each stored table that the job changes, how the pins of that table begin."""
 
-    before_submit: list[Callable[[], None]] = field(default_factory=list)
+    attachments: dict[str, Callable[[], bytes]] = field(default_factory=dict)
+    uploads: list[tuple[Entry, str]] = field(default_factory=list)
+    """Local inputs, and where they go in a workspace on AWS."""
     before_start: list[Callable[[], None]] = field(default_factory=list)
     """Checks to make once the job's row, and so its pins, are in the ledger."""
     after_success: list[Callable[[], None]] = field(default_factory=list)
@@ -215,25 +218,32 @@ class Builder:
 
     def attach(self, make: Callable[[], bytes]) -> str:
         """The URL at which tasks will find these bytes. Only a job that is submitted makes them."""
-        url = self.paths.attachment(str(len(self.before_submit)))
-        self.before_submit.append(lambda: self.access.store.put(url, make()))
+        url = self.paths.attachment(str(len(self.attachments)))
+        self.attachments[url] = make
         return url
 
     def reachable(self, files: Sequence[Entry]) -> list[Span]:
         """Where any worker can read these inputs. Local ones are uploaded to a workspace on AWS."""
         self.inputs += files
-        folder = self.paths.attachment(str(len(self.before_submit)))
-        uploads = {
-            file: f"{folder}/{number}"
-            for number, file in enumerate(files)
-            if is_remote(self.access.url) and not is_remote(file.url)
-        }
-        self.before_submit.append(lambda: _upload(self.access.store, uploads))
-        return [Span(uploads[f]) if f in uploads else Span(f.url, version=f.version) for f in files]
+        return [self._reachable(file) for file in files]
+
+    def _reachable(self, file: Entry) -> Span:
+        if is_remote(file.url) or not is_remote(self.access.url):
+            return Span(file.url, version=file.version)
+        url = self.paths.attachment(f"inputs/{len(self.uploads)}")
+        self.uploads.append((file, url))
+        return Span(url)
+
+    def put_files(self, others: Mapping[str, bytes]) -> None:
+        """Store the uploads and the attachments, and those other files beside them."""
+        _upload(self.access.store, self.uploads)
+        attached = ((url, make()) for url, make in self.attachments.items())
+        self.access.store.put_all(chain(attached, others.items()))
 
     def split_bytes(self, total_bytes: int) -> int:
         """Several tasks for each slot, so that a slow or late worker evens out."""
         even = total_bytes // (self.slots * _TASKS_PER_SLOT) + 1
+        even += even // 16  # Or a file just over its share would be cut in two.
         chosen = min(max(even, _SMALLEST_SPLIT_BYTES), _LARGEST_SPLIT_BYTES)
         return int(self.settings.split_bytes or chosen)
 
@@ -270,9 +280,9 @@ def _inputs_first(roots: list[Node]) -> list[Node]:
     return list(TopologicalSorter(dict(reversed(graph.items()))).static_order())
 
 
-def _upload(store: Store, uploads: dict[Entry, str]) -> None:
-    def upload(file: Entry) -> None:
-        store.copy(file.url, uploads[file])
+def _upload(store: Store, uploads: list[tuple[Entry, str]]) -> None:
+    def upload(file: Entry, url: str) -> None:
+        store.copy(file.url, url)
         if store.stat(file.url) != file:
             raise ChangedError(f"{file.url} changed while it was uploaded. Run the job again.")
 
@@ -280,4 +290,4 @@ def _upload(store: Store, uploads: dict[Entry, str]) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(16) as pool:
-            list(pool.map(upload, uploads))
+            list(pool.map(upload, *zip(*uploads, strict=True)))

@@ -85,6 +85,7 @@ class Chunks(Flow[bytes]):
     output: str = ""
     aligned: bool = False
     """One part for each task that wrote them, however large."""
+    rereadable = True
 
     def plan(self, task: Task) -> list[Part]:
         groups: list[list[str]] = []

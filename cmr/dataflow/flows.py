@@ -33,6 +33,10 @@ class Flow(ABC, Generic[T]):
     @abstractmethod
     def read(self, detail: Any, task: Task) -> Iterator[T]: ...
 
+    def read_several(self, details: Sequence[Any], task: Task) -> Iterator[T]:
+        """Those parts in turn. A flow may fetch ahead across them."""
+        return chain.from_iterable(self.read(detail, task) for detail in details)
+
     @abstractmethod
     def explain(self) -> list[str]: ...
 
@@ -68,6 +72,17 @@ class Piped(Flow[U], Generic[T, U]):
 
     def inputs(self) -> Sequence[Flow[Any]]:
         return (self.source,)
+
+
+class Converted(Piped[T, U]):
+    """A flow with a cheap step of our own, which treats each item alone."""
+
+    def __init__(self, source: Flow[T], step: Step[T, U]) -> None:
+        super().__init__(source, "", step)
+        self.rereadable = source.rereadable
+
+    def read_several(self, details: Sequence[Any], task: Task) -> Iterator[U]:
+        return self.step(self.source.read_several(details, task), task)
 
 
 class Chained(Flow[T]):
@@ -116,7 +131,7 @@ class Gathered(Flow[T]):
         ]
 
     def read(self, detail: list[Any], task: Task) -> Iterator[T]:
-        return chain.from_iterable(self.flow.read(inner, task) for inner in detail)
+        return self.flow.read_several(detail, task)
 
     def explain(self) -> list[str]:
         return self.flow.explain()

@@ -100,6 +100,9 @@ class ParquetFrames(Flow[pl.DataFrame]):
     def read(self, detail: list[Split], task: Task) -> Iterator[pl.DataFrame]:
         return at_least_one(self._frames(detail, task), self.schema)
 
+    def read_several(self, details: Sequence[list[Split]], task: Task) -> Iterator[pl.DataFrame]:
+        yield from self.read([split for splits in details for split in splits], task)
+
     def explain(self) -> list[str]:
         some = f", {len(self.schema)} of {self.full_width} columns"
         return [f"read Parquet from {self.shares.description}{some}"]

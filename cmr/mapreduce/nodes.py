@@ -6,7 +6,7 @@ from typing import Any
 
 from cmr.dataflow.builder import Builder, Demand, Node, Stream
 from cmr.dataflow.chunks import Chunks, write
-from cmr.dataflow.flows import Chained, Step
+from cmr.dataflow.flows import Chained, Converted, Step
 from cmr.dataflow.head import head
 from cmr.mapreduce import steps
 from cmr.mapreduce.steps import Function
@@ -21,9 +21,7 @@ class RecordNode(Node):
 
 def store_records(builder: Builder, stream: Stream) -> Stream:
     stage = write(builder, stream.flow.then("", steps.to_pieces))
-    flow = Chunks(stage).then("", steps.from_pieces)
-    flow.rereadable = True
-    return Stream(flow, stream.size_bytes)
+    return Stream(Converted(Chunks(stage), steps.from_pieces), stream.size_bytes)
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from cmr.dataflow.builder import Builder, Demand, Node, Stream
+from cmr.dataflow.flows import Converted
 from cmr.errors import DataError, UsageError
 from cmr.frames.chunks import TableNode
 from cmr.frames.schemas import side_by_side
@@ -37,9 +38,8 @@ class Operator(TableNode):
         """The inputs without the columns that only earlier steps, or other readers, needed."""
         streams = []
         for stream, needed in zip(inputs, self.demands(builder, demand), strict=True):
-            narrow = stream.then("", partial(_picked, replace(needed, filters=())))
-            narrow.flow.rereadable = stream.flow.rereadable
-            streams.append(stream if needed.columns is None else narrow)
+            narrow = Converted(stream.flow, partial(_picked, replace(needed, filters=())))
+            streams.append(stream if needed.columns is None else replace(stream, flow=narrow))
         return streams
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import polars as pl
@@ -43,8 +42,8 @@ class Paired(Flow[Any]):
 
     def read(self, detail: tuple[Any, list[Any]], task: Task) -> Iterator[Any]:
         # Lazily, so that neither side takes `task.place` from the other before it is read.
-        streamed = chain.from_iterable(self.streamed.read(part, task) for part in detail[:1])
-        held = chain.from_iterable(self.held.read(part, task) for part in detail[1])
+        streamed = self.streamed.read_several(detail[:1], task)
+        held = self.held.read_several(detail[1], task)
         return self.combine(streamed, held, task)
 
     def explain(self) -> list[str]:

@@ -59,8 +59,7 @@ class Direct:
 
     def run(self, stream):
         self.stream = stream
-        for prepare in self.builder.before_submit:
-            prepare()
+        self.builder.put_files({})
         try:
             for program in self.builder.programs:
                 tasks = [(part, self.task()) for part in program.plan(self.task())]

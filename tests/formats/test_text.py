@@ -59,8 +59,7 @@ def test_a_huge_decompressed_stream_is_never_held():
     direct = Direct()
     put("big.zst", compressed(b"x" * 999_999 + b"\n", ".zst") * 200)
     flow = text.lines(direct.builder, patterns("big.zst"), "utf-8", "strict").flow
-    for prepare in direct.builder.before_submit:
-        prepare()
+    direct.builder.put_files({})
     (part,) = flow.plan(direct.task())
     tracemalloc.start()
     count = sum(1 for _ in islice(flow.read(part.detail, direct.task()), 1000))

@@ -326,6 +326,6 @@ def _connect_scripts(world, patch):
     patch.setattr(session, "_sessions", Sessions({URL: None}))
     patch.setattr(session, "current_task", lambda: None)
     patch.setattr(session, "in_background", in_background)
-    patch.setattr(submit, "_ship_environment", lambda *_: environment)
+    patch.setattr(submit, "_environment", lambda *_: (environment, {}))
     patch.setattr(Job, "follow", lambda job, settings: None)
     patch.setattr(stalls, "nudge_stalled", nudge_if_allowed)
