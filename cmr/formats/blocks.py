@@ -21,7 +21,7 @@ from cmr.services.interfaces import Entry, Span, Store, is_remote
 from cmr.task.context import Task
 
 MAX_LINE_BYTES = 64 << 20
-_LARGEST_REQUEST_BYTES = 8 << 20
+_LARGEST_REQUEST_BYTES = 16 << 20
 _LARGEST_TABLE_BLOCK_BYTES = 4 << 20
 _OVERSHOOT_BYTES = 16 << 10  # Nearly always enough to finish a split's last line.
 _LONGEST_RECOUNT_BYTES = 256 << 20
@@ -49,7 +49,7 @@ def table_block_bytes(task: Task) -> int:
 
 def request_bytes(budget_bytes: int) -> int:
     """Requests to S3 are dear, and many are in flight at once."""
-    return min(max(budget_bytes // 256, 64 << 10), _LARGEST_REQUEST_BYTES)
+    return min(max(budget_bytes // 96, 64 << 10), _LARGEST_REQUEST_BYTES)
 
 
 class Block(NamedTuple):

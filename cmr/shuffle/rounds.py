@@ -15,6 +15,7 @@ from cmr.task.context import USER_ERRORS, Task
 from cmr.task.failures import show
 
 ONE_ROUND_SEGMENTS = 200_000
+_HEADROOM = 1.05  # A task that gets a little more than its share should still need one spill.
 _FINAL = "__cmr_final"
 
 
@@ -31,21 +32,22 @@ class Relay:
     bands: int
 
 
-def relay_for(spills: int, partitions: int) -> Relay | None:
+def relay_for(spills: int, full_spills: int, partitions: int) -> Relay | None:
+    """Each task of the second round gets what fills one spill, however small the first's were."""
     if spills * partitions <= ONE_ROUND_SEGMENTS or partitions < 16:
         return None
     fan = math.isqrt(partitions - 1) + 1
     groups = -(-partitions // fan)
-    return Relay(fan, groups, bands=min(-(-spills // groups), MAX_PARTITIONS // groups))
+    return Relay(fan, groups, bands=min(-(-full_spills // groups), MAX_PARTITIONS // groups))
 
 
 def shuffle(
     builder: Builder, stream: Stream, route: Route, partitions: int, why: str
 ) -> Partitions:
     per_spill = spill_bytes(builder.settings.planned_budget_bytes, builder.access.url)
-    spills = max(stream.parts or 1, -(-stream.size_bytes // per_spill))
+    full_spills = math.ceil(stream.size_bytes / per_spill * _HEADROOM) or 1
     flow, line = stream.flow, f"shuffle {why} into {partitions} partitions"
-    if relay := relay_for(spills, partitions):
+    if relay := relay_for(max(stream.parts or 1, full_spills), full_spills, partitions):
         count = relay.groups * relay.bands
         first = Scatter(flow, _TowardsGroup(route, relay), relay.groups)
         stage = builder.add_stage("map", first, flow, f"{line}, round 1 of 2", partitions=count)

@@ -28,7 +28,7 @@ _REMOTE_SPILL_BYTES = 512 << 20
 def spill_bytes(budget_bytes: int, workspace: str) -> int:
     """On AWS every segment costs requests, so spills are as large as memory allows."""
     largest = _REMOTE_SPILL_BYTES if is_remote(workspace) else _LOCAL_SPILL_BYTES
-    return min(budget_bytes // 6, largest)
+    return min(budget_bytes // 5, largest)
 
 
 @dataclass

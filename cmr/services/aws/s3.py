@@ -163,6 +163,7 @@ def _ahead(work: Callable[[T], R], items: Iterable[T], size: Callable[[T], int])
             # The context says whose meter counts the request.
             running.append((pool.submit(copy_context().run, work, item), size(item)))
             running_bytes += size(item)
+            del item  # It may be large, and should go as soon as it has been sent.
             while len(running) > 1 and (
                 len(running) >= _REQUESTS_AHEAD or running_bytes > _BYTES_AHEAD
             ):
