@@ -65,7 +65,7 @@ def _take_all(held: list[pl.DataFrame]) -> pl.DataFrame:
 
 def partitioned(frame: pl.DataFrame, numbers: pl.Series) -> Iterator[tuple[int, pl.DataFrame]]:
     """For each number, the rows that have it, in order."""
-    labelled = frame.with_columns(numbers.alias(_NUMBER))
+    labelled = frame.with_columns(numbers.alias(_NUMBER)).rechunk()
     pieces = labelled.partition_by(_NUMBER, include_key=False, as_dict=True)
     return ((number, piece) for (number,), piece in pieces.items())
 

@@ -73,7 +73,7 @@ def _repeat_often(keys: pl.DataFrame) -> bool:
 def shared_start(texts: pl.Series) -> int:
     """How many bytes all of them begin with."""
     binary: Any = texts.cast(pl.Binary)
-    return len(commonprefix([binary.min(), binary.max()]))
+    return len(commonprefix([binary.min(), binary.max()]))  # noqa: RUF071 (these are no paths)
 
 
 def initials(texts: pl.Series, start: int = 0) -> pl.Series:

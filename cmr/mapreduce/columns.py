@@ -21,7 +21,7 @@ import polars as pl
 from cmr.shipping.capture import freeze
 from cmr.shuffle.hashing import buckets, key_bytes, not_a_key, ticks
 
-KEY, VALUE = "k", "v"
+KEY, VALUE, PICKLED_VALUE = "k", "v", "v!"
 _KEY_TYPES: dict[type, pl.DataType] = {
     str: pl.String(),
     int: pl.Int64(),
@@ -107,7 +107,7 @@ def key_buckets(frame: pl.DataFrame, count: int) -> pl.Series:
 def common_schema(schemas: Sequence[pl.Schema]) -> pl.Schema:
     """Keys, or values, that were encoded in different ways all become pickles."""
     common: dict[str, pl.DataType] = {}
-    for name, pickled in ((KEY, ("k#", "k!")), (VALUE, ("v!",))):
+    for name, pickled in ((KEY, ("k#", "k!")), (VALUE, (PICKLED_VALUE,))):
         shapes = {tuple(columns_of(name, schema)) for schema in schemas}
         types = {c: {s.get(c) for s in schemas} - {pl.Null()} for c in next(iter(shapes))}
         if len(shapes) == 1 and all(len(dtypes) <= 1 for dtypes in types.values()):

@@ -1,6 +1,8 @@
 """Frames that are sorted by key, as Python keys and values."""
 
+import pickle
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, groupby, pairwise, starmap
 from operator import itemgetter
 from typing import Any
@@ -10,7 +12,7 @@ import polars as pl
 from cmr.frames.batches import slices
 from cmr.frames.sorting import run_starts
 from cmr.mapreduce import columns
-from cmr.mapreduce.columns import KEY, VALUE, from_columns
+from cmr.mapreduce.columns import KEY, PICKLED_VALUE, VALUE, from_columns
 
 _SLICE_BYTES = 1 << 20
 
@@ -22,13 +24,17 @@ def key_groups(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Iterator[
         yield key, chain(values, chain.from_iterable(map(itemgetter(2), runs)))  # noqa: B031
 
 
-def _runs(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Any, list[Any]]]:
+def _runs(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Any, Iterable[Any]]]:
     for frame in chain.from_iterable(slices(frame, _SLICE_BYTES) for frame in ordered):
         grouping = columns.grouping_columns(frame)
         starts = run_starts(frame, grouping)
         firsts = frame[starts]
-        keys, values = from_columns(KEY, firsts), from_columns(VALUE, frame)
+        keys, pickled = from_columns(KEY, firsts), PICKLED_VALUE in frame.columns
+        values = frame[PICKLED_VALUE].to_list() if pickled else from_columns(VALUE, frame)
         typed = not any(name.endswith("#") for name in grouping)
         cuts = starmap(slice, pairwise([*starts.to_list(), frame.height]))
         identities = keys if typed else firsts.select(grouping).rows()
-        yield from zip(identities, keys, map(values.__getitem__, cuts), strict=True)
+        runs: Iterator[Iterable[Any]] = map(values.__getitem__, cuts)
+        if pickled:  # One at a time, so that each reuses the memory of the one before.
+            runs = map(partial(map, pickle.loads), runs)
+        yield from zip(identities, keys, runs, strict=True)

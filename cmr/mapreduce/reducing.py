@@ -14,7 +14,7 @@ from cmr.frames.batches import python_slices, working_bytes
 from cmr.frames.sorting import Order, sorted_frames
 from cmr.mapreduce import columns
 from cmr.mapreduce.columns import KEY, from_columns
-from cmr.mapreduce.combining import combined, combined_pairs
+from cmr.mapreduce.combining import combined, combined_pairs, shrunk
 from cmr.mapreduce.grouping import key_groups
 from cmr.mapreduce.mapping import pairs, yielding
 from cmr.mapreduce.steps import Function, all_or_nothing
@@ -68,7 +68,10 @@ class Reduced(Flow[Any]):
         if not detail.schemas:
             return iter(frames)
         schema = columns.common_schema(detail.schemas)
-        ordered = _by_key((columns.aligned(frame, schema) for frame in frames), task)
+        alike = (columns.aligned(frame, schema) for frame in frames)
+        ordered = _by_key(
+            shrunk(self.combiner.load(), alike, task) if self.combiner else alike, task
+        )
         if self.reducer:
             return _reduced(self.reducer, self.combiner, ordered, task)
         assert self.combiner
