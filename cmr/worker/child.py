@@ -111,10 +111,11 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")
     logging.getLogger("botocore").setLevel(logging.WARNING)
-    # Batches hold many objects and few cycles. Collect rarely, but not never.
-    gc.set_threshold(200_000, 10, 10)
     __import__("polars")  # While the supervisor is still planning.
     gc.freeze()
+    # Batches hold many objects and few cycles. Collect rarely, but not never.
+    gc.set_threshold(200_000, 10, 10)
+    gc.enable()
     connection = socket.socket(fileno=int(descriptor))
     connection.set_inheritable(False)
     try:

@@ -22,7 +22,11 @@ from cmr.worker import wire
 from cmr.worker.runner import Listener
 
 # The supervisor may have found cmr by a path that a fresh interpreter lacks, as on Lambda.
-_BOOT = "import sys; sys.path.append(sys.argv.pop()); from cmr.worker.child import main; main()"
+# Imports make many objects and no garbage, so the collector rests until `main` has done its own.
+_BOOT = (
+    "import gc, sys; gc.disable(); sys.path.append(sys.argv.pop()); "
+    "from cmr.worker.child import main; main()"
+)
 _CHECK_SECONDS = 0.1
 _TAIL_BYTES = 4000
 _INTERPRETER_BYTES = 512 << 20
