@@ -19,7 +19,7 @@ from scripts.benchmark import processes
 from scripts.benchmark.outputs import WRITTEN_ANSWERS
 from scripts.benchmark.processes import PEERS_PYTHON, TrialError
 from scripts.benchmark.results import Run
-from scripts.benchmark.workloads import OURS, PEERS, module_of
+from scripts.benchmark.workloads import INPUTS, OURS, PEERS, module_of
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,20 @@ class Runner:
         if workload != "indexed":
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
+        self._cache_inputs(workload)
         whole = self._run(workload, folder, warm_ups)
         report = json.loads((folder / "trial.json").read_text())
         answer, started, warm_up_seconds, digest_seconds = report
         whole -= digest_seconds + warm_ups * min(warm_up_seconds, default=0)
         return Run(whole=whole, started=started, answer=answer)
+
+    def _cache_inputs(self, workload):
+        """Or whichever engine goes first would read them from disk, and the rest from memory."""
+        for name in INPUTS[workload]:
+            for path in Path(self.data, name).glob("*"):
+                with path.open("rb", buffering=0) as file:
+                    while file.read(1 << 18):
+                        pass
 
     def _run(self, function, folder, warm_ups):
         python = sys.executable if self.engine == OURS else PEERS_PYTHON

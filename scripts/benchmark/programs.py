@@ -1,4 +1,4 @@
-"""The user's own Python, which every engine must call once for each record."""
+"""The user's own Python, which every engine is given as it stands."""
 
 import json
 import zlib
@@ -55,5 +55,12 @@ def total_baskets(key, baskets):
 
 def violation(scan, rule):
     if scan["source"] == rule["source"] and scan["weight"] > rule["max_weight"]:
+        return {"barcode": scan["barcode"], "rule": rule["rule"]}
+    return None
+
+
+def opaque_violation(scan, rule):
+    """The same, but for a look at a global. cmr can foresee none of its calls."""
+    if RULES and scan["source"] == rule["source"] and scan["weight"] > rule["max_weight"]:
         return {"barcode": scan["barcode"], "rule": rule["rule"]}
     return None
