@@ -25,6 +25,7 @@ MAX_PARTITIONS = 100_000
 _SMALLEST_SPLIT_BYTES = 256 << 10
 _LARGEST_SPLIT_BYTES = 512 << 20
 _TASKS_PER_SLOT = 4
+_LOCAL_TASKS_PER_SLOT = 8  # There, a task costs only a millisecond.
 _PARTITION_BYTES = 64 << 20
 _LOCAL_PARTITION_BYTES = 8 << 20
 _MANY_PARTITIONS = 64
@@ -242,7 +243,8 @@ class Builder:
 
     def split_bytes(self, total_bytes: int) -> int:
         """Several tasks for each slot, so that a slow or late worker evens out."""
-        even = total_bytes // (self.slots * _TASKS_PER_SLOT) + 1
+        each = _TASKS_PER_SLOT if is_remote(self.access.url) else _LOCAL_TASKS_PER_SLOT
+        even = total_bytes // (self.slots * each) + 1
         even += even // 16  # Or a file just over its share would be cut in two.
         chosen = min(max(even, _SMALLEST_SPLIT_BYTES), _LARGEST_SPLIT_BYTES)
         return int(self.settings.split_bytes or chosen)

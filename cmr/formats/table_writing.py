@@ -16,6 +16,7 @@ from cmr.frames.batches import regrouped, size_of
 from cmr.task.context import Task
 
 _ROW_GROUP_BYTES = 16 << 20
+_PAGE_BYTES = 128 << 10  # It is compressed while still in the processor's cache.
 _PARQUET_CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "uncompressed")
 
 
@@ -55,7 +56,7 @@ def parquet_bytes(frame: pl.DataFrame, compression: Any = "zstd") -> bytes:
     rows = max(frame.height * _ROW_GROUP_BYTES // max(size_of(frame), 1), 1)
     level = 1 if compression == "zstd" else None
     write = partial(frame.write_parquet, compression=compression, compression_level=level)
-    return _written(partial(write, row_group_size=rows), "Parquet")
+    return _written(partial(write, row_group_size=rows, data_page_size=_PAGE_BYTES), "Parquet")
 
 
 def _csv_bytes(frame: pl.DataFrame, separator: str) -> bytes:

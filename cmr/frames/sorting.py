@@ -78,9 +78,10 @@ def shared_start(texts: pl.Series) -> int:
 
 def initials(texts: pl.Series, start: int = 0) -> pl.Series:
     """Eight bytes of each as a number. Where two numbers differ, they order the texts."""
-    padded = (pl.first().cast(pl.Binary).bin.slice(start, 8) + bytes(8)).bin.head(8)
-    numbers = padded.bin.reinterpret(dtype=pl.UInt64, endianness="big")
-    return texts.to_frame().select(numbers).to_series()
+    cut = texts.cast(pl.Binary).bin.slice(start, 8)
+    if (cut.bin.size() < 8).any():
+        cut = (cut + pl.Series([bytes(8)])).bin.head(8)
+    return cut.bin.reinterpret(dtype=pl.UInt64, endianness="big")
 
 
 @dataclass

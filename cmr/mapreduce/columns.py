@@ -40,6 +40,8 @@ IMMUTABLE = frozenset(
 class Frozen(bytes):
     """A value that could change, pickled when it was yielded."""
 
+    __slots__ = ()
+
 
 def snapshot(value: Any) -> Any:
     flat = type(value) in IMMUTABLE or (

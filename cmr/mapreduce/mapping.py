@@ -15,7 +15,7 @@ from cmr.task.failures import show
 
 # Larger batches fall out of the processor's cache.
 _MOST_PAIRS = 16384
-_MOST_BYTES = 2 << 20
+_MOST_BYTES = 512 << 10
 # A tuple may hold something mutable, and a string may be half of a two-letter "pair".
 _NEED_NO_LOOK = IMMUTABLE - {str}
 _VARYING = object()
