@@ -73,7 +73,8 @@ class Crew:
 
     async def _until_ended(self, job: JobView, shift: Shift | None) -> JobRow:
         workspace = job.workspace
-        pause_seconds = 0.05 if is_remote(workspace.url) else 0.02
+        # Our own worker usually tells of the end, so with one there is less need to look.
+        pause_seconds = (0.2 if shift else 0.05) if is_remote(workspace.url) else 0.02
         started = workspace.now()
         while (row := await persist(lambda: jobs.get(workspace, job.id))).state == "running":
             seconds = min(2, max(pause_seconds, (workspace.now() - started) / 50))

@@ -90,7 +90,7 @@ def between_tasks(stages: Sequence[StageShape], crew: Crew) -> Usage:
     # A worker with no free slot does not poll. Each polls both queues when a stage runs out.
     idle_seconds = sum(min(stage.task_seconds, 2 * _IDLE_POLL_SECONDS) for stage in stages)
     idle_polls = crew.workers * (seconds + idle_seconds) / _IDLE_POLL_SECONDS
-    looks, checks = _pauses(seconds, 0.5, 30, 5), _pauses(seconds, 0.05, 50, 2)
+    looks, checks = _pauses(seconds, 0.5, 30, 5), _pauses(seconds, 0.2, 50, 2)
     watched = min(tasks / len(stages) / 2, _PROGRESS_ROWS + crew.slots)
     return total(
         [
