@@ -16,7 +16,6 @@ from cmr.frames.chunks import FrameChunks, schema_of, to_pieces, unnamed
 from cmr.frames.schemas import conform
 from cmr.task.context import Task
 from gridbatch_ops.operators import saving
-from gridbatch_ops.operators.distribute import Distribute
 from gridbatch_ops.operators.sequence import Head
 from gridbatch_ops.storage.manifest import Index
 
@@ -56,22 +55,14 @@ def index(node: Node) -> Index | None:
 
 def save(tables: Mapping[str, Node], overwrite: bool, wait: bool) -> Job:
     builder = submit.new_builder()
-    last = next(iter(tables.values()))
-    # A table that is distributed only to be saved may need no shuffle, which `saving` decides.
-    if len(tables) == 1 and isinstance(last, Distribute):
-        stream = _compiled(builder, last.inputs[0])
-        if known := builder.schemas[last.inputs[0]]:
-            last.schema(builder, known)
-        saving.save(builder, stream, last.index_for(builder, stream), next(iter(tables)), overwrite)
-    else:
-        for name, stream in _all_compiled(builder, tables):
-            saving.save(builder, stream, stream.layout, name, overwrite)
+    saving.save(builder, tables, overwrite)
     return submit.run(builder, wait=wait)
 
 
 def write(tables: Mapping[Any, Node], format: Format, overwrite: bool, wait: bool) -> Job:
     builder = submit.new_builder()
-    for folder, stream in _all_compiled(builder, tables):
+    streams = builder.compile([(node, Demand()) for node in tables.values()])
+    for folder, stream in zip(tables, streams, strict=True):
         publish(
             builder, stream.flow.then("", format.step), folder, format.suffix, overwrite=overwrite
         )
@@ -80,10 +71,6 @@ def write(tables: Mapping[Any, Node], format: Format, overwrite: bool, wait: boo
 
 def _compiled(builder: Builder, node: Node) -> Stream:
     return builder.compile([(node, Demand())])[0]
-
-
-def _all_compiled(builder: Builder, tables: Mapping[Any, Node]) -> Iterator[tuple[Any, Stream]]:
-    return zip(tables, builder.compile([(node, Demand()) for node in tables.values()]), strict=True)
 
 
 def _write_for_collecting(builder: Builder, stream: Stream) -> chunks.Chunks:

@@ -151,7 +151,7 @@ class Builder:
         return JobPaths(self.access.url, self.job)
 
     def compile(self, roots: Sequence[tuple[Node, Demand]]) -> list[Stream]:
-        order = _inputs_first([node for node, _ in roots])
+        order = inputs_first([node for node, _ in roots])
         for node in order:
             self.schemas[node] = node.resolve(self)
         demands: dict[Node, Demand] = {}
@@ -272,7 +272,8 @@ def check_partitions(count: int | None, name: str) -> None:
         )
 
 
-def _inputs_first(roots: list[Node]) -> list[Node]:
+def inputs_first(roots: list[Node]) -> list[Node]:
+    """Those nodes, and all that they read."""
     graph: dict[Node, tuple[Node, ...]] = {}
     while roots:
         node = roots.pop()

@@ -1,13 +1,13 @@
 """Writing to stored tables. Files go straight to the table's folder, and one commit shows them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn
 
 import polars as pl
 
-from cmr.dataflow.builder import Builder, Demand, Node, Stream
+from cmr.dataflow.builder import Builder, Demand, Node, Stream, inputs_first
 from cmr.dataflow.chunks import Piece, piece_bytes, write
 from cmr.dataflow.flows import Flow
 from cmr.dataflow.publish import Ceremony
@@ -19,7 +19,13 @@ from cmr.protocol import jobs
 from cmr.task.context import Task
 from cmr.task.request import Access
 from gridbatch_ops.operators.base import Frames, Operator
-from gridbatch_ops.operators.distribute import cut, distributed, is_laid_out, require_placeable
+from gridbatch_ops.operators.distribute import (
+    Distribute,
+    cut,
+    distributed,
+    is_laid_out,
+    require_placeable,
+)
 from gridbatch_ops.operators.stored import files_by_chunk, read_files, runs_of
 from gridbatch_ops.storage import catalog
 from gridbatch_ops.storage.catalog import Snapshot
@@ -32,7 +38,23 @@ _MOST_FILES = 2000
 _COMPACTED_BYTES = 32 << 20
 
 
-def save(builder: Builder, stream: Stream, index: Index | None, name: str, overwrite: bool) -> None:
+def save(builder: Builder, tables: Mapping[str, Node], overwrite: bool) -> None:
+    """A table that is distributed only to be saved may need no shuffle. `_files` decides."""
+    nodes = list(tables.values())
+    read = inputs_first([source for node in nodes for source in node.inputs])
+    last_steps = [n if isinstance(n, Distribute) and n not in read else None for n in nodes]
+    roots = [step.inputs[0] if step else node for step, node in zip(last_steps, nodes, strict=True)]
+    streams = builder.compile([(root, Demand()) for root in roots])
+    for name, step, stream in zip(tables, last_steps, streams, strict=True):
+        if step:
+            step.resolve(builder)
+        index = step.index_for(builder, stream) if step else stream.layout
+        _save(builder, stream, index, name, overwrite)
+
+
+def _save(
+    builder: Builder, stream: Stream, index: Index | None, name: str, overwrite: bool
+) -> None:
     change = Save(name, index, overwrite)
     existing = catalog.find(builder.access, name)
     if not builder.attached:

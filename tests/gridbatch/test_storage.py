@@ -217,3 +217,10 @@ def test_large_pieces_go_straight_to_their_chunks(monkeypatch):
     assert gb.table("direct").collect().equals(gb.table("shuffled").collect())
     assert gb.table("direct").append(rows).metrics["shuffle_bytes"] == 0
     assert gb.table("direct").join(gb.table("shuffled"), how="semi").count() == 10_000
+    both = gb.save({"by_k": rows.distribute("k", 3), "by_n": rows.distribute("n", 2)})
+    assert both.metrics["shuffle_bytes"] == 0
+    assert gb.table("by_k").collect().equals(gb.table("shuffled").collect())
+    by_k = rows.distribute("k", 3)
+    gb.save({"shared": by_k, "counts": by_k.group_by("k").agg(pl.len())})
+    assert gb.table("shared").collect().equals(gb.table("shuffled").collect())
+    assert gb.table("counts").count() == 97
