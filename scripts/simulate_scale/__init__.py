@@ -1,0 +1,1 @@
+"""A large shuffle on a large fleet, on a virtual clock."""
