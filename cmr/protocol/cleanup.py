@@ -1,6 +1,7 @@
 """Removing what a job no longer needs: when it ends, and for good by `cmr gc`."""
 
 import asyncio
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -82,8 +83,8 @@ def _sweep_files(
         folder = f"{workspace}/{area}/"
         by_job: dict[str, list[tuple[int, float]]] = {}
         for entry in store.walk(folder):
-            job = entry.url.removeprefix(folder).partition("/")[0]
-            by_job.setdefault(job, []).append((entry.size, entry.modified))
+            if ours := re.match(f"({names.JOB_ID})/", entry.url.removeprefix(folder)):
+                by_job.setdefault(ours[1], []).append((entry.size, entry.modified))
         for job, files in by_job.items():
             if row := rows.get(job):
                 unwanted = row.expired or (area == "scratch" and row.state == "succeeded")

@@ -9,6 +9,8 @@ WORKERS = "workers"
 DESTINATIONS = "destinations"
 OUTPUT_QUEUES = "output-queues"
 REDUCE_QUEUE_PREFIX = "r-"
+JOB_ID = r"\d{6}-\d{6}-[0-9a-f]{10}"
+"""Users may keep files of their own in a workspace, so nothing is deleted without this."""
 
 
 def job_key(job: str) -> Key:

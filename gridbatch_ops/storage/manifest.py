@@ -8,6 +8,7 @@ from pydantic import Field
 
 from cmr.errors import UsageError
 from cmr.frames.batches import decode
+from cmr.protocol.names import JOB_ID
 from cmr.services.interfaces import Key
 from cmr.services.records import Model, Record
 from cmr.shuffle.hashing import HASH_VERSION
@@ -112,8 +113,10 @@ class TablePaths:
         return f"{TABLES}/{self.name}/{manifest}"
 
 
-def writer_of(url: str) -> str:
-    return url.rpartition("/")[2].partition(".")[0]
+def writer_of(path: str) -> str | None:
+    """Given a path within the folder of all tables. `None` for a file that is not ours."""
+    ours = re.fullmatch(rf"[^/]+/(?:data|manifests)/({JOB_ID})\.[^/]+", path)
+    return ours[1] if ours else None
 
 
 def name_of_folder(folder: str) -> str | None:

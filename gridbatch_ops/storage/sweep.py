@@ -14,9 +14,8 @@ from gridbatch_ops.storage.manifest import TABLES, Manifest, name_of_folder, wri
 
 def sweep_tables(access: Access, older_than_seconds: float, swept: Swept) -> None:
     folder = f"{access.url}/{TABLES}/"
-    names = {
-        entry.url.removeprefix(folder).partition("/")[0] for entry in access.store.walk(folder)
-    }
+    paths = (entry.url.removeprefix(folder) for entry in access.store.walk(folder))
+    names = {path.partition("/")[0] for path in paths if writer_of(path)}
     for name in sorted(filter(None, map(name_of_folder, names))):
         sweep_table(access, name, older_than_seconds, swept)
 
@@ -40,7 +39,8 @@ def sweep_table(access: Access, name: str, older_than_seconds: float, swept: Swe
         entry
         for entry in access.store.walk(paths.folder)
         if entry.url not in kept
-        and ((writer := writer_of(entry.url)) in finished or "0" < writer < pointer.fence)
+        and (writer := writer_of(entry.url.removeprefix(f"{access.url}/{TABLES}/")))
+        and (writer in finished or writer < pointer.fence)
     ]
     access.store.delete([entry.url for entry in unwanted])
     swept.files += len(unwanted)

@@ -1,5 +1,6 @@
 import datetime as dt
 import json
+import os
 import shutil
 import signal
 import zlib
@@ -224,3 +225,17 @@ def test_large_pieces_go_straight_to_their_chunks(monkeypatch):
     gb.save({"shared": by_k, "counts": by_k.group_by("k").agg(pl.len())})
     assert gb.table("shared").collect().equals(gb.table("shuffled").collect())
     assert gb.table("counts").count() == 97
+
+
+def test_gc_leaves_the_users_own_files_in_a_workspace(workspace):
+    gb.from_frame(pl.DataFrame({"n": [1]})).save("t")
+    folders = ["jobs/etl", "scratch/2019", "tables/sales", "tables/sales/data", "tables/t/data"]
+    theirs = [Path(workspace, folder, "2019.csv") for folder in folders]
+    orphan = Path(workspace, "scratch/190101-000000-0123456789/programs")
+    for file in (*theirs, orphan):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("data")
+        os.utime(file, (0, 0))
+    command("gc", "--older-than-days", 0)
+    assert [file for file in (*theirs, orphan) if file.exists()] == theirs
+    assert not Path(workspace, "tables/sales/manifests").exists()
