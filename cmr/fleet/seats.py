@@ -13,7 +13,7 @@ from cmr.fleet import records
 from cmr.fleet.account import Account
 from cmr.fleet.records import FleetRow
 from cmr.services.interfaces import Key
-from cmr.services.records import Record, read, update
+from cmr.services.records import Model, Record, read, update
 from cmr.services.workspace import Workspace
 
 KEEPER = 0
@@ -21,6 +21,14 @@ KEEPER = 0
 HOLD_SECONDS = 30
 CALLS_PER_SEAT = 2000
 _ARRIVAL_SECONDS = 60
+
+
+class Headway(Model):
+    """Kept in the keeper's seat, so that it is the same whoever fills that next."""
+
+    left: str = ""
+    """A digest of what was left to do when the keeper last handed over."""
+    barren_turns: int = 0
 
 
 class SeatRow(Record):
@@ -32,6 +40,7 @@ class SeatRow(Record):
     counted_for: float
     """The fleet's `until`. A user who asks for the fleet again starts the count afresh."""
     declined: dict[str, str] = Field(default_factory=dict)
+    headway: Headway = Headway()
 
 
 class Call(Record):
@@ -39,9 +48,7 @@ class Call(Record):
 
     seat: int
     ticket: str
-    progress: str = ""
-    """What was left to do when the keeper last handed over."""
-    barren_turns: int = 0
+    headway: Headway = Headway()
 
 
 class Seats:
@@ -52,18 +59,19 @@ class Seats:
         fleet = await records.find(self._workspace, self._fleet)
         return None if fleet is None or fleet.why_over(self._workspace.now()) else fleet
 
-    async def fill(
-        self, fleet: FleetRow, seat: int, *, progress: str = "", barren_turns: int = 0
-    ) -> None:
+    async def fill(self, fleet: FleetRow, seat: int) -> None:
         """Invoke the function for a seat, unless that is taken."""
         now, ticket = self._workspace.now(), self._workspace.new_id()
 
         def reserve(old: SeatRow | None) -> SeatRow | None:
             if old and old.until > now:
                 return None
-            calls = 1 + (old.calls if old and old.counted_for == fleet.until else 0)
-            until = now + _ARRIVAL_SECONDS
-            return SeatRow(ticket=ticket, until=until, calls=calls, counted_for=fleet.until)
+            new = SeatRow(
+                ticket=ticket, until=now + _ARRIVAL_SECONDS, calls=1, counted_for=fleet.until
+            )
+            if old and old.counted_for == fleet.until:
+                return new.changed(calls=old.calls + 1, headway=old.headway)
+            return new
 
         row = await self._update(seat, reserve)
         if row is None or row.ticket != ticket:
@@ -72,7 +80,7 @@ class Seats:
             reason = f"one of its workers was invoked {CALLS_PER_SEAT:,} times"
             await records.end(self._workspace, fleet.id, reason)
             return
-        call = Call(seat=seat, ticket=ticket, progress=progress, barren_turns=barren_turns)
+        call = Call(seat=seat, ticket=ticket, headway=row.headway)
         await asyncio.to_thread(self._invoke, call)
 
     async def hold(self, call: Call, holder: str) -> bool:
@@ -91,10 +99,14 @@ class Seats:
         row = await self._update(call.seat, take)
         return row is not None and (row.ticket, row.holder) == (call.ticket, holder)
 
-    async def vacate(self, call: Call, holder: str, declined: dict[str, str]) -> None:
+    async def vacate(
+        self, call: Call, holder: str, declined: dict[str, str], headway: Headway
+    ) -> None:
         def leave(row: SeatRow | None) -> SeatRow | None:
             if row and (row.ticket, row.holder) == (call.ticket, holder):
-                return row.changed(ticket="", holder=None, until=0, declined=declined)
+                return row.changed(
+                    ticket="", holder=None, until=0, declined=declined, headway=headway
+                )
             return None
 
         await self._update(call.seat, leave)

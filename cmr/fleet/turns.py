@@ -8,7 +8,7 @@ from cmr.errors import Error
 from cmr.fleet import records, seats
 from cmr.fleet.demand import Demand, tasks_left
 from cmr.fleet.records import FleetRow
-from cmr.fleet.seats import KEEPER, Call, Seats
+from cmr.fleet.seats import KEEPER, Call, Headway, Seats
 from cmr.protocol import presence
 from cmr.protocol.calls import for_each, persist
 from cmr.worker.serve import Post
@@ -41,7 +41,8 @@ class Turn:
             duties.append(self._call_others())
         # If this raises, the seat lapses, and Lambda's own retry of the call takes it.
         await self._post.run_beside(*duties)
-        await persist(lambda: self._seats.vacate(self._call, me, self._declined))
+        headway = await persist(self._take_stock) if self._call.seat == KEEPER else Headway()
+        await persist(lambda: self._seats.vacate(self._call, me, self._declined, headway))
         if self._call.seat == KEEPER:
             await persist(self._hand_over)
 
@@ -92,20 +93,24 @@ class Turn:
         more = vacant[: max(0, wanted - len(taken))]
         await for_each(lambda seat: self._seats.fill(fleet, seat), more)
 
+    async def _take_stock(self) -> Headway:
+        """Ends the fleet if too many turns have finished nothing."""
+        if not (work := await self._work()):
+            return Headway()
+        left, before = sha256(repr(work).encode()).hexdigest(), self._call.headway
+        barren = before.barren_turns + 1 if left == before.left else 0
+        if barren >= BARREN_TURNS and (fleet := await self._seats.live_fleet()):
+            reason = (
+                f"no task finished in {BARREN_TURNS} invocations in a row. "
+                "A task may be too long for Lambda: lower split_bytes, or use EC2"
+            )
+            await records.end(self._workspace, fleet.id, reason)
+        return Headway(left=left, barren_turns=barren)
+
     async def _hand_over(self) -> None:
         """After the seat is free: a submitter that found it taken had stored its job by then."""
-        if not ((work := await self._work()) and (fleet := await self._seats.live_fleet())):
-            return
-        progress = sha256(repr(work).encode()).hexdigest()
-        barren = self._call.barren_turns + 1 if progress == self._call.progress else 0
-        if barren < BARREN_TURNS:
-            await self._seats.fill(fleet, KEEPER, progress=progress, barren_turns=barren)
-            return
-        reason = (
-            f"no task finished in {BARREN_TURNS} invocations in a row. "
-            "A task may be too long for Lambda: lower split_bytes, or use EC2"
-        )
-        await records.end(self._workspace, fleet.id, reason)
+        if await self._work() and (fleet := await self._seats.live_fleet()):
+            await self._seats.fill(fleet, KEEPER)
 
     async def _work(self) -> Work:
         work: Work = {}

@@ -74,3 +74,18 @@ def test_the_keeper_fills_seats_up_to_the_cap_and_gives_up_when_nothing_finishes
     assert taken == 2
     assert "no task finished" in fleet.ended
     assert job.state == "running"
+
+
+def test_barren_turns_are_remembered_whoever_fills_the_keepers_seat():
+    calls, headway = [], seats.Headway(left="the same", barren_turns=2)
+
+    async def scenario():
+        async with open_workspace(".cmr") as workspace:
+            places = Seats(workspace, FLEET.id, calls.append)
+            for fleet in (FLEET, FLEET, FLEET.changed(until=2e12)):  # The user asks for it again.
+                await places.fill(fleet, KEEPER)
+                await places.hold(calls[-1], "keeper")
+                await places.vacate(calls[-1], "keeper", {}, headway)
+
+    asyncio.run(scenario())
+    assert [call.headway.barren_turns for call in calls] == [0, 2, 0]
