@@ -294,7 +294,8 @@ Resources:
                 - All: !Join ["/*,arn:*:s3:::", !Split [",", !Ref WriteBuckets]]
 
   # What people may do. This is attached to nobody: give it and WorkspacePolicy to whoever is to
-  # start and stop cloud workers. It lets them launch instances of any size.
+  # start and stop cloud workers. It lets them launch Amazon's images at any size, in any subnet
+  # and with any security group.
 
   LaunchPolicy:
     Type: AWS::IAM::ManagedPolicy
@@ -335,11 +336,21 @@ Resources:
             Action: iam:CreateServiceLinkedRole
             Resource: "*"
             Condition: {StringEquals: {"iam:AWSServiceName": autoscaling.amazonaws.com}}
+          - Sid: Parts
+            Effect: Allow
+            Action: ["ec2:CreateLaunchTemplate", "ec2:CreateSecurityGroup"]
+            Resource: "*"
           # Auto Scaling tests that its caller could launch the template directly.
           - Sid: Instances
             Effect: Allow
-            Action: ["ec2:CreateLaunchTemplate", "ec2:CreateSecurityGroup", "ec2:RunInstances"]
-            Resource: "*"
+            Action: ec2:RunInstances
+            NotResource: ["arn:*:ec2:*:*:image/*", "arn:*:ec2:*:*:snapshot/*"]
+          # The account's own images and snapshots may hold its data.
+          - Sid: AmazonsImages
+            Effect: Allow
+            Action: ec2:RunInstances
+            Resource: ["arn:*:ec2:*:*:image/*", "arn:*:ec2:*:*:snapshot/*"]
+            Condition: {StringEquals: {"ec2:Owner": amazon}}
           - Sid: NewTags
             Effect: Allow
             Action: ec2:CreateTags

@@ -28,7 +28,7 @@ def _stopping_new_fleets() -> Iterator[None]:
     try:
         yield
     finally:
-        if new := fleets.ids() - before:
+        if new := (fleets.account.fleets_asked_for & fleets.ids()) - before:
             fleets.stop(sorted(new))
 
 

@@ -1,5 +1,6 @@
 """Commands that make, check, sweep and remove a workspace."""
 
+import shlex
 import sys
 from typing import Annotated
 
@@ -29,7 +30,7 @@ def init(
     from cmr.fleet.provision import create_workspace
 
     create_workspace(url, read_buckets=read_bucket or (), write_buckets=write_bucket or (), say=say)
-    print(f"export CMR_WORKSPACE={url}")
+    print(f"export CMR_WORKSPACE={shlex.quote(url)}")
 
 
 @app.command()

@@ -38,6 +38,8 @@ class Account:
     """Actions are spelt as in an IAM policy, so that a refusal names the one to allow."""
 
     def __init__(self, store: Store, workspace: str) -> None:
+        self.fleets_asked_for: set[str] = set()
+        """By this process, whether or not they came up."""
         self.workspace = workspace
         self.name = resource_name(workspace)
         self.region = Marker.load(store.get(Span(marker_url(workspace)))).region

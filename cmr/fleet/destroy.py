@@ -9,7 +9,7 @@ from functools import partial
 
 from cmr.errors import AccessError, ServiceError, UnavailableError, UsageError
 from cmr.fleet import ec2, records
-from cmr.fleet.fleets import Fleets
+from cmr.fleet.fleets import Fleets, with_each
 from cmr.fleet.kept_tables import TABLES, KeptTables, kept_url, restore_in
 from cmr.fleet.stack import Stack
 from cmr.protocol import cleanup, jobs, names, presence, rows
@@ -20,14 +20,13 @@ from cmr.services.routing import RoutingStore, absolute
 from cmr.services.workspace import Workspace, marker_url
 from cmr.task.request import Access
 
-_JOB = r"\d{6}-\d{6}-[0-9a-f]+/"
 _OURS = {
     "code": r"[0-9a-f]{64}(\.zip|/[^/]+\.whl)$",
     "fleet": r"(ec2|lambda)-[0-9a-f]{8}/",
-    "jobs": _JOB,
-    "scratch": _JOB,
+    "jobs": f"{names.JOB_ID}/",
+    "scratch": f"{names.JOB_ID}/",
 }
-_OUR_TABLES = {TABLES: r"[^/]+/(data|manifests)/\d{6}-\d{6}-"}
+_OUR_TABLES = {TABLES: rf"[^/]+/(data|manifests)/{names.JOB_ID}\."}
 
 
 @dataclass
@@ -116,11 +115,10 @@ def _plan_aws(plan: Removal, access: Access, fleets: Fleets, ledger: bool, table
     ids = sorted(fleets.ids() if ledger else fleets.ids_on_aws())
 
     def remove_fleets() -> None:
-        for fleet in ids:
-            if ledger:
-                fleets.stop([fleet])
-            else:
-                fleets.remove_from_aws(fleet)
+        if ledger:
+            fleets.stop(ids)
+        else:
+            with_each(ids, fleets.remove_from_aws)
         for fleet in (fleet for fleet in ids if fleet.startswith("ec2")):
             ec2.await_removal(account, f"{account.name}-{fleet}")  # They hold the security group.
 

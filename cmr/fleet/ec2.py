@@ -46,14 +46,14 @@ def launch(
 ) -> FleetRow:
     """Every step is safe to repeat. `resize` turns the group's present target into its next."""
     where = placement.place(account, settings.instance_type, settings.subnet)
-    traits = (where, settings.spot, settings.idle_seconds, settings.max_hours)
     fleet = FleetRow(
-        id=fleet_id("ec2", *traits, recipe.python, recipe.wheels[0]),
+        id=fleet_id("ec2", where, settings.spot, recipe.python, recipe.wheels[0]),
         kind="ec2",
         description=f"{'spot' if settings.spot else 'on-demand'} {', '.join(where.types)}",
         slots=where.cores,
         until=time.time() + settings.max_hours * 3600,
     )
+    account.fleets_asked_for.add(fleet.id)
     name = f"{account.name}-{fleet.id}"
     group = describe(account, name)
     if group and group.get("Status"):
@@ -65,15 +65,15 @@ def launch(
     access.call(records.put, fleet)
     versions = "\n".join(recipe.preferences).encode()
     access.store.put(f"{fleet_folder(access.url, fleet.id)}/versions.txt", versions)
+    template = _template(account, name, where, user_data(account, fleet, settings, recipe))
     if not before:
-        template = _template(account, name, where, user_data(account, fleet, settings, recipe))
         _make_group(account, name, template, where, spot=settings.spot)
         _empty_at(account, name, PROBATION, min(time.time() + _PROBATION_SECONDS, fleet.until - 60))
     _empty_at(account, name, "max-hours", fleet.until)
     if fleet.size > before:  # Last, so that no instance runs before its end is arranged.
         seen = {activity["ActivityId"] for activity in _activities(account, name)}
         _set_target(account, name, fleet.size)
-        _report_launch(account, name, fleet, seen, say)
+        _report_launch(account, name, fleet, before, seen, say)
     return fleet
 
 
@@ -167,15 +167,16 @@ def _template(account: Account, name: str, where: Placement, script: str) -> dic
         TagSpecifications=[{"ResourceType": "launch-template", "Tags": tags}],
         **request,
     )
-    if not made and _image_of(account, name) != data["ImageId"]:
+    if not made and _is_outdated(account, name, data):
         account.call("ec2:CreateLaunchTemplateVersion", name, **request)
     return {"LaunchTemplateName": name, "Version": "$Latest"}
 
 
-def _image_of(account: Account, template: str) -> str:
+def _is_outdated(account: Account, template: str, wanted: dict[str, Any]) -> bool:
     action = "ec2:DescribeLaunchTemplateVersions"
     reply = account.call(action, template, LaunchTemplateName=template, Versions=["$Latest"])
-    return str(reply["LaunchTemplateVersions"][0]["LaunchTemplateData"]["ImageId"])
+    latest = reply["LaunchTemplateVersions"][0]["LaunchTemplateData"]
+    return any(latest.get(field) != wanted[field] for field in ("ImageId", "UserData"))
 
 
 def _make_group(
@@ -230,7 +231,12 @@ def _activities(account: Account, name: str) -> list[dict[str, Any]]:
 
 
 def _report_launch(
-    account: Account, name: str, fleet: FleetRow, seen: set[str], say: Callable[[str], None]
+    account: Account,
+    name: str,
+    fleet: FleetRow,
+    before: int,
+    seen: set[str],
+    say: Callable[[str], None],
 ) -> None:
     launched, refusal = _await_launch(account, name, fleet.size, seen)
     if launched >= fleet.size:
@@ -241,7 +247,7 @@ def _report_launch(
         return say(f"Fleet {fleet.id}: {launched} of {fleet.size} instances so far.")
     hint = next((hint for sign, hint in _QUOTA_HINTS.items() if sign in refusal), "")
     if not launched:
-        _set_target(account, name, 0)
+        _set_target(account, name, before)  # It may still be waiting to replace those.
         raise ServiceError(f"EC2 launched no instance: {refusal} {hint}".strip())
     return say(
         f"Fleet {fleet.id}: EC2 launched {launched} of {fleet.size} instances, and will go on "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from cmr.errors import AccessError, UnfitWorkerError, UsageError
+from cmr.errors import AccessError, Error, UnfitWorkerError, UsageError
 from cmr.fleet import ec2, functions, placement, records, seats
 from cmr.fleet.account import Account
 from cmr.fleet.demand import Demand
@@ -92,12 +92,15 @@ class Fleets:
         if unknown := set(wanted) - known:
             raise UsageError(f"There is no fleet {min(unknown)}. `cmr fleet list` shows them.")
         stopping = sorted(wanted or known)
-        for fleet in stopping:
-            self._access.call(records.end, fleet, "it was stopped")  # Lambda workers watch this.
-            self.remove_from_aws(fleet)
-            self._access.call(seats.clear, fleet)
-            self._access.call(records.forget, fleet)
+        with_each(stopping, self._stop)
         return stopping
+
+    def _stop(self, fleet: str) -> None:
+        if fleet.startswith("lambda"):  # Its workers watch the row. Instances would run on.
+            self._access.call(records.end, fleet, "it was stopped")
+        self.remove_from_aws(fleet)
+        self._access.call(seats.clear, fleet)
+        self._access.call(records.forget, fleet)
 
     def remove_from_aws(self, fleet: str) -> None:
         remove = ec2.remove if fleet.startswith("ec2") else functions.remove
@@ -204,6 +207,19 @@ class Fleets:
         if environment and environment.recipe:
             return environment.recipe
         return ship_recipe(self._access.store, self._access.url, (), settings.requirements)
+
+
+def with_each(fleets: Sequence[str], stop: Callable[[str], None]) -> None:
+    """One that cannot be stopped must not leave the others running."""
+    errors: dict[str, Error] = {}
+    for fleet in fleets:
+        try:
+            stop(fleet)
+        except Error as error:
+            errors[fleet] = error
+    if errors:
+        first = next(iter(errors.values()))
+        raise type(first)(f"Could not stop {', '.join(errors)}. {first}")
 
 
 async def _running_jobs(workspace: Workspace) -> list[tuple[JobRow, Graph]]:

@@ -47,6 +47,7 @@ def deploy(
         slots=slots_of(settings),
         until=time.time() + settings.max_hours * 3600,
     )
+    account.fleets_asked_for.add(fleet.id)
     name, old = f"{account.name}-{fleet.id}", access.call(records.find, fleet.id)
     if not (exists := _configuration(account, name)):
         _create(account, fleet, settings, installer, say)

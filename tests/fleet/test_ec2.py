@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import time
+from base64 import b64decode
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -196,6 +197,20 @@ def test_a_fleet_is_topped_up_by_a_rerun_grown_by_add_and_gone_after_destroy(aws
     assert left == set(theirs)
 
 
+def test_a_rerun_with_other_time_limits_changes_the_fleet_and_makes_no_second(aws, url):
+    for hours, idle_seconds in ((2, 300), (3, 77)):
+        cmr.configure(ec2=2, detach=True, max_hours=hours, idle_seconds=idle_seconds)
+        cmr.from_items([1]).write_queue(f"after-{hours}")
+    (group,) = groups(aws, url)
+    assert len(group["Instances"]) == 2
+    end = scheduled(aws, group)["max-hours"]["StartTime"].timestamp()
+    assert end - time.time() == pytest.approx(3 * 3600, abs=170)
+    (latest,) = aws("ec2").describe_launch_template_versions(
+        LaunchTemplateName=group["AutoScalingGroupName"], Versions=["$Latest"]
+    )["LaunchTemplateVersions"]
+    assert b"idle_seconds=77" in b64decode(latest["LaunchTemplateData"]["UserData"])
+
+
 def test_what_would_fail_on_the_instances_is_refused_before_any_launch(aws, url):
     bucket = url.split("/")[2]
     S3Store().put(f"s3://{bucket}/data/a.txt", b"a\n")
@@ -232,3 +247,41 @@ def test_a_quota_is_explained(aws, url, monkeypatch):
     assert groups(aws, url)[0]["DesiredCapacity"] == 0
     monkeypatch.setattr(ec2, "instances_of", lambda _: 1)
     assert "launched 1 of 3 instances" in cli("fleet", "add", "--ec2", 3).stderr
+    monkeypatch.setattr(ec2, "instances_of", lambda _: 0)
+    with pytest.raises(ServiceError, match="no instance"):
+        cli("fleet", "add", "--ec2", 2)
+    assert groups(aws, url)[0]["DesiredCapacity"] == 3
+
+
+def test_a_fleet_that_cannot_be_stopped_is_not_called_ended_and_spares_no_other(
+    aws, url, monkeypatch
+):
+    cli("fleet", "add", "--ec2", 1)
+    cli("fleet", "add", "--ec2", 1, "--spot")
+    first, _ = sorted(group["AutoScalingGroupName"] for group in groups(aws, url))
+    remove = ec2.remove
+
+    def refusing(account, name):
+        if name == first:
+            raise AccessError("Denied.")
+        remove(account, name)
+
+    monkeypatch.setattr(ec2, "remove", refusing)
+    with pytest.raises(AccessError, match=f"Could not stop {first[-12:]}. Denied."):
+        cli("fleet", "stop")
+    (left,) = json.loads(cli("fleet", "list", "--json").stdout)
+    assert (left["id"], left["ended"]) == (first[-12:], None)
+
+
+def test_doctor_stops_only_the_fleet_that_it_launched(aws, url, monkeypatch):
+    report_launch = ec2._report_launch
+
+    def as_a_colleague_launches(*arguments):
+        command("fleet", "add", "--ec2", 1, "--spot")
+        report_launch(*arguments)
+
+    monkeypatch.setattr(ec2, "_report_launch", as_a_colleague_launches)
+    cmr.configure(slots=1)
+    assert "counted 2,000" in cli("doctor", "--run", "--ec2", 1).stdout
+    (left,) = json.loads(cli("fleet", "list", "--json").stdout)
+    assert left["description"].startswith("spot")
