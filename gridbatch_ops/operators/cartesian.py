@@ -106,7 +106,8 @@ class Product(LinedUp):
         for rows in left.iter_slices(max(1, _SIFTED_PAIRS // right.height)):
             pairs = tested(0, rows).join(tested(1, right), how="cross", maintain_order="left_right")
             needed = pairs.filter(sieve.needs_call).select("0", "1").collect(engine="streaming")
-            if needed.height > rows.height * right.height // 8:  # Shared records cost less.
+            # A pair that is spelt out costs about one needless call for each of its fields.
+            if needed.height * (left.width + right.width) > rows.height * right.height:
                 yield Product(rows, right, self._limit_bytes)
                 continue
             for some in needed.iter_slices(self._pairs_per_batch()):

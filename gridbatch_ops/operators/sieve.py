@@ -84,7 +84,7 @@ class _Constant(NamedTuple):
 
 
 class _Value(NamedTuple):
-    """Never `None` to Python. A null stands for NaN, which Polars orders and Python does not."""
+    """Never `None` to Python. It is null where Polars cannot say what it would be."""
 
     expression: pl.Expr
     dtype: pl.DataType
@@ -182,7 +182,7 @@ def _as_value(item: object) -> _Value:
     if type(value) is int and abs(value) < 2**63:
         return _Value(pl.lit(value, pl.Int64), pl.Int64(), abs(value))
     if type(value) is float:
-        return _Value(pl.lit(value, pl.Float64).fill_nan(None), pl.Float64())
+        return _Value(pl.lit(value, pl.Float64), pl.Float64())
     if type(value) is str and value.isprintable():  # A lone surrogate is not.
         return _Value(pl.lit(value), pl.String())
     raise _LeftToPythonError
@@ -191,7 +191,7 @@ def _as_value(item: object) -> _Value:
 def _plain(expression: pl.Expr, column: pl.Series) -> _Value:
     dtype = column.dtype
     if dtype.is_float():
-        return _Value(expression.cast(pl.Float64).fill_nan(None), pl.Float64())
+        return _Value(expression.cast(pl.Float64), pl.Float64())
     if dtype.is_integer():
         extremes: Any = (column.min() or 0, column.max() or 0)
         if (magnitude := max(map(abs, extremes))) < 2**63:
@@ -209,11 +209,15 @@ def _operated(symbol: str, left: _Value, right: _Value) -> _Value:
     if left.dtype != right.dtype or operations > _MOST_OPERATIONS:
         raise _LeftToPythonError
     if symbol in _COMPARISONS:
-        result = _COMPARISONS[symbol](left.expression, right.expression)
+        result = _COMPARISONS[symbol](_comparable(left), _comparable(right))
         return _Value(result, pl.Boolean(), operations=operations)
     magnitude = (operator.mul if symbol == "*" else operator.add)(left.magnitude, right.magnitude)
     if symbol not in _ARITHMETIC or not left.dtype.is_numeric() or magnitude >= 2**63:
         raise _LeftToPythonError
     result = _ARITHMETIC[symbol](left.expression, right.expression)
-    exact = result.fill_nan(None) if left.dtype.is_float() else result
-    return _Value(exact, left.dtype, magnitude, operations)
+    return _Value(result, left.dtype, magnitude, operations)
+
+
+def _comparable(value: _Value) -> pl.Expr:
+    """Polars orders NaN, and Python does not."""
+    return value.expression.fill_nan(None) if value.dtype.is_float() else value.expression

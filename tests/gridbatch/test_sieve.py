@@ -10,6 +10,7 @@ import cmr
 import gridbatch_ops as gb
 from gridbatch_ops.operators.cartesian import Product
 from gridbatch_ops.operators.functions import LinedUp
+from gridbatch_ops.operators.sieve import Sieve
 from tests.gridbatch.tables import numbers
 
 INFINITY = float("inf")
@@ -133,3 +134,24 @@ def test_a_nan_that_arithmetic_makes_compares_as_in_python():
     assert table.map(lambda r: None if r["x"] - r["x"] >= 0 else r).collect().rows() == [
         (INFINITY,)
     ]
+
+
+def test_a_long_sum_of_floats_makes_a_short_expression():
+    frame = pl.DataFrame({name: [1.0, 1e10] for name in "abcdefgh"})
+    total = " + ".join(f"r[{name!r}]" for name in frame.columns)
+    sieve = Sieve.of(eval(f"lambda r: r if {total} > 1e9 else None"), [frame])
+    assert sieve.needs_call.meta.root_names().count("0:a") < 10
+    assert pl.DataFrame(sieve.columns(0, frame)).select(sieve.needs_call).rows() == [
+        (False,),
+        (True,),
+    ]
+
+
+def test_wide_rows_are_shared_unless_very_few_pairs_pass():
+    def same_zone(x, y):
+        return x["n"] if x["zone"] == y["zone"] else None
+
+    narrow = pl.DataFrame({"n": range(90), "zone": [n % 9 for n in range(90)]})
+    wide = narrow.with_columns(pl.lit("text").alias(f"c{n}") for n in range(30))
+    kinds = [type(next(Product(f, f, 1 << 20).sifted(same_zone))) for f in (narrow, wide)]
+    assert kinds == [LinedUp, Product]
