@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import chain, groupby, pairwise, starmap
 from operator import itemgetter
 from typing import Any
@@ -24,7 +23,7 @@ def key_groups(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Iterator[
         yield key, chain(values, chain.from_iterable(map(itemgetter(2), runs)))  # noqa: B031
 
 
-def _runs(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Any, Iterable[Any]]]:
+def _runs(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Any, list[Any]]]:
     for frame in chain.from_iterable(slices(frame, _SLICE_BYTES) for frame in ordered):
         grouping = columns.grouping_columns(frame)
         starts = run_starts(frame, grouping)
@@ -34,7 +33,7 @@ def _runs(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Any, Iterable[
         typed = not any(name.endswith("#") for name in grouping)
         cuts = starmap(slice, pairwise([*starts.to_list(), frame.height]))
         identities = keys if typed else firsts.select(grouping).rows()
-        runs: Iterator[Iterable[Any]] = map(values.__getitem__, cuts)
-        if pickled:  # One at a time, so that each reuses the memory of the one before.
-            runs = map(partial(map, pickle.loads), runs)
+        runs: Iterator[list[Any]] = map(values.__getitem__, cuts)
+        if pickled:  # A key at a time, so that each reuses the memory of the one before.
+            runs = (list(map(pickle.loads, run)) for run in runs)
         yield from zip(identities, keys, runs, strict=True)

@@ -194,3 +194,18 @@ def test_a_long_run_of_one_value_may_end_at_any_point():
     values = [1] * 200 + [True, 1, 2] + [None] * 1500 + ["a", [1], (1,), 1.0] + [0.0] * 9 + [-0.0]
     found = cmr.from_items([values]).map_reduce(lambda vs: [(0, v) for v in vs], listed).collect()
     assert repr(found) == repr([(0, values)])
+
+
+def test_a_reducer_cannot_mistake_a_broken_value_for_its_own_error():
+    class Broken:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    def forgiving(key, values):
+        try:
+            yield len(list(values))
+        except ValueError:
+            yield 0
+
+    with pytest.raises(cmr.JobFailedError, match="no number"):
+        cmr.from_items([1]).map_reduce(lambda n: [(n, Broken())], forgiving).collect()
