@@ -16,6 +16,7 @@ from cmr.task.failures import show
 # Larger batches fall out of the processor's cache.
 _MOST_PAIRS = 16384
 _MOST_BYTES = 512 << 10
+_MOST_TURNS = 256  # Python counts down from here without making a number for each step.
 # A tuple may hold something mutable, and a string may be half of a two-letter "pair".
 _NEED_NO_LOOK = IMMUTABLE - {str}
 _VARYING = object()
@@ -29,12 +30,12 @@ def pairs(captured: Function, records: Iterator[Any], task: Task) -> Iterator[pl
     mapper = all_or_nothing(yielding(captured.load(), "mapper"), task)
     batch = _Batch()
     keys, values, value_types = batch.keys, batch.values, batch.value_types
-    key_type, value_type, constant, room = batch.expected()
+    key_type, value_type, constant, turns = batch.expected()
     for record in records:
         try:
             for pair in mapper(record):
                 key, value = pair
-                if type(key) is key_type and len(keys) < room:
+                if type(key) is key_type and ((turns := turns - 1) > 0 or (turns := batch.turns())):
                     if value is constant:
                         keys.append(key)
                         continue
@@ -48,9 +49,9 @@ def pairs(captured: Function, records: Iterator[Any], task: Task) -> Iterator[pl
                         value_types.add(type(value))
                         continue
                 batch.add(pair, key, value)
-                if len(keys) >= room:
+                if not batch.turns():
                     yield batch.take()
-                key_type, value_type, constant, room = batch.expected()
+                key_type, value_type, constant, turns = batch.expected()
         except USER_ERRORS as error:
             task.reject(record, _explained(error))
     if keys:
@@ -90,7 +91,11 @@ class _Batch:
         key_type = type(self.keys[-1]) if self.keys else None
         value_type = type(self.values[-1]) if self.values else None
         plain = value_type if value_type in _NEED_NO_LOOK else None
-        return key_type, plain, self._constant, self._room
+        return key_type, plain, self._constant, self.turns()
+
+    def turns(self) -> int:
+        """How many pairs may be added before the next look at the room."""
+        return max(0, min(self._room - len(self.keys), _MOST_TURNS))
 
     def take(self) -> pl.DataFrame:
         values = to_columns(VALUE, self.values or [self._constant], self.value_types)

@@ -15,7 +15,6 @@ from numbers import Complex, Integral, Real
 from typing import Any
 
 import polars as pl
-from polars_hash import BytesNameSpace, NonCryptographicHashingNameSpace
 
 from cmr.errors import UsageError
 from cmr.frames.schemas import is_text
@@ -39,6 +38,8 @@ _NAN = b"nan"
 
 def buckets(columns: Sequence[pl.Series], count: int) -> pl.Series:
     """The partition of each row. The key of several columns is their bytes, one after another."""
+    from polars_hash import NonCryptographicHashingNameSpace  # Slow to load, and only tasks hash.
+
     frame = pl.DataFrame({str(n): _plain(column) for n, column in enumerate(columns)})
     key = reduce(
         operator.add, (_bytes(pl.col(name), dtype) for name, dtype in frame.schema.items())
@@ -127,6 +128,8 @@ def _cell_bytes(cell: Any) -> bytes:
 
 
 def _bytes(column: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+    from polars_hash import BytesNameSpace
+
     if dtype == pl.Int64:
         column = BytesNameSpace(column).to_le()
     elif dtype == pl.Float64:
