@@ -46,6 +46,8 @@ class Crew:
         self._following[me] = job.id
         try:
             async with self._shift(job.workspace, settings) as shift:
+                if shift:
+                    shift.worker.expect(job)
                 row = await self._until_ended(job, shift)
                 await cleanup.clean_up(job, row)
             return row

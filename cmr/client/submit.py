@@ -60,13 +60,14 @@ def store_job(builder: Builder) -> tuple[JobRow, Graph]:
     builder.finish()
     programs, sources = _pickled(builder)
     environment, modules = _environment(builder, sources)
-    builder.put_files({builder.paths.programs: programs, **modules})
     graph = Graph(
         stages=tuple(builder.stages),
         environment=environment,
         limits=_limits(builder.settings),
         read_buckets=_buckets_read(builder),
     )
+    paths = builder.paths
+    builder.put_files({paths.programs: programs, paths.graph: graph.dump().encode(), **modules})
     row = JobRow(
         id=builder.job,
         name=builder.settings.name or Path(sys.argv[0] if sys.argv else "").name,

@@ -48,9 +48,7 @@ async def all_jobs(workspace: Workspace) -> list[JobRow]:
 
 
 async def create(workspace: Workspace, row: JobRow, graph: Graph) -> None:
-    """Store a job. It runs once the submitter has begun it, or an idle worker has sent `start`."""
-    url = names.JobPaths(workspace.url, row.id).graph
-    await asyncio.to_thread(workspace.store.put, url, graph.dump().encode())
+    """Enter a job whose files are stored. The submitter begins it, or else an idle worker."""
     for destination in row.destinations:
         await take_destination(workspace, destination, row.id)
     await _mark_active(workspace, row, graph.limits.lease_seconds)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from random import Random, SystemRandom
 
@@ -49,14 +50,17 @@ async def open_workspace(location: str) -> AsyncIterator[Workspace]:
     if not is_remote(url):
         _check_folder(url)
     store = RoutingStore(url)
-    marker = await asyncio.to_thread(_read_marker, store, url)
+    reading = asyncio.get_running_loop().run_in_executor(
+        None, copy_context().run, _read_marker, store, url
+    )
     if is_remote(url):
         # Imported here because it takes 0.6 s, which an embedded run must not pay.
         from cmr.services.aws.connect import connect
 
-        async with connect(url, marker.region) as (queues, ledger):
+        async with connect(url, (await reading).region) as (queues, ledger):
             yield Workspace(url, queues, ledger, store)
     else:
+        await reading
         with local_errors(url):
             database = Database(os.path.join(url, "workspace.sqlite"))
         with closing(database):

@@ -30,8 +30,10 @@ class Orders:
         self.last_worked = workspace.now()
 
     async def open_job(self, job: str) -> JobView:
-        view = self._jobs.get(job) or await JobView.open(self._workspace, job)
-        self._jobs[job] = view
+        return self.keep(self._jobs.get(job) or await JobView.open(self._workspace, job))
+
+    def keep(self, view: JobView) -> JobView:
+        self._jobs[view.id] = view
         if len(self._jobs) > _JOBS_KEPT:
             oldest = self._jobs.pop(next(iter(self._jobs)))
             self.declined.pop(oldest.id, None)

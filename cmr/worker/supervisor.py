@@ -11,6 +11,7 @@ from cmr.protocol import presence, stalls
 from cmr.protocol.calls import for_each
 from cmr.protocol.records import Order
 from cmr.protocol.usage import Logbook
+from cmr.protocol.view import JobView
 from cmr.services.interfaces import TASK_QUEUES, Message
 from cmr.services.workspace import Workspace
 from cmr.worker.attempt import RENEWALS_PER_LEASE, Host
@@ -47,6 +48,10 @@ class Worker:
     @property
     def declined(self) -> dict[str, str]:
         return self._orders.declined
+
+    def expect(self, job: JobView) -> None:
+        """Spares it the reading of a job that this process has in hand."""
+        self._orders.keep(job)
 
     async def until_a_job_ends(self, at_most_seconds: float) -> None:
         """Spares a script that waits beside its worker the delay of a poll."""

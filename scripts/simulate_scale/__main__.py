@@ -35,7 +35,9 @@ async def simulate(options):
         await asyncio.sleep(30 / options.workers)
     row = JobRow(id=model.builder.job, name="scale", created=now())
     environment = Environment(python="", engine="")
-    await jobs.create(workspace, row, Graph(stages=model.builder.stages, environment=environment))
+    graph = Graph(stages=model.builder.stages, environment=environment)
+    S3.files.put(model.builder.paths.graph, graph.dump().encode())
+    await jobs.create(workspace, row, graph)
     await jobs.start(workspace, row.id)
     while row.state == "running":
         for worker in filter(asyncio.Task.done, running):
