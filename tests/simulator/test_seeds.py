@@ -1,5 +1,7 @@
 """Seeded storms. `scripts/simulate.py SEED` replays one, call by call."""
 
+import tomllib
+
 import pytest
 
 from tests.conftest import ROOT, python
@@ -34,3 +36,12 @@ def test_a_seed_replays_exactly_in_any_process():
     here = [run_seed(seed, scenario).digest() for seed, scenario in enumerate(SCENARIOS)]
     assert len(set(here)) == len(here)
     assert python("-c", program, cwd=ROOT, PYTHONHASHSEED=1).stdout.split() == here
+
+
+def test_each_rule_quotes_the_source_as_it_stands():
+    """Or `scripts/mutate.py` could not remove it."""
+    for name, rule in tomllib.loads((ROOT / "tests/simulator/rules.toml").read_text()).items():
+        source = (ROOT / rule["file"]).read_text()
+        for old, new in rule["edits"]:
+            assert source.count(old) == 1, name
+            source = source.replace(old, new)
