@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from cmr.shipping.capture import per_process
     from cmr.task.context import current_file, increment
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AccessError",
     "DataError",
