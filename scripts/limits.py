@@ -129,7 +129,7 @@ def peak_memory():
     Path("/proc/self/clear_refs").write_text("5")
 
     def look():
-        for process in (psutil.Process(), *psutil.Process().children()):
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
             with suppress(OSError, IndexError):
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 role = "script" if process.pid == os.getpid() else "task"

@@ -71,7 +71,7 @@ def wait(job: JobId, workspace: Workspace = None, localstack: LocalStack = False
     """Wait for a job, without working on it. Exits with 0 only if it succeeds."""
     from cmr.settings import Settings
 
-    cmr.attach(job).watch(Settings(slots=0), cancel_if_interrupted=False)
+    cmr.attach(job).watch(Settings(slots=0), as_owner=False)
 
 
 @app.command()

@@ -1,13 +1,13 @@
-"""The worker inside a script. It works for as long as the script follows a running job."""
+"""The worker inside a script. It works on the jobs that the script follows, and on no other."""
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 
 from cmr.errors import UnfitWorkerError
-from cmr.protocol import cleanup, jobs, presence
+from cmr.protocol import cleanup, jobs, presence, takeovers
 from cmr.protocol.calls import persist
 from cmr.protocol.records import JobRow
 from cmr.protocol.usage import Account
@@ -19,13 +19,14 @@ from cmr.settings import Settings
 from cmr.worker.serve import local_host
 from cmr.worker.slots import Slots
 from cmr.worker.supervisor import Worker
+from cmr.worker.wire import Surroundings
 
 
 @dataclass
 class Shift:
     worker: Worker
     running: asyncio.Task[None]
-    followers: int = 0
+    jobs: list[str] = field(default_factory=list)
 
 
 class Crew:
@@ -39,15 +40,25 @@ class Crew:
         if settings.local_slots:
             self._slots_for(settings).warm_up(processes, settings.budget_bytes)
 
-    async def follow(self, job: JobView, settings: Settings) -> JobRow:
-        """Work, if the settings give slots, until the job has ended and been cleaned up."""
+    async def follow(
+        self, job: JobView, settings: Settings, surroundings: Surroundings | None
+    ) -> JobRow:
+        """Work, if the settings give slots, until the job has ended and been cleaned up.
+
+        Without surroundings it only watches, and the job is none of this script's.
+        """
         me = asyncio.current_task()
         assert me
         self._following[me] = job.id
         try:
-            async with self._shift(job.workspace, settings) as shift:
-                if shift:
-                    shift.worker.expect(job)
+            async with AsyncExitStack() as stack:
+                shift = None
+                if surroundings:
+                    await stack.enter_async_context(_waiting(job, settings))
+                if surroundings and settings.local_slots:
+                    shift = stack.enter_context(self._shift(job, settings))
+                    self._slots_for(settings).expect(job.id, surroundings)
+                    stack.push_async_callback(self._slots_for(settings).release, job.id)
                 row = await self._until_ended(job, shift)
                 await cleanup.clean_up(job, row)
             return row
@@ -90,34 +101,51 @@ class Crew:
             await shift.worker.until_a_job_ends(seconds)
         return row
 
-    @asynccontextmanager
-    async def _shift(self, workspace: Workspace, settings: Settings) -> AsyncIterator[Shift | None]:
-        if not settings.local_slots:
-            yield None
-            return
-        shift = self._shifts.get(workspace.url)
+    @contextmanager
+    def _shift(self, job: JobView, settings: Settings) -> Iterator[Shift]:
+        url = job.workspace.url
+        shift = self._shifts.get(url)
         if shift is None:
-            worker = Worker(workspace, local_host(settings, self._slots_for(settings), echo=_echo))
-            shift = self._shifts[workspace.url] = Shift(worker, asyncio.create_task(worker.run()))
+            host = local_host(settings, self._slots_for(settings), echo=_echo)
+            worker = Worker(job.workspace, host, shared=False)
+            shift = self._shifts[url] = Shift(worker, asyncio.create_task(worker.run()))
             self._tasks.add(shift.running)
             shift.running.add_done_callback(self._tasks.discard)
-        shift.followers += 1
+        shift.jobs.append(job.id)
+        shift.worker.expect(job)
         try:
             yield shift
         finally:
-            shift.followers -= 1
-            if not shift.followers:
-                del self._shifts[workspace.url]
+            shift.jobs.remove(job.id)
+            if not shift.jobs:
+                del self._shifts[url]
                 shift.worker.stop()
+            elif job.id not in shift.jobs:
+                shift.worker.forget(job.id)
 
     def _slots_for(self, settings: Settings) -> Slots:
         self._slots = self._slots or Slots(settings.local_slots)
-        self._slots.resize(settings.local_slots)
+        self._slots.count = settings.local_slots
         return self._slots
 
 
+@asynccontextmanager
+async def _waiting(job: JobView, settings: Settings) -> AsyncIterator[None]:
+    renewing = asyncio.create_task(
+        takeovers.keep_waiting(job.workspace, job.id, settings.lease_seconds)
+    )
+    try:
+        yield
+    except asyncio.CancelledError:
+        renewing.cancel()
+        await takeovers.stop_waiting(job.workspace, job.id)
+        raise
+    finally:
+        renewing.cancel()
+
+
 async def _require_a_fit_worker(workspace: Workspace, job: str, reason: str) -> None:
-    workers = await presence.live_workers(workspace)
+    workers = await presence.live_workers(workspace, job)
     if all(job in worker.declined for worker in workers):
         raise UnfitWorkerError(
             f"No worker can run job {job}. On this machine {reason}. Start `cmr worker` where "

@@ -22,6 +22,7 @@ from cmr.protocol.watch import JobProgress, Watch
 from cmr.report.words import command
 from cmr.services.interfaces import is_remote
 from cmr.settings import Settings, current_settings
+from cmr.worker.wire import Surroundings
 
 if TYPE_CHECKING:
     from cmr.fleet.records import FleetRow
@@ -94,7 +95,7 @@ class Job:
         """Work on it until it ends. Raises `JobFailedError` unless it succeeded."""
         if current_settings().detach and self.state == "running":
             raise UsageError(f"A detached run cannot wait. Use: cmr wait {self.id}")
-        return self.watch(current_settings(), cancel_if_interrupted=True)
+        return self.watch(current_settings(), as_owner=True)
 
     def cancel(self) -> Self:
         """Stop it. Its committed tasks are kept, for `resume`."""
@@ -119,9 +120,11 @@ class Job:
             self._watchdog = self._session.fleets.watchdog(self.id, fleets)
         return self
 
-    def follow(self, settings: Settings) -> Future[JobRow]:
+    def follow(self, settings: Settings, *, as_owner: bool = True) -> Future[JobRow]:
         if self._following is None or self._following.done():
-            self._following = sessions.in_background(sessions.crew.follow(self._view, settings))
+            surroundings = Surroundings.here(self.workspace) if as_owner else None
+            following = sessions.crew.follow(self._view, settings, surroundings)
+            self._following = sessions.in_background(following)
         return self._following
 
     def watcher(self) -> Callable[[], JobProgress]:
@@ -135,12 +138,13 @@ class Job:
             self._account = Account(self._session.workspace, self.id)
         sessions.in_background(sessions.crew.record_usage(self._account))
 
-    def watch(self, settings: Settings, *, cancel_if_interrupted: bool) -> Self:
+    def watch(self, settings: Settings, *, as_owner: bool) -> Self:
+        """An owner lends the job its slots, and cancels it if interrupted."""
         try:
             with _terminating_as_an_exception():
-                row = self._show_progress(self.follow(settings))
+                row = self._show_progress(self.follow(settings, as_owner=as_owner))
         except (KeyboardInterrupt, SystemExit):
-            if cancel_if_interrupted:
+            if as_owner:
                 self._interrupt()
             raise
         while self._after_success and row.state == "succeeded":

@@ -67,7 +67,7 @@ class Session:
 
 crew = Crew()
 _sessions: dict[str, Session] = {}
-_opening = threading.Lock()
+_opening, _starting = threading.Lock(), threading.RLock()
 
 
 def session(url: str | None = None) -> Session:
@@ -99,8 +99,13 @@ def close_sessions(*, keep_processes: bool = False) -> None:
         in_background(close()).result()
 
 
-@cache
 def _loop() -> asyncio.AbstractEventLoop:
+    with _starting:
+        return _start_loop()
+
+
+@cache
+def _start_loop() -> asyncio.AbstractEventLoop:
     _check_script_name()
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="cmr", daemon=True).start()
@@ -121,11 +126,11 @@ def _check_script_name() -> None:
 
 
 def _forget_the_parent() -> None:
-    global crew, _opening
-    _loop.cache_clear()
+    global crew, _opening, _starting
+    _start_loop.cache_clear()
     _orphans.append((crew, dict(_sessions)))  # Closing these would disturb the parent's.
     _sessions.clear()
-    crew, _opening = Crew(), threading.Lock()
+    crew, _opening, _starting = Crew(), threading.Lock(), threading.RLock()
 
 
 _orphans: list[object] = []

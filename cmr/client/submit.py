@@ -17,7 +17,7 @@ from cmr.dataflow.builder import Builder
 from cmr.dataflow.chunks import Count
 from cmr.dataflow.flows import Flow
 from cmr.errors import AccessError, Error, UsageError
-from cmr.protocol import advance, jobs, names, presence, rows
+from cmr.protocol import advance, jobs, names, presence, rows, takeovers
 from cmr.protocol.records import Environment, Graph, JobRow, Limits, Result
 from cmr.protocol.view import JobView, read_results, stage_commits
 from cmr.services import meter
@@ -26,7 +26,6 @@ from cmr.settings import Settings, current_settings
 from cmr.shipping.capture import Captured
 from cmr.shipping.modules import describe_environment
 from cmr.shipping.variables import ship_variables
-from cmr.worker.serve import is_in_this_process
 
 _SLOTS_WHEN_UNKNOWN = 8
 
@@ -42,7 +41,7 @@ def new_builder(*, to_run: bool = True) -> Builder:
         meter.process.take()  # What the script has asked so far was not for this job.
         sessions.in_background(sessions.crew.warm_up(settings, 1))
     session = sessions.session()
-    others = [w for w in session.call(presence.live_workers) if not is_in_this_process(w.id)]
+    others = [w for w in session.call(presence.live_workers) if w.only is None]
     slots = settings.local_slots + sum(worker.slots for worker in others)
     if settings.wants_fleet:
         slots = max(slots, settings.local_slots + session.fleets.slots_for(settings))
@@ -72,6 +71,7 @@ def store_job(builder: Builder) -> tuple[JobRow, Graph]:
         id=builder.job,
         name=builder.settings.name or Path(sys.argv[0] if sys.argv else "").name,
         created=builder.access.call(rows.now),
+        detached=builder.settings.detach,
         destinations=tuple(builder.destinations),
         pins=tuple(builder.pins),
     )
@@ -104,6 +104,9 @@ def _start(builder: Builder) -> Job:
     session = sessions.session(builder.access.url)
     tasks = max(stream.parts or 1 for stream in builder.streams) if builder.streams else 1
     sessions.in_background(sessions.crew.warm_up(builder.settings, tasks))
+    for destination in builder.destinations:
+        if old := session.call(takeovers.take_over, destination, builder.job):
+            say(f"Taking {destination} over from job {old}: its script is gone, with no worker.")
     try:
         row, graph = store_job(builder)
         fleets = (

@@ -126,7 +126,7 @@ class Fleets:
             if time.monotonic() < due:
                 return
             due = time.monotonic() + _LOOK_SECONDS
-            workers = self._access.call(presence.live_workers)
+            workers = self._access.call(presence.live_workers, job)
             for reason in {w.declined[job] for w in workers if job in w.declined} - heard:
                 heard.add(reason)
                 self._say(f"A worker cannot run job {job}: {reason}.")

@@ -86,7 +86,8 @@ class Turn:
         others = sum(
             worker.slots
             for worker in await presence.live_workers(self._workspace)
-            if not worker.id.startswith(fleet.id) and work.keys() - worker.declined.keys()
+            if not worker.id.startswith(fleet.id)
+            and any(map(worker.takes, work.keys() - worker.declined.keys()))
         )
         wanted = min(fleet.size, -(-(tasks - others) // fleet.slots))
         vacant = [seat for seat in range(fleet.size) if seat not in taken]

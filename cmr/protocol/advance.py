@@ -52,12 +52,13 @@ async def restart(job: JobView, row: JobRow) -> None:
 
 async def send(job: JobView, stage: int, numbers: Sequence[int], *, backup: bool = False) -> None:
     reducing = job.graph.stages[stage].reduces and PLAN not in numbers[:1]
+    queue = MASTER_REDUCE_QUEUE if reducing else INPUT_QUEUE
     for start in range(0, len(numbers), _ORDERS_AT_ONCE):
         if start and is_remote(job.workspace.url):
             await asyncio.sleep(_ORDERS_AT_ONCE / _ORDERS_PER_SECOND)
         batch = numbers[start : start + _ORDERS_AT_ONCE]
         orders = [Order(job=job.id, stage=stage, number=n, backup=backup).dump() for n in batch]
-        await job.workspace.queues.send(MASTER_REDUCE_QUEUE if reducing else INPUT_QUEUE, orders)
+        await job.workspace.queues.send(queue, orders, job.id)
 
 
 def seconds_left_to_send(planner: TaskRow, now: float) -> float:

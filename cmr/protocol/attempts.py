@@ -110,6 +110,15 @@ def pause_seconds(row: TaskRow, attempt: Attempt) -> float:
     return min(len(lost), MAX_LOST_LEASES) if attempt.id in lost else 0
 
 
+def is_due(row: TaskRow, now: float) -> bool:
+    """Whether its message would be visible: no lease is live, and no pause is still to pass."""
+    return all(
+        attempt.until + pause_seconds(row, attempt) <= now
+        for attempt in row.attempts
+        if attempt.outcome in ("running", "lost")
+    )
+
+
 def running(row: TaskRow) -> list[Attempt]:
     return [attempt for attempt in row.attempts if attempt.outcome == "running"]
 

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from cmr.errors import UsageError
 from cmr.protocol import names
 from cmr.protocol.calls import persist
-from cmr.protocol.records import ActiveRow, Failure, Graph, JobRow, Order, State
+from cmr.protocol.records import ActiveRow, Failure, Graph, JobRow, Order, State, Waiter
 from cmr.services.interfaces import INPUT_QUEUE, Key
 from cmr.services.records import Record, read, update_from
 from cmr.services.workspace import Workspace
 
-_FIRST_STALL_CHECK_SECONDS = 30
+_DEFAULT_LEASE_SECONDS = 30
 _YEAR_2000 = 946_684_800
 
 
@@ -51,13 +51,15 @@ async def create(workspace: Workspace, row: JobRow, graph: Graph) -> None:
     """Enter a job whose files are stored. The submitter begins it, or else an idle worker."""
     for destination in row.destinations:
         await take_destination(workspace, destination, row.id)
-    await _mark_active(workspace, row, graph.limits.lease_seconds)
+    lease_seconds = graph.limits.lease_seconds or _DEFAULT_LEASE_SECONDS
+    waiter = Waiter(process=workspace.processes.mine(), until=workspace.now() + lease_seconds)
+    await _mark_active(workspace, row, lease_seconds, waiter)
     await persist(lambda: workspace.ledger.swap(names.job_key(row.id), None, row.dump()))
 
 
 async def start(workspace: Workspace, job: str) -> None:
     """Have a worker do whatever the job needs next. Safe at any time and in any state."""
-    await persist(lambda: workspace.queues.send(INPUT_QUEUE, [Order(job=job).dump()]))
+    await persist(lambda: workspace.queues.send(INPUT_QUEUE, [Order(job=job).dump()], job))
 
 
 async def end(
@@ -103,7 +105,7 @@ async def resume(workspace: Workspace, job: str) -> JobRow:
         return row.changed(state="running", epoch=row.epoch + 1, ended=None, failure=None)
 
     if seen.state in ("failed", "cancelled"):
-        await _mark_active(workspace, seen.changed(epoch=seen.epoch + 1), None)
+        await _mark_active(workspace, seen.changed(epoch=seen.epoch + 1), _DEFAULT_LEASE_SECONDS)
         row = await _update(workspace, seen, change)
     if row.expired and row.state != "succeeded":
         raise UsageError(
@@ -137,9 +139,10 @@ async def take_destination(
         await workspace.ledger.swap(key, text, mine)
 
 
-async def holds_destination(workspace: Workspace, destination: str, job: str) -> bool:
+async def holder_of(workspace: Workspace, destination: str) -> str | None:
+    """The job that took a destination last."""
     held = await read(workspace.ledger, Key(names.DESTINATIONS, destination), DestinationRow)
-    return held is not None and held.job == job
+    return held.job if held else None
 
 
 async def _evict(workspace: Workspace, held: DestinationRow, destination: str) -> None:
@@ -158,10 +161,12 @@ async def _evict(workspace: Workspace, held: DestinationRow, destination: str) -
         await asyncio.to_thread(workspace.store.delete_folder, scratch)
 
 
-async def _mark_active(workspace: Workspace, row: JobRow, lease_seconds: float | None) -> None:
+async def _mark_active(
+    workspace: Workspace, row: JobRow, lease_seconds: float, waiter: Waiter | None = None
+) -> None:
     # Written before the job's row, so no crash leaves a running job that nobody looks after.
-    due = workspace.now() + (lease_seconds or _FIRST_STALL_CHECK_SECONDS)
-    active = ActiveRow(job=row.id, epoch=row.epoch, due=due).dump()
+    due = workspace.now() + lease_seconds
+    active = ActiveRow(job=row.id, epoch=row.epoch, due=due, waiter=waiter).dump()
     await persist(lambda: workspace.ledger.swap(names.active_key(row.id, row.epoch), None, active))
 
 

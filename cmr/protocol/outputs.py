@@ -46,7 +46,7 @@ async def announce(workspace: Workspace, name: str, output: OutputRow) -> None:
     """Put a job's output in the place of whatever the queue held."""
     while (old := await find(workspace, name)) is None or old.job != output.job:
         # Asked after reading the row, so that a zombie cannot replace its successor's.
-        if not await jobs.holds_destination(workspace, f"queue {name}", output.job):
+        if await jobs.holder_of(workspace, f"queue {name}") != output.job:
             raise UsageError(f"Another job has taken the queue {name}. Run this one again.")
         if old:
             await empty(workspace, name, old)

@@ -1,4 +1,4 @@
-"""Which workers are alive. Only status and hints read this: no answer depends on it."""
+"""Which workers are alive. Only status, hints and takeovers read this: no answer depends on it."""
 
 from pydantic import Field
 
@@ -15,6 +15,12 @@ class WorkerRow(Record):
     until: float
     declined: dict[str, str] = Field(default_factory=dict)
     """The jobs that it cannot run, and why."""
+    only: tuple[str, ...] | None = None
+    """For a script's own worker, the script's jobs. A shared worker takes any."""
+    process: str = ""
+
+    def takes(self, job: str) -> bool:
+        return self.only is None or job in self.only
 
 
 async def announce(workspace: Workspace, worker: WorkerRow) -> None:
@@ -25,8 +31,13 @@ async def leave(workspace: Workspace, worker: str) -> None:
     await workspace.ledger.delete([Key(names.WORKERS, worker)])
 
 
-async def live_workers(workspace: Workspace) -> list[WorkerRow]:
-    return [worker for worker in await all_workers(workspace) if worker.until > workspace.now()]
+async def live_workers(workspace: Workspace, job: str | None = None) -> list[WorkerRow]:
+    """All of them, or those that would take that job."""
+    return [
+        worker
+        for worker in await all_workers(workspace)
+        if not workspace.is_gone(worker.process, worker.until) and (not job or worker.takes(job))
+    ]
 
 
 async def forget_silent(workspace: Workspace) -> None:

@@ -110,6 +110,7 @@ class JobRow(Record):
     created: float
     state: State = "running"
     epoch: int = 0
+    detached: bool = False
     publishing: bool = False
     expired: bool = False
     """gc has taken its data, or is about to."""
@@ -124,6 +125,13 @@ class JobRow(Record):
         return self.state != "succeeded" and not self.expired
 
 
+class Waiter(Model):
+    """The script that waits for a job. It renews this as a lease."""
+
+    process: str
+    until: float
+
+
 class ActiveRow(Record):
     """Exists from before an epoch of a job begins until it has been cleaned up."""
 
@@ -133,6 +141,7 @@ class ActiveRow(Record):
     """When an idle worker should next see whether the job has stalled."""
     tasks_done: int = 0
     quiet_checks: int = 0
+    waiter: Waiter | None = None
 
 
 class Order(Record):

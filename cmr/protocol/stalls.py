@@ -14,11 +14,14 @@ _MAX_DOUBLINGS = 3
 _TASKS_LOOKED_AT = 100
 
 
-async def nudge_stalled(workspace: Workspace, open_job: Opener, lease_seconds: float) -> None:
+async def nudge_stalled(
+    workspace: Workspace, open_job: Opener, lease_seconds: float, takes: Callable[[str], bool]
+) -> None:
     """Send `start` for each job with no task running, and no more done than at the last look."""
     for text in (await workspace.ledger.rows(names.ACTIVE)).values():
         with suppress(DataError):  # gc is removing this job, or a newer cmr wrote it.
-            if ActiveRow.load(text).due <= workspace.now():
+            active = ActiveRow.load(text)
+            if active.due <= workspace.now() and takes(active.job):
                 await _look_at(workspace, text, open_job, lease_seconds)
 
 

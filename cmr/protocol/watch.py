@@ -82,7 +82,7 @@ class Watch:
         for stage, untallied in ready.items():
             await self._read(stage, untallied)
         status = await job_status(job, row, ready)
-        live = await presence.live_workers(workspace) if row.state == "running" else []
+        live = await presence.live_workers(workspace, job.id) if row.state == "running" else []
         slots = sum(worker.slots for worker in live if job.id not in worker.declined)
         now = workspace.now()
         running = self._running(now) if row.state == "running" else []

@@ -5,7 +5,7 @@ Any call may raise `UnavailableError`, after which it may or may not have been a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 INPUT_QUEUE = "input"
@@ -38,13 +38,25 @@ class Queues(Protocol):
     async def address(self, queue: str) -> str:
         """How a program that is not ours finds the queue."""
 
-    async def send(self, queue: str, bodies: Sequence[str]) -> None:
-        """Send any number of messages, and return only when all are stored."""
+    async def send(self, queue: str, bodies: Sequence[str], group: str = "") -> None:
+        """Send any number of messages, and return only when all are stored.
+
+        Groups take turns, roughly, so that one with a backlog does not hold up the others.
+        """
 
     async def receive(
-        self, queue: str, limit: int, *, wait_seconds: float, hide_seconds: float
+        self,
+        queue: str,
+        limit: int,
+        *,
+        wait_seconds: float,
+        hide_seconds: float,
+        unwanted: Container[str] = (),
     ) -> list[Message]:
-        """Up to `limit` messages, and perhaps fewer than there are, or none."""
+        """Up to `limit` messages, and perhaps fewer than there are, or none.
+
+        The embedded queues pass over the `unwanted` groups. SQS cannot.
+        """
 
     async def hide(self, queue: str, message: Message, seconds: float) -> None:
         """Deliver the message again in `seconds`. A stale receipt does nothing."""

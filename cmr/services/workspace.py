@@ -14,6 +14,7 @@ from cmr.services.embedded.folder import local_errors
 from cmr.services.embedded.sqlite import Database
 from cmr.services.embedded.stand_ins import LedgerAsDynamo, QueuesAsSqs
 from cmr.services.interfaces import Ledger, Queues, Span, Store, is_remote
+from cmr.services.processes import Processes
 from cmr.services.records import Record
 from cmr.services.routing import RoutingStore, absolute
 
@@ -28,6 +29,10 @@ class Workspace:
     store: Store
     now: Callable[[], float] = time.time
     random: Random = field(default_factory=SystemRandom)
+    processes: Processes = field(default_factory=Processes)
+
+    def is_gone(self, process: str, lease_end: float) -> bool:
+        return lease_end <= self.now() or self.processes.is_alive(process) is False
 
     def new_id(self) -> str:
         return f"{self.random.getrandbits(48):012x}"

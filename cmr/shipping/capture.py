@@ -1,5 +1,7 @@
 """Freezing a user's function, with the values that it closes over, when its step is declared."""
 
+import functools
+import gc
 import inspect
 import io
 import linecache
@@ -7,6 +9,7 @@ import marshal
 import os
 import pickle
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -25,6 +28,7 @@ _tokens: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 _carriers: dict[str, "Captured[Any]"] = {}
 
+_LRU_CACHE: Any = type(functools.cache(len))
 _ARGUMENTS = {
     "mapper": ("record",),
     "reducer": ("key", "values"),
@@ -121,11 +125,18 @@ def freeze_all(values: Iterable[object]) -> tuple[list[bytes], list[type]]:
 
 
 def per_process(loader: Callable[[], T]) -> Callable[[], T]:
-    """A function that calls `loader` once in each process, for a model or a connection."""
+    """A function that calls `loader` once in each process of a job: for a model, say."""
     return _PerProcess(loader, os.urandom(8).hex())
 
 
+def unload_per_process() -> None:
+    if _loaded_here:
+        _loaded_here.clear()
+        gc.collect()
+
+
 _loaded_here: dict[str, Any] = {}
+_loading: dict[str, threading.RLock] = {}
 
 
 class _PerProcess(Generic[T]):
@@ -134,7 +145,9 @@ class _PerProcess(Generic[T]):
 
     def __call__(self) -> T:
         if self._token not in _loaded_here:
-            _loaded_here[self._token] = self._loader()
+            with _loading.setdefault(self._token, threading.RLock()):
+                if self._token not in _loaded_here:
+                    _loaded_here[self._token] = self._loader()
         value: T = _loaded_here[self._token]
         return value
 
@@ -148,7 +161,7 @@ class _Capturer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle would blank out its file's name.
             return marshal.loads, (marshal.dumps(value),)
-        reduced = super().reducer_override(value)
+        reduced = _without_cache(value, super().reducer_override) or super().reducer_override(value)
         if reduced is not NotImplemented:  # It travels by value.
             if isinstance(value, types.FunctionType):
                 self.files.add(value.__code__.co_filename)
@@ -156,6 +169,19 @@ class _Capturer(cloudpickle.Pickler):  # type: ignore[misc]
                 token = _tokens.setdefault(value, os.urandom(8).hex())
                 self.classes[token] = _classes[token] = value
         return reduced
+
+
+def _without_cache(value: Any, reduce: Callable[[object], object]) -> object:
+    """Pickle would look the first of these up by name, and refuse the lock of the second."""
+    if isinstance(value, _LRU_CACHE) and reduce(value.__wrapped__) is not NotImplemented:
+        return _cached, (value.__wrapped__, value.cache_parameters())
+    if type(value) is functools.cached_property:
+        return functools.cached_property, (value.func,), {"attrname": value.attrname}
+    return None
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]

@@ -13,7 +13,7 @@ from cmr.errors import DataError, UsageError
 from cmr.protocol.names import JobPaths
 from cmr.protocol.records import Failure, File, Result, Segment, Skipped, Want
 from cmr.protocol.view import read_results, stage_commits
-from cmr.task import failures
+from cmr.task import failures, forks
 from cmr.task.request import Link, Request
 
 USER_ERRORS = (Exception, SystemExit)
@@ -87,6 +87,7 @@ class Task:
         raise failures.RecordError(self._failure(record, error, self.request.label))
 
     def _failure(self, record: object, error: BaseException, place: str | None) -> Failure:
+        forks.exit_if_copy(error)
         if isinstance(error, ModuleNotFoundError) and self.lacks(error):
             raise error
         return failures.describe(error, in_user_code=True).changed(

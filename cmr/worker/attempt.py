@@ -90,7 +90,7 @@ class Run:
         return {segment: data for queue in found for segment, data in queue.items()}
 
     async def _with_offers(self, plan: Plan) -> Plan:
-        workers = await presence.live_workers(self._workspace)
+        workers = await presence.live_workers(self._workspace, self._job.id)
         offers = await asyncio.to_thread(locality.offer, plan.homes, workers) if workers[1:] else {}
         return plan.changed(homes=(), offers=offers)
 

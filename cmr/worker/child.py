@@ -1,4 +1,4 @@
-"""A task process. It runs one task after another, and dies with its supervisor."""
+"""A task process. It runs the tasks of one job, so nothing that a job does reaches the next."""
 
 import ctypes
 import faulthandler
@@ -7,10 +7,10 @@ import logging
 import os
 import pickle
 import resource
+import shutil
 import signal
 import socket
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,90 +20,112 @@ from typing import Any, TypeVar
 
 from cmr.errors import Error
 from cmr.protocol import names
+from cmr.protocol.records import Assignment, Page, Plan, Result, Want
 from cmr.protocol.segments import Parcel
 from cmr.services import meter
 from cmr.services.cache import CachingReader
-from cmr.services.interfaces import Span
+from cmr.services.interfaces import Span, Store
 from cmr.services.routing import RoutingStore
+from cmr.shipping.capture import unload_per_process
 from cmr.shipping.modules import make_importable
-from cmr.task import failures
+from cmr.task import failures, forks
 from cmr.task.execute import execute
 from cmr.task.request import Answer, Request
 from cmr.worker import wire
 
 T = TypeVar("T")
+
 _PR_SET_PDEATHSIG = 1
+_OUR_PACKAGES = ("cmr.", "gridbatch_ops.")
+# Slow to import, and known to be safe to fork once they are.
+_LIBRARIES = ("boto3", "numpy", "pandas", "polars_hash", "pyarrow")
+
+
+class _OriginalsStore(RoutingStore):
+    """A forked copy would write under the same attempt's names."""
+
+    def _of(self, url: str) -> Store:
+        forks.exit_if_copy()
+        return super()._of(url)
 
 
 class Child:
     def __init__(self, connection: socket.socket, folder: Path, cache_bytes: int) -> None:
         self._connection, self._incoming = connection, connection.makefile("rb")
         self._folder, self._cache_bytes = folder, cache_bytes
-        self._modules: str | None = None
-        self.url = ""
-        self._open_stores()
+        self._modules = folder / f"modules-{os.getpid()}"
+        self._importable = False
+        self._attempt = ""
 
     def serve(self) -> None:
-        while start := self._receive():
-            if start.surroundings:
-                os.chdir(start.surroundings.directory)
-                os.environ.clear()
-                os.environ.update(start.surroundings.variables)
-            if start.surroundings or start.request.workspace != self.url:
-                self.url = start.request.workspace
-                self._open_stores()
-            answer = self._answer(start.request)
+        if not (surroundings := self._receive()):
+            return
+        self._enter(surroundings)
+        while request := self._receive():
+            self._attempt = request.attempt
+            answer = self._answer(request)
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
-            self._connection.sendall(wire.pack(answer))
+            self._send(answer)
+        unload_per_process()
+        shutil.rmtree(self._modules, ignore_errors=True)
+
+    def _enter(self, surroundings: wire.Surroundings) -> None:
+        os.chdir(surroundings.directory)
+        os.environ.clear()
+        os.environ.update(surroundings.variables)
+        time.tzset()
+        if random := sys.modules.get("numpy.random"):  # Or all forks would draw the same numbers.
+            random.seed()
+        self.url = surroundings.workspace
+        self.store = _OriginalsStore(self.url)
+        self.cache = CachingReader(self.store, self._folder / "cache", self._cache_bytes)
 
     def _answer(self, request: Request) -> Answer:
         environment = request.environment
-        if environment.modules and not self._modules:
+        if environment.modules and not self._importable:
             try:
                 archive = self.store.get(Span(names.modules_url(self.url, environment.modules)))
             except Error as error:
                 return failures.describe(error)
-            make_importable(environment, archive, self._folder / f"modules-{os.getpid()}")
-            self._modules = environment.modules
+            make_importable(environment, archive, self._modules)
+            self._importable = True
         return execute(request, self)
 
     def send(self, parcels: Sequence[Parcel]) -> None:
-        self._connection.sendall(wire.pack(wire.Send(parcels)))
+        self._send(wire.Send(parcels))
 
     def call(self, function: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
-        self._connection.sendall(wire.pack(wire.Call(function, args, kwargs)))
+        self._send(wire.Call(function, args, kwargs))
         reply: wire.Reply = self._receive()
         if reply.error:
             raise reply.error
         value: T = reply.value
         return value
 
+    def _send(self, message: object) -> None:
+        forks.exit_if_copy()
+        self._connection.sendall(wire.pack((self._attempt, message)))
+
     def _receive(self) -> Any:
         header = self._incoming.read(wire.HEADER.size)
         return pickle.loads(self._incoming.read(*wire.HEADER.unpack(header))) if header else None
 
-    def _open_stores(self) -> None:
-        self.store = RoutingStore(self.url)
-        self.cache = CachingReader(self.store, self._folder / "cache", self._cache_bytes)
+
+def preload() -> None:
+    """What every task process would do first. It must not run Polars, whose threads no fork has."""
+    __import__("polars")
+    for model in (Assignment, Page, Plan, Result, Want):
+        model.model_rebuild()
 
 
-def _die_with(supervisor: int) -> None:
+def main(descriptor: str, shared_meter: str, imports: str, folder: str, cache_bytes: str) -> None:
+    """`imports` is a pipe to the fork server, which preloads what is named there."""
+    preloaded = set(sys.modules)
+    forks.mark_original()
+    meter.process = meter.SharedMeter(int(shared_meter))
     if sys.platform == "linux":  # This works even while a user's function holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def watch() -> None:
-        while os.getppid() == supervisor:
-            time.sleep(1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def main() -> None:
-    descriptor, shared_meter, supervisor, folder, cache_bytes = sys.argv[1:]
-    meter.process = meter.SharedMeter(int(shared_meter))
-    _die_with(int(supervisor))
     with suppress(OSError):  # When memory runs out, Linux should pick us and not the supervisor.
         Path("/proc/self/oom_score_adj").write_text("1000")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -111,16 +133,20 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")
     logging.getLogger("botocore").setLevel(logging.WARNING)
-    __import__("polars")  # While the supervisor is still planning.
-    gc.freeze()
     # Batches hold many objects and few cycles. Collect rarely, but not never.
     gc.set_threshold(200_000, 10, 10)
     gc.enable()
-    connection = socket.socket(fileno=int(descriptor))
-    connection.set_inheritable(False)
+    for inherited in (descriptor, shared_meter, imports):
+        os.set_inheritable(int(inherited), False)
     try:
+        connection = socket.socket(fileno=int(descriptor))
         Child(connection, Path(folder), int(cache_bytes)).serve()
-    except BaseException:  # Exit at once, or the supervisor would take its own SIGKILL for Linux's.
+        fresh = (name for name in list(sys.modules) if name not in preloaded)
+        wanted = (name for name in fresh if name.startswith(_OUR_PACKAGES) or name in _LIBRARIES)
+        os.write(int(imports), "".join(f"{name}\n" for name in wanted).encode())
+        connection.shutdown(socket.SHUT_WR)
+    except BaseException as error:
+        forks.exit_if_copy(error)
         traceback.print_exc()
-        os._exit(1)
+        os._exit(1)  # At once, or the supervisor would take its own SIGKILL for Linux's.
     os._exit(0)

@@ -16,12 +16,17 @@ from cmr.task.request import Declined
 from cmr.worker.attempt import Host, Run
 
 _JOBS_KEPT = 16
+_TASKS_LOOKED_AT = 32
 PASS_ON_SECONDS = 0.2
 
 
 class Orders:
-    def __init__(self, workspace: Workspace, host: Host) -> None:
+    def __init__(self, workspace: Workspace, host: Host, *, shared: bool) -> None:
         self._workspace, self._host = workspace, host
+        self.only: set[str] | None = None if shared else set()
+        """A script's worker runs only its jobs, as it has their directory and variables."""
+        self.foreign: set[str] = set()
+        """The running jobs of others whose messages it has met."""
         self._jobs: dict[str, JobView] = {}
         self._offers: dict[tuple[str, int], deque[int]] = {}
         self.declined: dict[str, str] = {}
@@ -40,6 +45,9 @@ class Orders:
             self._offers = {key: own for key, own in self._offers.items() if key[0] != oldest.id}
         return view
 
+    def takes(self, job: str) -> bool:
+        return self.only is None or job in self.only
+
     def lease_seconds(self, job: str) -> float:
         view = self._jobs.get(job)
         return (view and view.graph.limits.lease_seconds) or self._host.lease_seconds
@@ -49,6 +57,9 @@ class Orders:
         row = await jobs.find(self._workspace, order.job)
         if row is None or row.expired:
             return None
+        if row.state == "running" and not self.takes(row.id):
+            self.foreign.add(row.id)
+            return 0
         job = await self.open_job(order.job)
         if order.stage is None:
             if row.state == "running":
@@ -56,6 +67,7 @@ class Orders:
             else:
                 await cleanup.clean_up(job, row)
                 self.job_ended.set()
+                await self._host.runner.release(row.id)
             return None
         if row.state == "running" and job.graph.stages[order.stage].publishes:
             row = await jobs.begin_publishing(self._workspace, row)
@@ -65,6 +77,31 @@ class Orders:
         if order.number != PLAN and not order.backup and await self._do_own_first(job, row, task):
             return 0
         return await self._do(job, row, task, order.backup, free_slot)
+
+    async def find_order(self) -> Order | None:
+        """From the ledger, for a script whose own messages wait behind another job's backlog."""
+        random = self._workspace.random
+        for job_id in random.sample(own := sorted(self.only or ()), len(own)):
+            row = await jobs.find(self._workspace, job_id)
+            if row is None or row.state != "running" or job_id in self.declined:
+                continue
+            job = await self.open_job(job_id)
+            ready = await job.ready_stages()
+            if not any(ready.values()):
+                return Order(job=job_id)
+            for stage, left in ready.items():
+                numbers = random.sample(left, min(len(left), _TASKS_LOOKED_AT))
+                for number, state in zip(numbers, await job.rows(stage, numbers), strict=True):
+                    if attempts.is_due(state, self._workspace.now()):
+                        return Order(job=job_id, stage=stage, number=number)
+        return None
+
+    async def release_ended_jobs(self) -> None:
+        """Only one worker gets the message that tells of a job's end."""
+        for job in self._host.runner.jobs:
+            row = await jobs.find(self._workspace, job)
+            if row is None or row.state != "running":
+                await self._host.runner.release(job)
 
     async def _do_own_first(self, job: JobView, row: JobRow, task: TaskId) -> bool:
         """Run a task that the plan offers to this worker, if this message is for another.

@@ -5,89 +5,59 @@ import os
 import pickle
 import signal
 import socket
-import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import cmr
 from cmr.errors import Error
 from cmr.protocol.records import Failure
 from cmr.services.meter import SharedMeter
 from cmr.task import failures
 from cmr.task.request import Answer, Request
 from cmr.worker import wire
+from cmr.worker.fork_server import ForkServer
 from cmr.worker.runner import Listener
 
-# The supervisor may have found cmr by a path that a fresh interpreter lacks, as on Lambda.
-# Imports make many objects and no garbage, so the collector rests until `main` has done its own.
-_BOOT = (
-    "import gc, sys; gc.disable(); sys.path.append(sys.argv.pop()); "
-    "from cmr.worker.child import main; main()"
-)
 _CHECK_SECONDS = 0.1
+_FINISH_SECONDS = 2
 _TAIL_BYTES = 4000
 _INTERPRETER_BYTES = 512 << 20
 
 
 class TaskProcess:
-    def __init__(
-        self,
-        python: str,
-        variables: dict[str, str],
-        allocators: Mapping[str, str],
-        folder: Path,
-        cache_bytes: int,
-        threads: int,
-    ) -> None:
-        self.python, self.variables, self.allocators = python, variables, allocators
-        self.modules: str | None = None
-        self._threads = {"POLARS_MAX_THREADS": str(threads)}
+    def __init__(self, server: ForkServer) -> None:
+        self.server = server
+        self.job: str | None = None
+        """The one job that it serves, from its first task on."""
         self._socket, theirs = socket.socketpair()
         self._output, their_output = os.pipe()
         self._meter = SharedMeter()
-        arguments = (
-            theirs.fileno(),
-            self._meter.file.fileno(),
-            os.getpid(),
-            folder,
-            cache_bytes,
-            Path(cmr.__file__).parents[1],
-        )
-        self._process = subprocess.Popen(
-            [python, "-P", "-c", _BOOT, *map(str, arguments)],
-            stdin=subprocess.DEVNULL,
-            stdout=their_output,
-            stderr=their_output,
-            pass_fds=[theirs.fileno(), self._meter.file.fileno()],
-            env={**self._threads, **os.environ, **allocators, **variables},
-            start_new_session=True,  # Ctrl-C is the supervisor's to handle.
-        )
-        self._group = self._process.pid
-        theirs.close()
-        self._meter.file.close()
+        with theirs, self._meter.file:
+            self._fork = server.fork(their_output, theirs.fileno(), self._meter.file.fileno())
         os.close(their_output)
         self._socket.setblocking(False)
         os.set_blocking(self._output, False)
-        self._surroundings: wire.Surroundings | None = None
-        self._tail = b""
+        self._unsent = self._tail = b""
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return self._fork.poll() is None
+
+    def assign(self, job: str, surroundings: wire.Surroundings) -> None:
+        self.job, self._unsent = job, wire.pack(surroundings)
 
     async def run(self, request: Request, listener: Listener) -> Answer:
+        await self._fork.started()
         loop = asyncio.get_running_loop()
-        self.modules = self.modules or request.environment.modules
         self._tail = b""
         loop.add_reader(self._output, self._read_output, listener.on_output)
         policing = asyncio.create_task(self._police(request))
         try:
             return await self._converse(request, listener)
         except (ConnectionError, EOFError):
-            self._kill()
+            self._fork.kill()
             self._read_output(listener.on_output)
             failure = policing.result() if policing.done() else None
             return (failure or self._cause_of_death()).changed(
@@ -95,23 +65,37 @@ class TaskProcess:
             )
         finally:
             if not policing.cancel():  # It was told to die as it answered.
-                self._kill()
+                self._fork.kill()
             self._read_output(listener.on_output)
             loop.remove_reader(self._output)
             self._meter.pass_on()
 
-    def close(self) -> None:
-        self._kill()
+    async def finish(self) -> None:
+        """Give it a moment to close what `per_process` opened, and then end it."""
+        try:
+            with suppress(OSError, EOFError):
+                self._socket.shutdown(socket.SHUT_WR)
+                async with asyncio.timeout(_FINISH_SECONDS):
+                    await self._receive(1)
+        finally:
+            self.close(wait=False)
+
+    def close(self, *, wait: bool = True) -> None:
+        self._fork.kill(wait=wait)
+        self._fork.close()
         self._socket.close()
         os.close(self._output)
 
     async def _converse(self, request: Request, listener: Listener) -> Answer:
-        now = wire.Surroundings(os.getcwd(), self._threads | dict(os.environ) | self.variables)
-        await self._send(wire.Start(request, None if now == self._surroundings else now))
-        self._surroundings = now
+        await self._send(request)
         while True:
             (size,) = wire.HEADER.unpack(await self._receive(wire.HEADER.size))
-            message: wire.Send | wire.Call | Answer = pickle.loads(await self._receive(size))
+            tagged: tuple[str, wire.Send | wire.Call | Answer]
+            tagged = pickle.loads(await self._receive(size))
+            attempt, message = tagged
+            if attempt != request.attempt:
+                self._fork.kill()
+                return Failure(kind="crash", message="The task's process answered another task.")
             if isinstance(message, wire.Send):
                 await listener.on_parcels(message.parcels)
             elif isinstance(message, wire.Call):
@@ -127,7 +111,8 @@ class TaskProcess:
                 return message
 
     async def _send(self, message: Any) -> None:
-        await asyncio.get_running_loop().sock_sendall(self._socket, wire.pack(message))
+        data, self._unsent = self._unsent + wire.pack(message), b""
+        await asyncio.get_running_loop().sock_sendall(self._socket, data)
 
     async def _receive(self, size: int) -> bytearray:
         data = bytearray()
@@ -162,28 +147,24 @@ class TaskProcess:
                     f"The task ran out of memory: far more than its {budget:,} (memory_bytes)."
                 )
                 failure = Failure(kind="memory", message=message)
-        # On this signal it prints the user's stack as it dies.
-        self._process.send_signal(signal.SIGABRT)
-        # Not its socket's end alone: a process that it forked may hold that open.
-        asyncio.get_running_loop().call_later(1, self._kill)
+        self._fork.abort()
+        asyncio.get_running_loop().call_later(1, self._hang_up)
         return failure
+
+    def _hang_up(self) -> None:
+        """It may ignore a signal, and a daemon that it forked may hold its socket open."""
+        self._fork.kill()
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def _resident_bytes(self) -> int:
         with suppress(OSError):
-            pages = Path(f"/proc/{self._process.pid}/statm").read_text().split()[1]
+            pages = Path(f"/proc/{self._fork.pid}/statm").read_text().split()[1]
             return int(pages) * os.sysconf("SC_PAGE_SIZE")
         return 0
 
-    def _kill(self) -> None:
-        """With whatever the user's function started."""
-        if self._group:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._group, signal.SIGKILL)
-            self._group = 0
-        self._process.wait()
-
     def _cause_of_death(self) -> Failure:
-        code = self._process.returncode
+        code = -signal.SIGKILL if self._fork.code is None else self._fork.code
         if code == -signal.SIGKILL:
             message = (
                 "The task's process was killed (SIGKILL), most likely for running out of memory."
@@ -197,5 +178,5 @@ class TaskProcess:
         return Failure(kind="crash", message=f"The task's process died with {how}.")
 
     def _last_words(self) -> str:
-        lines = self._tail.decode(errors="replace").splitlines()
+        lines = (self._tail + self._fork.server_output).decode(errors="replace").splitlines()
         return "\n".join(line for line in lines if not failures.is_our_noise(line))

@@ -1,6 +1,6 @@
 """What a supervisor asks of whatever runs its tasks: child processes, or a simulation."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,6 +20,13 @@ class Listener:
 
 
 class Runner(Protocol):
+    @property
+    def jobs(self) -> Collection[str]:
+        """Those for which it holds idle processes."""
+
+    async def release(self, job: str) -> None:
+        """End a job's processes, with whatever they have loaded."""
+
     async def prepare(self, workspace: Workspace, environment: Environment) -> Declined | None:
         """Get ready to run a job's tasks, or say why this host cannot."""
 

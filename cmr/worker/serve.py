@@ -26,7 +26,7 @@ def local_host(
     echo: Callable[[bytes], None] = lambda _: None,
 ) -> Host:
     return Host(
-        id=_process_name() + os.urandom(2).hex(),
+        id=f"{socket.gethostname()[:24]}-{os.getpid()}-{os.urandom(2).hex()}",
         runner=slots,
         slots=slots.count,
         lease_seconds=settings.lease_seconds,
@@ -34,14 +34,6 @@ def local_host(
         say=say,
         echo=echo,
     )
-
-
-def is_in_this_process(worker: str) -> bool:
-    return worker.startswith(_process_name())
-
-
-def _process_name() -> str:
-    return f"{socket.gethostname()[:24]}-{os.getpid()}-"
 
 
 @dataclass(frozen=True)

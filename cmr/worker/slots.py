@@ -1,4 +1,4 @@
-"""A host's task processes, reused from one task to the next."""
+"""A host's task processes. Each serves one job, and ends with it."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,12 +21,15 @@ from cmr.shipping.capture import python_version
 from cmr.shipping.variables import fetch_variables, redacted
 from cmr.task.request import Answer, Declined, Request
 from cmr.worker.allocators import allocator_settings
+from cmr.worker.fork_server import ForkServer
 from cmr.worker.process import TaskProcess
 from cmr.worker.runner import Listener
+from cmr.worker.wire import Surroundings
 
 _FOLDER_PREFIX = "cmr-worker-"
 _CACHE_BYTES = 20 << 30
 _ENVIRONMENTS_KEPT = 1024
+_MORE_IDLE_THAN_SLOTS = 3  # So that jobs which take turns keep what they have loaded.
 
 
 class Runtime(NamedTuple):
@@ -49,18 +52,24 @@ class Slots:
         _remove_folders_of_dead_workers()
         self._folder = Path(tempfile.mkdtemp(prefix=f"{_FOLDER_PREFIX}{os.getpid()}-"))
         self._cache_bytes = min(_CACHE_BYTES, shutil.disk_usage(self._folder).free // 4)
+        self._servers: dict[object, ForkServer] = {}
         self._idle: list[TaskProcess] = []
+        self._busy: dict[TaskProcess, bool] = {}  # Whether its job still wants it.
+        self._surroundings: dict[str, Surroundings] = {}
 
-    def resize(self, count: int) -> None:
-        """Processes are replaced, since each one's share of the cores was fixed at its start."""
-        while self._idle and count != self.count:
-            self._idle.pop().close()
-        self.count = count
+    @property
+    def jobs(self) -> Collection[str]:
+        return {process.job for process in self._idle if process.job}
+
+    def expect(self, job: str, surroundings: Surroundings) -> None:
+        """Run that job there, wherever this process has moved on to by then."""
+        self._surroundings[job] = surroundings
 
     def warm_up(self, count: int, budget_bytes: int) -> None:
         """Start processes now, so that they load while the job is being submitted."""
-        while len(self._idle) < min(count, self.count):
-            self._idle.insert(0, self._start(_PLAIN, allocator_settings(budget_bytes)))
+        server = self._server(_PLAIN, budget_bytes)
+        for _ in range(min(count, self.count) - len(self._suitable(server, None))):
+            self._idle.append(TaskProcess(server))
 
     async def prepare(self, workspace: Workspace, environment: Environment) -> Declined | None:
         if environment.engine != __version__:  # We could not talk to its task processes.
@@ -76,19 +85,34 @@ class Slots:
             return runtime
         if runtime.variables:
             listener = _discreet(listener, runtime.variables)
-        process = self._take(runtime, request.environment.modules, request.budget_bytes)
+        process = self._take(runtime, request)
+        self._busy[process] = True
         try:
             answer = await process.run(request, listener)
         except BaseException:
             process.close()
             raise
-        self._idle.append(process)
+        finally:
+            wanted = self._busy.pop(process)
+        if wanted:
+            self._idle.append(process)
+        else:
+            await process.finish()
         return _without_secrets(answer, runtime.variables) if runtime.variables else answer
+
+    async def release(self, job: str) -> None:
+        self._surroundings.pop(job, None)
+        self._busy |= {process: False for process in self._busy if process.job == job}
+        ending = [process for process in self._idle if process.job == job]
+        self._idle = [process for process in self._idle if process.job != job]
+        await asyncio.gather(*(process.finish() for process in ending))
 
     def close(self) -> None:
         self._closed.set()
         while self._idle:
             self._idle.pop().close()
+        while self._servers:
+            self._servers.popitem()[1].close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _runtime(self, workspace: Workspace, environment: Environment) -> Runtime | Declined:
@@ -121,24 +145,47 @@ class Slots:
             why = str(error).rstrip(".")
             return Declined(f"it needs {lack}, and no environment could be built: {why}")
 
-    def _take(self, runtime: Runtime, modules: str | None, budget_bytes: int) -> TaskProcess:
-        allocators = allocator_settings(budget_bytes)
-        for process in reversed(self._idle):
-            # Python cannot unload a module, so a process serves one version of the user's.
-            suits = (process.python, process.variables, process.allocators) == (
-                *runtime,
-                allocators,
-            )
-            if suits and process.alive and process.modules in (None, modules):
-                self._idle.remove(process)
-                return process
-        if self._idle:
+    def _take(self, runtime: Runtime, request: Request) -> TaskProcess:
+        server, job = self._server(runtime, request.budget_bytes), request.task.job
+        if suitable := self._suitable(server, job) or self._suitable(server, None):
+            self._idle.remove(process := suitable[-1])
+        else:
+            process = TaskProcess(server)
+        while len(self._idle) > self.count + _MORE_IDLE_THAN_SLOTS:
             self._idle.pop(0).close()
-        return self._start(runtime, allocators)
+        if process.job is None:
+            there = self._surroundings.get(job) or Surroundings.here(request.workspace)
+            variables = self._variables(there.variables, runtime)
+            process.assign(job, there._replace(variables=variables))
+        return process
 
-    def _start(self, runtime: Runtime, allocators: Mapping[str, str]) -> TaskProcess:
-        threads = max(1, host_cores() // self.count)
-        return TaskProcess(*runtime, allocators, self._folder, self._cache_bytes, threads)
+    def _suitable(self, server: ForkServer, job: str | None) -> list[TaskProcess]:
+        return [p for p in self._idle if p.server is server and p.job == job and p.alive]
+
+    def _server(self, runtime: Runtime, budget_bytes: int) -> ForkServer:
+        """There is one for each set of choices that are fixed when Python starts."""
+        allocators = allocator_settings(budget_bytes)
+        key = (runtime.python, *runtime.variables.items(), *allocators.items(), self.count)
+        if key not in self._servers or not self._servers[key].alive:
+            self._close_unused_servers()
+            variables = self._variables({**os.environ, **allocators}, runtime)
+            self._servers[key] = ForkServer(
+                runtime.python, variables, self._folder, self._cache_bytes
+            )
+        return self._servers[key]
+
+    def _close_unused_servers(self) -> None:
+        for spare in [process for process in self._idle if process.job is None]:
+            self._idle.remove(spare)
+            spare.close()
+        used = {process.server for process in (*self._idle, *self._busy)}
+        for key in [key for key, server in self._servers.items() if server not in used]:
+            self._servers.pop(key).close()
+
+    def _variables(self, inherited: dict[str, str], runtime: Runtime) -> dict[str, str]:
+        threads = {"POLARS_MAX_THREADS": str(max(1, host_cores() // self.count))}
+        # With one seed, a key's `hash` is the same on every worker.
+        return threads | inherited | {"PYTHONHASHSEED": "0"} | runtime.variables
 
 
 def _discreet(listener: Listener, variables: dict[str, str]) -> Listener:

@@ -1,7 +1,7 @@
 """A worker: it listens to both task queues, and does as many tasks at once as it has slots."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from math import inf
 from typing import Any
@@ -12,7 +12,7 @@ from cmr.protocol.calls import for_each
 from cmr.protocol.records import Order
 from cmr.protocol.usage import Logbook
 from cmr.protocol.view import JobView
-from cmr.services.interfaces import TASK_QUEUES, Message
+from cmr.services.interfaces import TASK_QUEUES, Message, is_remote
 from cmr.services.workspace import Workspace
 from cmr.worker.attempt import RENEWALS_PER_LEASE, Host
 from cmr.worker.orders import PASS_ON_SECONDS, Orders
@@ -30,16 +30,21 @@ class Worker:
         workspace: Workspace,
         host: Host,
         *,
+        shared: bool = True,
         idle_exit_seconds: float | None = None,
         poll_seconds: float = 1,
     ) -> None:
+        """One that is not `shared` works only on the jobs that it is told to `expect`."""
         self._workspace, self._host = workspace, host
         self._idle_exit_seconds, self._poll_seconds = idle_exit_seconds, poll_seconds
-        self._orders = Orders(workspace, host)
+        self._orders = Orders(workspace, host, shared=shared)
         self._logbook = Logbook(workspace, host.id, host.slots)
         self._seated: set[object] = set()
         self._room = asyncio.Event()
         self._leaving = asyncio.Event()
+        self._jobs_changed = asyncio.Event()
+        self._order_done = asyncio.Event()
+        self._turn: str | None = None
         self._polling: list[str] = []
         self._failing: dict[str, tuple[float, float]] = {}  # Its first failure, and its latest.
         self._error: Exception | None = None
@@ -50,14 +55,19 @@ class Worker:
         return self._orders.declined
 
     def expect(self, job: JobView) -> None:
-        """Spares it the reading of a job that this process has in hand."""
         self._orders.keep(job)
+        self._orders.foreign.discard(job.id)
+        if self._orders.only is not None:
+            self._orders.only.add(job.id)
+            self._jobs_changed.set()
+
+    def forget(self, job: str) -> None:
+        if self._orders.only:
+            self._orders.only.discard(job)
 
     async def until_a_job_ends(self, at_most_seconds: float) -> None:
         """Spares a script that waits beside its worker the delay of a poll."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(at_most_seconds):
-                await self._orders.job_ended.wait()
+        await _until(self._orders.job_ended, at_most_seconds)
         self._orders.job_ended.clear()
 
     def finish(self) -> None:
@@ -97,14 +107,19 @@ class Worker:
             self.stop()
 
     async def _listen(self, queue: str) -> None:
+        """On a full worker the queues take turns, or one job's maps starve another's reduces."""
+        served = False
         while not self._leaving.is_set():
-            if (free := self._host.slots - len(self._seated)) <= 0:
+            free = self._host.slots - len(self._seated)
+            if free <= 0 or self._turn not in (None, queue):
+                self._turn = self._turn or (None if served else queue)
+                served = False
                 self._room.clear()
                 await self._room.wait()
                 continue
             async with self._bearing_outages(queue):
                 for message in await self._poll(queue, min(free, 10)):
-                    await self._seat(queue, message)
+                    served |= await self._seat(queue, message)
             if (
                 self._idle_exit_seconds is not None
                 and self._idle_seconds() > self._idle_exit_seconds
@@ -112,13 +127,21 @@ class Worker:
                 self.finish()
 
     async def _poll(self, queue: str, limit: int) -> list[Message]:
+        in_turn = self._turn == queue  # The other queue waits meanwhile, so this must be brief.
         self._polling.append(queue)
         try:
             return await self._workspace.queues.receive(
-                queue, limit, wait_seconds=self._poll_seconds, hide_seconds=self._host.lease_seconds
+                queue,
+                limit,
+                wait_seconds=0 if in_turn else self._poll_seconds,
+                hide_seconds=self._host.lease_seconds,
+                unwanted=self._orders.foreign,
             )
         finally:
             self._polling.remove(queue)
+            if in_turn:
+                self._turn = None
+                self._room.set()
 
     async def _cut_polls_short(self) -> None:
         """A poll is never abandoned, or the message that it took would stay hidden. So feed it."""
@@ -126,18 +149,19 @@ class Worker:
         with suppress(ServiceError):
             await for_each(lambda q: self._workspace.queues.send(q, [_WAKE]), list(self._polling))
 
-    async def _seat(self, queue: str, message: Message) -> None:
+    async def _seat(self, queue: str, message: Message) -> bool:
         if message.body == _WAKE:
             await self._workspace.queues.acknowledge(queue, [message])
-            return
+            return False
         if self._leaving.is_set() or len(self._seated) >= self._host.slots:
             await self._workspace.queues.hide(queue, message, 0)  # The other queue took the slot.
-            return
+            return False
         seat = object()
         self._seated.add(seat)
         serving = asyncio.create_task(self._guard(self._serve(queue, message, seat)))
         self._serving.append(serving)
         serving.add_done_callback(self._serving.remove)
+        return True
 
     async def _serve(self, queue: str, message: Message, seat: object) -> None:
         def free_slot() -> None:
@@ -146,18 +170,22 @@ class Worker:
 
         queues = self._workspace.queues
         due_seconds: float | None = _PAUSE_SECONDS
-        unfit = False
+        unfit = foreign = False
         async with self._bearing_outages("tasks"):
             try:
                 order = Order.load(message.body)
-                self._logbook.charge(order)
+                if self._orders.takes(order.job):
+                    self._logbook.charge(order)
                 async with self._kept_hidden(queue, message, order):
                     due_seconds = await self._orders.obey(order, free_slot)
                 unfit = due_seconds is not None and order.job in self.declined
+                foreign = due_seconds is not None and not self._orders.takes(order.job)
             except DataError as error:  # Perhaps a newer worker can read it.
                 self._host.say(f"Passing over a message: {error}")
                 due_seconds = self._host.lease_seconds
-        if not unfit:
+        if due_seconds is None:
+            self._order_done.set()
+        if not (unfit or foreign):
             free_slot()
         with suppress(ServiceError):  # Either way, the message comes again.
             if due_seconds is None:
@@ -166,7 +194,24 @@ class Worker:
                 await queues.hide(queue, message, due_seconds)
         if unfit:  # Stand back, or we would take it again before a fit worker could.
             await asyncio.sleep(PASS_ON_SECONDS)
-            free_slot()
+        elif foreign and is_remote(self._workspace.url):
+            await self._work_without_a_message(free_slot)
+        free_slot()
+
+    async def _work_without_a_message(self, free_slot: Callable[[], None]) -> None:
+        """SQS cannot pass over other jobs' messages, and might never get to ours.
+
+        The task's own message stays in the queue, so another worker runs it if this one dies.
+        """
+        async with self._bearing_outages("tasks"):
+            with suppress(DataError):  # gc has removed the job.
+                self._order_done.clear()
+                if order := await self._orders.find_order():
+                    self._logbook.charge(order)
+                    await self._orders.obey(order, free_slot)
+                    self._order_done.set()
+                else:  # Stand back, so that the other job's workers can have its message.
+                    await _until(self._order_done, PASS_ON_SECONDS)
 
     @asynccontextmanager
     async def _kept_hidden(self, queue: str, message: Message, order: Order) -> AsyncIterator[None]:
@@ -190,7 +235,9 @@ class Worker:
     async def _tend(self) -> None:
         workspace, host = self._workspace, self._host
         joined = workspace.now()
+        orders = self._orders
         while True:
+            self._jobs_changed.clear()
             async with self._bearing_outages("ledger"):
                 me = presence.WorkerRow(
                     id=host.id,
@@ -198,11 +245,16 @@ class Worker:
                     joined=joined,
                     until=workspace.now() + host.lease_seconds,
                     declined=dict(self.declined),
+                    only=None if orders.only is None else tuple(sorted(orders.only)),
+                    process=workspace.processes.mine(),
                 )
                 await presence.announce(workspace, me)
-                if not self._orders.attempts_running:
-                    await stalls.nudge_stalled(workspace, self._orders.open_job, host.lease_seconds)
-            await asyncio.sleep(host.lease_seconds / RENEWALS_PER_LEASE)
+                await orders.release_ended_jobs()
+                if not orders.attempts_running:
+                    await stalls.nudge_stalled(
+                        workspace, orders.open_job, host.lease_seconds, orders.takes
+                    )
+            await _until(self._jobs_changed, host.lease_seconds / RENEWALS_PER_LEASE)
 
     def _idle_seconds(self) -> float:
         if self._orders.attempts_running:
@@ -228,3 +280,9 @@ class Worker:
             await asyncio.sleep(_PAUSE_SECONDS)
         else:
             self._failing.pop(activity, None)
+
+
+async def _until(event: asyncio.Event, at_most_seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(at_most_seconds):
+            await event.wait()

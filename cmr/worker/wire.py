@@ -1,26 +1,30 @@
-"""The messages between a supervisor and its child, each a length and a pickle."""
+"""The messages between a supervisor and its child, each a length and a pickle.
 
+The child gets its `Surroundings`, and then one `Request` after another until the socket ends.
+Whatever it sends is paired with the id of the attempt in hand.
+"""
+
+import os
 import pickle
 import struct
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 from cmr.protocol.segments import Parcel
-from cmr.task.request import Request
 
 HEADER = struct.Struct("!Q")
 
 
 class Surroundings(NamedTuple):
-    """The child follows its supervisor's, which a script may change between jobs."""
+    """Where a job's tasks run, and with which variables."""
 
+    workspace: str
     directory: str
     variables: dict[str, str]
 
-
-class Start(NamedTuple):
-    request: Request
-    surroundings: Surroundings | None
+    @classmethod
+    def here(cls, workspace: str) -> "Surroundings":
+        return cls(workspace, os.getcwd(), dict(os.environ))
 
 
 class Send(NamedTuple):

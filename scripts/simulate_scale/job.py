@@ -79,6 +79,11 @@ class Model:
         self.work_seconds, self.segments = {}, Counter()
         self.spans = defaultdict(lambda: [math.inf, 0])
 
+    jobs = ()
+
+    async def release(self, job):
+        pass
+
     async def prepare(self, workspace, environment):
         return None
 

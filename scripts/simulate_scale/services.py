@@ -65,7 +65,7 @@ class Sqs(MemoryQueues):
         await asyncio.sleep(64 / sqs._CREATIONS_AT_ONCE * 0.05)  # They are asked for 64 at a time.
         await super().create(queue)
 
-    async def send(self, queue, bodies):
+    async def send(self, queue, bodies, group=""):
         for wave in calls.in_batches(list(bodies), 10 * calls._BATCHES_AT_ONCE):
             await self._call(queue, math.ceil(len(wave) / 10))
             await super().send(queue, wave)

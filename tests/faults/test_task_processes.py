@@ -73,8 +73,8 @@ def test_no_child_outlives_a_killed_supervisor(tmp_path, spawn):
     worker = spawn(*WORKER, "--slots", 3)
     cmr.from_items(["holding-the-gil", "asleep"]).map(stuck).write_text("out", wait=False)
     until(lambda: len(calls()) == 2)
-    children = psutil.Process(worker.pid).children()
-    assert len(children) == 3  # One is idle.
+    children = psutil.Process(worker.pid).children(recursive=True)
+    assert len(children) == 4  # One is idle, and one is the fork server.
     assert process_of("holding-the-gil") in [child.pid for child in children]
     worker.kill()
     until(lambda: all(map(is_gone, children)), seconds=20)

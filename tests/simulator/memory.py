@@ -58,13 +58,13 @@ class MemoryQueues:
     async def address(self, queue):
         return f"memory://{queue}"
 
-    async def send(self, queue, bodies, delay_seconds=0):
+    async def send(self, queue, bodies, group="", delay_seconds=0):
         found = self._find(queue)
         for body, number in zip(bodies, self._numbers, strict=False):
             found.bodies[number] = body
             found.show_in(delay_seconds, number)
 
-    async def receive(self, queue, limit, *, wait_seconds, hide_seconds):
+    async def receive(self, queue, limit, *, wait_seconds, hide_seconds, unwanted=()):
         found, loop = self._find(queue), asyncio.get_running_loop()
         deadline = loop.time() + wait_seconds
         while not found.visible and loop.time() < deadline - 1e-6:

@@ -35,7 +35,13 @@ class Process:
             ProcessStore(self),
             now=lambda: world.now() + skew,
             random=world.random,
+            processes=SimpleNamespace(mine=lambda: name, is_alive=self._is_alive),
         )
+
+    def _is_alive(self, name):
+        if not self.world.one_machine:
+            return None
+        return any(other.name == name and not other.death.done() for other in self.world.processes)
 
     def kill(self):
         """Its coroutines are not told, so none can tidy up. Their calls never return."""
@@ -107,14 +113,14 @@ class ProcessQueues:
     def names(self, prefix):
         return self._call("queue names", prefix, partial(self._queues.names, prefix))
 
-    async def send(self, queue, bodies):
+    async def send(self, queue, bodies, group=""):
         weather = self._weather
 
         async def deliver(batch):
             for body in batch:
                 for _ in range(self._copies(queue)):
                     late = weather.strikes("message late") and weather.seconds(0.01, 60)
-                    await self._queues.send(queue, [body], late)
+                    await self._queues.send(queue, [body], group, late)
 
         # Batches are not atomic together. In a storm they are small, so that jobs have several.
         size = 2 if weather.stormy else 10
@@ -231,8 +237,13 @@ class Access:
 class Runner:
     """Runs the real task code, which lets others run at each of its calls."""
 
+    jobs = ()
+
     def __init__(self, process, slowness=1):
         self._process, self._slowness = process, slowness
+
+    async def release(self, job):
+        pass
 
     async def prepare(self, workspace, environment):
         return None

@@ -291,8 +291,8 @@ async def test_a_zombie_that_has_lost_leaves_no_files(world):
 
 @simulated
 async def test_a_reducer_takes_from_the_spills_what_its_queue_has_lost(world):
-    async def send(queue, bodies, delay_seconds=0, send=world.queues.send):
-        await send(queue, [] if queue.startswith("r-") else bodies, delay_seconds)
+    async def send(queue, bodies, *options, send=world.queues.send):
+        await send(queue, [] if queue.startswith("r-") else bodies, *options)
 
     world.patch.setattr(world.queues, "send", send)
     world.add_worker()
@@ -307,8 +307,8 @@ async def test_a_reducer_passes_over_a_losers_segment(world):
     running = world.start(scenarios.random_rounds(world))
     await caught.wait()
 
-    async def send(queue, bodies, delay_seconds=0, send=world.queues.send):
-        await send(queue, [] if queue.startswith("r-") else bodies, delay_seconds)
+    async def send(queue, bodies, *options, send=world.queues.send):
+        await send(queue, [] if queue.startswith("r-") else bodies, *options)
 
     world.patch.setattr(world.queues, "send", send)  # So the queues hold only the loser's.
     world.add_worker()

@@ -49,6 +49,8 @@ class World:
         self.trace, self.runs, self.processes, self.workers = [], [], [], {}
         self.exits = {}
         self.nudges = True
+        self.one_machine = True
+        """Whether processes can tell at once that another has died."""
         self.trap = lambda process, operation, subject: None
         """Called before each call, so that a test can kill or freeze its process there."""
         self.task_seconds = lambda task: 0

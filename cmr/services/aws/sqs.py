@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -80,16 +80,24 @@ class SqsQueues:
                 self._url_prefix = reply["QueueUrl"].removesuffix(INPUT_QUEUE)
         return self._url_prefix + queue
 
-    async def send(self, queue: str, bodies: Sequence[str]) -> None:
+    async def send(self, queue: str, bodies: Sequence[str], group: str = "") -> None:
+        tenant = {"MessageGroupId": group} if group else {}  # It makes a standard queue fair.
+
         async def submit(batch: list[str]) -> list[str]:
-            entries = [{"Id": str(n), "MessageBody": body} for n, body in enumerate(batch)]
+            entries = [{"Id": str(n), "MessageBody": body} | tenant for n, body in enumerate(batch)]
             reply = await self._call_when_ready("sqs:SendMessageBatch", queue, Entries=entries)
             return [batch[n] for n in self._to_repeat("sqs:SendMessage", queue, reply)]
 
         await submit_all(_fitting_batches(bodies), submit, f"The queue {self._prefix}{queue}")
 
     async def receive(
-        self, queue: str, limit: int, *, wait_seconds: float, hide_seconds: float
+        self,
+        queue: str,
+        limit: int,
+        *,
+        wait_seconds: float,
+        hide_seconds: float,
+        unwanted: Container[str] = (),
     ) -> list[Message]:
         reply = await self._call_when_ready(
             "sqs:ReceiveMessage",

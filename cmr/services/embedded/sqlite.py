@@ -9,7 +9,7 @@ import os
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +24,6 @@ CREATE TABLE IF NOT EXISTS queues (name TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS messages (
     id INTEGER PRIMARY KEY, queue TEXT NOT NULL REFERENCES queues ON DELETE CASCADE,
     visible_at REAL NOT NULL, receipt TEXT, body TEXT NOT NULL);
-CREATE INDEX IF NOT EXISTS due ON messages (queue, visible_at);
 CREATE TABLE IF NOT EXISTS rows (
     grp TEXT, name TEXT, value TEXT NOT NULL, PRIMARY KEY (grp, name)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS members (
@@ -43,6 +42,9 @@ class Database:
             self.run("PRAGMA foreign_keys = ON")
             for statement in _SCHEMA.split(";"):
                 self.run(statement)
+            if not self.run("SELECT 1 FROM pragma_table_info('messages') WHERE name = 'grp'"):
+                self.run("ALTER TABLE messages ADD COLUMN grp TEXT NOT NULL DEFAULT ''")
+            self.run("CREATE INDEX IF NOT EXISTS due_by_group ON messages (queue, grp, visible_at)")
             self.run_many("INSERT OR IGNORE INTO queues VALUES (?)", [(q,) for q in TASK_QUEUES])
 
     def run(self, statement: str, *values: object) -> list[Any]:
@@ -72,12 +74,14 @@ class SqliteQueues:
         self._database = database
         # Receivers in this process hear of a message at once. Others poll.
         self._arrivals: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._latest_group: dict[str, str] = {}
 
     async def create(self, queue: str) -> None:
         self._database.run("INSERT OR IGNORE INTO queues VALUES (?)", queue)
 
     async def drop(self, queue: str) -> None:
         self._database.run("DELETE FROM queues WHERE name = ?", queue)
+        self._latest_group.pop(queue, None)
         self._announce(queue)
 
     async def names(self, prefix: str) -> list[str]:
@@ -87,22 +91,28 @@ class SqliteQueues:
     async def address(self, queue: str) -> str:
         return f"{self._database.path}#{queue}"
 
-    async def send(self, queue: str, bodies: Sequence[str]) -> None:
+    async def send(self, queue: str, bodies: Sequence[str], group: str = "") -> None:
         now = time.time()
         try:
             self._database.run_many(
-                "INSERT INTO messages (queue, visible_at, body) VALUES (?, ?, ?)",
-                [(queue, now, body) for body in bodies],
+                "INSERT INTO messages (queue, grp, visible_at, body) VALUES (?, ?, ?, ?)",
+                [(queue, group, now, body) for body in bodies],
             )
         except sqlite3.IntegrityError:
             raise _no_queue(queue) from None
         self._announce(queue)
 
     async def receive(
-        self, queue: str, limit: int, *, wait_seconds: float, hide_seconds: float
+        self,
+        queue: str,
+        limit: int,
+        *,
+        wait_seconds: float,
+        hide_seconds: float,
+        unwanted: Container[str] = (),
     ) -> list[Message]:
         deadline = time.monotonic() + wait_seconds
-        while not (messages := self._take(queue, limit, hide_seconds)):
+        while not (messages := self._take(queue, limit, hide_seconds, unwanted)):
             if not self._database.run("SELECT 1 FROM queues WHERE name = ?", queue):
                 raise _no_queue(queue)
             if time.monotonic() >= deadline:
@@ -112,19 +122,35 @@ class SqliteQueues:
                     await self._arrivals[queue].wait()
         return messages
 
-    def _take(self, queue: str, limit: int, hide_seconds: float) -> list[Message]:
+    def _take(
+        self, queue: str, limit: int, hide_seconds: float, unwanted: Container[str]
+    ) -> list[Message]:
         now = time.time()
-        due = "SELECT id FROM messages WHERE queue = ? AND visible_at <= ? ORDER BY visible_at"
-        # Look first, so that an idle worker never takes the write lock.
-        if not self._database.run(f"{due} LIMIT 1", queue, now):
-            return []
-        receipt = os.urandom(6).hex()
-        taken = self._database.run(
-            f"UPDATE messages SET visible_at = ?, receipt = ? WHERE id IN ({due} LIMIT ?)"
-            " RETURNING id, body",
-            *(now + hide_seconds, receipt, queue, now, limit),
+        due = (
+            "SELECT id FROM messages WHERE queue = ? AND grp = ? AND visible_at <= ?"
+            " ORDER BY visible_at"
         )
-        return [Message(body, f"{row}:{receipt}") for row, body in sorted(taken)]
+        for group in self._groups_in_turn(queue):
+            # Look first, so that an idle worker never takes the write lock.
+            if group in unwanted or not self._database.run(f"{due} LIMIT 1", queue, group, now):
+                continue
+            self._latest_group[queue] = group
+            receipt = os.urandom(6).hex()
+            taken = self._database.run(
+                f"UPDATE messages SET visible_at = ?, receipt = ? WHERE id IN ({due} LIMIT ?)"
+                " RETURNING id, body",
+                *(now + hide_seconds, receipt, queue, group, now, limit),
+            )
+            return [Message(body, f"{row}:{receipt}") for row, body in sorted(taken)]
+        return []
+
+    def _groups_in_turn(self, queue: str) -> list[str]:
+        """Those after the one served last, and then the rest. Each takes one step in the index."""
+        after = "SELECT min(grp) FROM messages WHERE queue = ? AND grp > ?"
+        groups, latest = [""], self._latest_group.get(queue, "")
+        while (group := self._database.run(after, queue, groups[-1])[0][0]) is not None:
+            groups.append(group)
+        return sorted(groups, key=lambda group: group <= latest)
 
     async def hide(self, queue: str, message: Message, seconds: float) -> None:
         self._database.run(

@@ -1,6 +1,6 @@
 """The embedded services, counting the requests that each call would have been on AWS."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from cmr.services import meter
 from cmr.services.embedded.folder import FolderStore
@@ -30,16 +30,22 @@ class QueuesAsSqs(SqliteQueues):
         _queue_request()
         await super().drop(queue)
 
-    async def send(self, queue: str, bodies: Sequence[str]) -> None:
+    async def send(self, queue: str, bodies: Sequence[str], group: str = "") -> None:
         for start in range(0, len(bodies), _BATCH_MESSAGES):
             _queue_request(sum(map(len, bodies[start : start + _BATCH_MESSAGES])))
-        await super().send(queue, bodies)
+        await super().send(queue, bodies, group)
 
     async def receive(
-        self, queue: str, limit: int, *, wait_seconds: float, hide_seconds: float
+        self,
+        queue: str,
+        limit: int,
+        *,
+        wait_seconds: float,
+        hide_seconds: float,
+        unwanted: Container[str] = (),
     ) -> list[Message]:
         messages = await super().receive(
-            queue, limit, wait_seconds=wait_seconds, hide_seconds=hide_seconds
+            queue, limit, wait_seconds=wait_seconds, hide_seconds=hide_seconds, unwanted=unwanted
         )
         _queue_request(sum(len(message.body) for message in messages))
         return messages
