@@ -62,6 +62,7 @@ def save(tables: Mapping[str, Node], overwrite: bool, wait: bool) -> Job:
 def write(tables: Mapping[Any, Node], format: Format, overwrite: bool, wait: bool) -> Job:
     builder = submit.new_builder()
     streams = builder.compile([(node, Demand()) for node in tables.values()])
+    builder.declared.append(format)
     for folder, stream in zip(tables, streams, strict=True):
         publish(
             builder, stream.flow.then("", format.step), folder, format.suffix, overwrite=overwrite

@@ -18,7 +18,8 @@ from cmr.shuffle.hashing import buckets
 from gridbatch_ops.lazy_table import Columns, Schema, Table
 from gridbatch_ops.operators import saving
 from gridbatch_ops.operators.base import require, schema_from
-from gridbatch_ops.operators.distribute import new_index
+from gridbatch_ops.operators.distribute import may_call_hash, new_index
+from gridbatch_ops.operators.memory import FromFrame
 from gridbatch_ops.operators.stored import Stored
 from gridbatch_ops.storage import catalog, changes
 from gridbatch_ops.storage.catalog import Snapshot
@@ -60,6 +61,9 @@ class StoredTable(Table):
                 f"append takes a Polars DataFrame or a table, not a {type(rows).__name__}."
             )
         token, latest, job = None if token is None else str(token), self._latest(), None
+        index = latest.manifest.index
+        if isinstance(rows, pl.DataFrame) and index and may_call_hash(index):
+            rows = Table(FromFrame(rows))  # Only in tasks is `hash` the same every time.
         if isinstance(rows, Table):
             builder = submit.new_builder()  # Whatever the token: a named run counts its calls.
             if token not in latest.manifest.tokens:

@@ -65,6 +65,8 @@ def run(
     if script.name in ("cmr.py", "gridbatch_ops.py"):
         raise UsageError(f"Rename {script}: `import {script.stem}` would find the script itself.")
     export_settings(context.params | {"env": [_set_variable(given) for given in env or ()]})
+    if os.environ.get("CMR_NAME"):  # So that what is made from a set is the same in a rerun.
+        os.environ.setdefault("PYTHONHASHSEED", "0")
     os.execv(sys.executable, [sys.executable, str(script), *(args or ())])
 
 

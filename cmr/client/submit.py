@@ -3,7 +3,7 @@
 import io
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +14,14 @@ from cmr.client import session as sessions
 from cmr.client.job import Job, submitted
 from cmr.client.progress import say
 from cmr.dataflow.builder import Builder
-from cmr.dataflow.chunks import Count
+from cmr.dataflow.chunks import Count, read_files
 from cmr.dataflow.flows import Flow
 from cmr.errors import AccessError, Error, UsageError
 from cmr.protocol import advance, jobs, names, presence, rows, takeovers
 from cmr.protocol.records import Environment, Graph, JobRow, Limits, Result
 from cmr.protocol.view import JobView, read_results, stage_commits
 from cmr.services import meter
-from cmr.services.interfaces import Span, is_remote
+from cmr.services.interfaces import is_remote
 from cmr.settings import Settings, current_settings
 from cmr.shipping.capture import Captured
 from cmr.shipping.modules import describe_environment
@@ -48,10 +48,7 @@ def new_builder(*, to_run: bool = True) -> Builder:
     job, slots = session.call(jobs.new_id), slots or _SLOTS_WHEN_UNKNOWN
     if not (to_run and settings.name):
         return Builder(session, settings, job, slots)
-    place = naming.next_place(session, settings.name)
-    if place.job:
-        job, slots = place.job.id, place.row.slots
-    return NamedBuilder(session, settings, job, slots, attached=bool(place.job), place=place)
+    return NamedBuilder(session, settings, job, slots, place=naming.next_place(session, settings.name))
 
 
 def store_job(builder: Builder) -> tuple[JobRow, Graph]:
@@ -82,15 +79,13 @@ def run(builder: Builder, *, wait: bool = True) -> Job:
     if builder.settings.dry_run:
         from cmr.report.estimate import dry_run  # It imports Polars.
 
+        for check in builder.checks:
+            check()
         print(dry_run(builder))
         sys.exit()
     if builder.settings.detach:
         detaching.check(builder)
-    job = (
-        _attach(builder)
-        if isinstance(builder, NamedBuilder) and builder.attached
-        else _start(builder)
-    )
+    job = _start_named(builder) if isinstance(builder, NamedBuilder) else _start(builder)
     submitted[:] = [job]
     if builder.settings.detach or not wait:
         job.record_usage()
@@ -100,23 +95,21 @@ def run(builder: Builder, *, wait: bool = True) -> Job:
     return job.wait() if wait else job
 
 
-def _start(builder: Builder) -> Job:
+def _start(builder: Builder, on_stored: Callable[[], None] = lambda: None) -> Job:
     session = sessions.session(builder.access.url)
     tasks = max(stream.parts or 1 for stream in builder.streams) if builder.streams else 1
     sessions.in_background(sessions.crew.warm_up(builder.settings, tasks))
     for destination in builder.destinations:
         if old := session.call(takeovers.take_over, destination, builder.job):
             say(f"Taking {destination} over from job {old}: its script is gone, with no worker.")
+    for check in builder.checks:
+        check()
     try:
         row, graph = store_job(builder)
         fleets = (
             session.fleets.provide(builder.settings, row, graph) if is_remote(session.url) else []
         )
-        if isinstance(builder, NamedBuilder):
-            named = naming.NameRow(
-                job=row.id, slots=builder.slots, fingerprint=_fingerprint(builder)
-            )
-            builder.place.take(session, named)
+        on_stored()
         session.call(jobs.create, row, graph)
     except (UsageError, AccessError):
         for folder in (builder.paths.scratch, builder.paths.kept):
@@ -135,19 +128,18 @@ def _start(builder: Builder) -> Job:
     return job.worked_by(fleets)
 
 
-def _attach(builder: NamedBuilder) -> Job:
-    """Go on with the job that an earlier run started, from wherever it has got to."""
+def _start_named(builder: NamedBuilder) -> Job:
+    """Go on with the job that an earlier run started, if one did, from wherever it has got to."""
     session = sessions.session(builder.access.url)
     builder.finish()
-    builder.place.require_same(_fingerprint(builder))
-    view = session.call(JobView.open, builder.job)
-    if any(
-        old.name != new.name for old, new in zip(view.graph.stages, builder.stages, strict=False)
-    ):
-        raise UsageError(f"The input of job {builder.job} has changed. Choose another name.")
-    say(f"Attaching to job {builder.job} of the run {builder.place.name}.")
-    job, row = Job(session.url, builder.job, builder.after_success, view), builder.place.job
-    if row is None or row.state == "succeeded":
+    modules = describe_environment(_pickled(builder)[1], builder.settings.include)[0].modules
+    named = naming.describe(builder, modules)
+    row = builder.place.earlier_job(builder, named)
+    if row is None:
+        return _start(builder, lambda: builder.place.take(named))
+    view = session.call(JobView.open, row.id)
+    job = Job(session.url, row.id, builder.after_success, view)
+    if row.state == "succeeded":
         return job
     fleets = (
         session.fleets.provide(builder.settings, row, view.graph) if is_remote(session.url) else []
@@ -160,13 +152,15 @@ def results(builder: Builder, stage: int) -> tuple[Job, list[Result]]:
     """Run the job, and give what the tasks of one stage committed."""
     if builder.settings.detach:
         raise detaching.cannot_wait("collect and count return a job's result")
+    builder.fetched.append(stage)
     job = run(builder)
-    commits = builder.access.call(stage_commits, builder.job, stage)
+    commits = builder.access.call(stage_commits, builder.job, builder.fetched[-1])
     return job, list(read_results(builder.access.store, builder.paths, commits[1:]))
 
 
 def count(builder: Builder, counts: Flow[int]) -> int:
     stage = builder.add_stage("map", Count(counts), counts, "count")
+    builder.declared.append("count")
     job, found = results(builder, stage)
     job.record_usage()
     return sum(result.metrics["output_records"] for result in found)
@@ -179,7 +173,7 @@ def collected(
     """Run the job, and give one stage's results and files. Only a named run keeps the files."""
     (job, found), store = results(builder, stage), builder.access.store
     files = [file for result in found for file in result.files if file.output == output]
-    yield found, store.get_all(Span(file.url) for file in files)
+    yield found, read_files(store, files)
     if not builder.settings.name:
         store.delete_folder(builder.paths.collected)
     job.record_usage()
@@ -213,13 +207,6 @@ def _environment(builder: Builder, sources: list[str]) -> tuple[Environment, dic
         environment = environment.changed(recipe=recipe)
     variables = ship_variables(store, builder.paths.variables, settings.env)
     return environment.changed(variables=variables), modules
-
-
-def _fingerprint(builder: Builder) -> str:
-    sources = _pickled(builder)[1]
-    modules = describe_environment(sources, builder.settings.include)[0].modules or ""
-    places = [*builder.input_patterns, *builder.destinations, *builder.updates]
-    return naming.fingerprint([*sources, modules, *places])
 
 
 def _buckets_read(builder: Builder) -> tuple[str, ...]:

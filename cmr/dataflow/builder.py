@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from cmr.dataflow.flows import Flow, Step
 from cmr.errors import ChangedError, UsageError
@@ -107,6 +107,14 @@ class Node(ABC):
         """End a stage here, and give the stream that reads its chunks."""
 
 
+class Output(NamedTuple):
+    """A folder, queue or table that a job changes."""
+
+    writer: Callable[[], str | None]
+    """Finds who last replaced it. `None` if it is gone."""
+    replaced: bool = True
+
+
 @dataclass
 class Builder:
     access: Access
@@ -114,8 +122,8 @@ class Builder:
     job: str
     slots: int
     """How many tasks are expected to run at once."""
-    attached: bool = False
-    """An earlier run under this name started the job, so its output may exist already."""
+    declared: list[object] = field(default_factory=list)
+    """The nodes, and what is done with their results: all that the user has asked for."""
 
     stages: list[Stage] = field(default_factory=list)
     programs: list[Program] = field(default_factory=list)
@@ -131,6 +139,9 @@ class Builder:
     """Every file that the job reads."""
     input_patterns: dict[str, Callable[[str], bool]] = field(default_factory=dict)
     """Each path or glob that was given, and whether it would match a new file at some URL."""
+    outputs: dict[str, Output] = field(default_factory=dict)
+    fetched: list[int] = field(default_factory=list)
+    """The stages whose results the script reads."""
     destinations: list[str] = field(default_factory=list)
     pins: list[str] = field(default_factory=list)
     updates: list[str] = field(default_factory=list)
@@ -139,6 +150,8 @@ class Builder:
     attachments: dict[str, Callable[[], bytes]] = field(default_factory=dict)
     uploads: list[tuple[Entry, str]] = field(default_factory=list)
     """Local inputs, and where they go in a workspace on AWS."""
+    checks: list[Callable[[], object]] = field(default_factory=list)
+    """Reasons to refuse a new job, which do not hold for the one that wrote the output."""
     before_start: list[Callable[[], None]] = field(default_factory=list)
     """Checks to make once the job's row, and so its pins, are in the ledger."""
     after_success: list[Callable[[], None]] = field(default_factory=list)
@@ -152,6 +165,7 @@ class Builder:
 
     def compile(self, roots: Sequence[tuple[Node, Demand]]) -> list[Stream]:
         order = inputs_first([node for node, _ in roots])
+        self.declared += [*order, [node for node, _ in roots]]
         for node in order:
             self.schemas[node] = node.resolve(self)
         demands: dict[Node, Demand] = {}

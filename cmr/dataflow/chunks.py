@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from cmr.dataflow.builder import Builder
 from cmr.dataflow.flows import Flow
+from cmr.errors import DataError
 from cmr.protocol.records import File
-from cmr.services.interfaces import Span
+from cmr.services.interfaces import Span, Store
 from cmr.task.context import Part, Task
 
 _LARGEST_PIECE_BYTES = 128 << 20
@@ -37,6 +38,20 @@ def in_scratch(task: Task, number: int) -> str:
 
 def outliving_the_job(task: Task, number: int) -> str:
     return f"{task.paths.collected}/{task.request.attempt}-{number}"
+
+
+def read_files(store: Store, files: Sequence[File]) -> Iterator[bytes]:
+    for file, data in zip(files, store.get_all(Span(file.url) for file in files), strict=True):
+        require_whole(file.url, len(data), file.size)
+        yield data
+
+
+def require_whole(url: str, size: int, committed_size: int) -> None:
+    """Scratch files are not synced to the disk, so a loss of power may cut them short."""
+    if size != committed_size:
+        raise DataError(
+            f"{url} has {size:,} bytes where {committed_size:,} were written. Run the job again."
+        )
 
 
 @dataclass
@@ -88,7 +103,7 @@ class Chunks(Flow[bytes]):
     rereadable = True
 
     def plan(self, task: Task) -> list[Part]:
-        groups: list[list[str]] = []
+        groups: list[list[File]] = []
         for result in task.results(self.stage):
             groups.append([])
             size = 0
@@ -96,15 +111,15 @@ class Chunks(Flow[bytes]):
                 if size > _LARGEST_PART_BYTES and not self.aligned:
                     groups.append([])
                     size = 0
-                groups[-1].append(file.url)
+                groups[-1].append(file)
                 size += file.size
         if not self.aligned:
-            groups = [urls for urls in groups if urls] or [[]]
-        return [Part(urls, f"chunk {n} of stage {self.stage + 1}") for n, urls in enumerate(groups)]
+            groups = [files for files in groups if files] or [[]]
+        return [Part(files, f"chunk {n} of stage {self.stage + 1}") for n, files in enumerate(groups)]
 
-    def read(self, detail: list[str], task: Task) -> Iterator[bytes]:
+    def read(self, detail: list[File], task: Task) -> Iterator[bytes]:
         task.file, task.place = None, lambda: task.request.label
-        return task.store.get_all(map(Span, detail))
+        return read_files(task.store, detail)
 
     def explain(self) -> list[str]:
         output = f" {self.output!r}" if self.output else ""

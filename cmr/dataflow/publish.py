@@ -4,41 +4,46 @@ A late zombie can do no harm here. It copies only from staged files, which are g
 the job succeeds or another takes its folder, and deletes only what a committed plan froze.
 """
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
-from cmr.dataflow import chunks
-from cmr.dataflow.builder import Builder
+from cmr.dataflow import chunks, output_folders
+from cmr.dataflow.builder import Builder, Output
 from cmr.dataflow.flows import Flow
-from cmr.errors import MissingError, UsageError
+from cmr.dataflow.output_folders import MARKER, OUR_PART, SUCCESS
+from cmr.errors import MissingError, ServiceError, UsageError
 from cmr.protocol import jobs
 from cmr.protocol.records import File
 from cmr.protocol.view import read_results, stage_commits
-from cmr.services.interfaces import Entry, Span, Store, is_remote
-from cmr.services.records import Record
+from cmr.services.embedded.folder import local_errors, new_draft, remove_drafts
+from cmr.services.interfaces import Entry, Store, is_remote
 from cmr.services.routing import absolute
+from cmr.services.embedded.privacy import FOLDERS
 from cmr.task.context import Part, Task
+from cmr.task.request import Access
 
-MARKER = "_SUCCESS"
-OUR_PART = re.compile(r"part-\d+-\d{6}-\d{6}-[0-9a-f]+(\.\w+)+")
 COPIES_PER_TASK = 8
-_WORKSPACE_FOLDERS = ("code", "fleet", "jobs", "scratch", "tables")
+_TRIES_OF_A_COPY = 3
+_DATA_FILE = re.compile(r"part-.*|\d+_\d+.*|.*\.(parquet|orc|avro|[ct]sv|jsonl|ndjson)(\.\w+)?")
 
 
-class Success(Record):
-    """The contents of `_SUCCESS`."""
-
-    job: str
-    files: list[str]
+class Move(NamedTuple):
+    staged: str
+    final: str
+    size: int
 
 
 class Publication(NamedTuple):
-    copies: list[tuple[str, str]]
+    moves: list[Move]
+    marker: Move
+    """Its staged file is there for as long as the job may still publish."""
+    old_markers: list[str]
     old_parts: list[str]
-    old_marker: Entry | None
-    staged_marker: str
+    old_success: Entry | None
 
 
 @dataclass(frozen=True)
@@ -47,58 +52,113 @@ class Destination:
     suffix: str
     overwrite: bool
 
-    def old_output(self, store: Store) -> tuple[list[str], Entry | None]:
-        """What would be replaced. Raises if it may not be."""
-        if store.stat(self.folder):
-            raise UsageError(f"{self.folder} is a file. Output goes to a folder of part files.")
-        found = {e.url.removeprefix(f"{self.folder}/"): e for e in store.walk(self.folder)}
-        visible = [name for name in found if not name.startswith(".")]
-        if visible and not self.overwrite:
+    def old_output(self, access: Access, job: str) -> dict[str, Entry]:
+        """What that job would replace. Raises if it may not."""
+        store, folder = access.store, self.folder
+        if (entry := store.stat(folder)) and (entry.size or not is_remote(folder)):
+            raise UsageError(f"{folder} is a file. Output goes to a folder of part files.")
+        found = output_folders.files_in(store, folder)
+        visible = [name for name in found if not name.startswith(".") and job not in name]
+        if not self.overwrite and visible and not _are_leftovers(access, job, found, visible):
             raise UsageError(
-                f"{self.folder} already holds files, such as {min(visible)}. "
+                f"{folder} already holds files, such as {min(visible)}. "
                 "Choose another folder, or pass overwrite=True."
             )
-        foreign = [
-            name for name in found if name.startswith("part-") and not OUR_PART.fullmatch(name)
-        ]
-        if foreign:
+        if foreign := [name for name in visible if _would_mix(name)]:
             raise UsageError(
-                f"{self.folder} holds {min(foreign)}, which cmr did not write and so will not "
-                "delete. It would be mixed with the new output. Move it, or choose another folder."
+                f"{folder} holds {min(foreign)}, which is not of this folder's own output and so "
+                "will not be deleted. It would be mixed with the new output. Move it, or choose "
+                "another folder."
             )
-        return [e.url for name, e in found.items() if OUR_PART.fullmatch(name)], found.get(MARKER)
+        return {name: found[name] for name in visible}
 
-    def prepare(self, store: Store, job: str, files: Sequence[File], staged: str) -> Publication:
-        digits = max(5, len(str(len(files))))
-        names = [f"part-{number:0{digits}}-{job}{self.suffix}" for number in range(len(files))]
-        old_parts, old_marker = self.old_output(store)
-        store.put(staged, Success(job=job, files=names).dump().encode())
-        copies = [
-            (file.url, f"{self.folder}/{name}") for file, name in zip(files, names, strict=True)
+    def prepare(self, access: Access, job: str, files: Sequence[File], staged: str) -> Publication:
+        old = self.old_output(access, job)
+        markers, parts = (
+            [old[name].url for name in filter(kind.fullmatch, old)] for kind in (MARKER, OUR_PART)
+        )
+        access.store.put(staged, b"")
+        names = output_folders.part_names(job, len(files), self.suffix)
+        moves = [
+            Move(file.url, f"{self.folder}/{name}", file.size)
+            for file, name in zip(files, names, strict=True)
         ]
-        return Publication(copies, [url for url in old_parts if job not in url], old_marker, staged)
+        marker = f"{self.folder}/{output_folders.marker_name(job, len(files), self.suffix)}"
+        return Publication(moves, Move(staged, marker, 0), markers, parts, old.get(SUCCESS))
 
-    def copy(self, store: Store, copies: Sequence[tuple[str, str]], marker: Entry | None) -> None:
-        if marker:  # First, so that it never vouches for a mix of old and new.
-            store.delete_version(marker)
-        for staged, final in copies:
-            try:
-                store.copy(staged, final)
-            except MissingError:  # Another attempt may have moved it.
-                if not store.stat(final):
-                    raise
+    def copy(self, store: Store, publication: Publication) -> None:
+        if not is_remote(self.folder):
+            return self._copy_to_disk(store, publication)
+        _withdraw_success(store, publication)
+        for move in publication.moves:
+            _copy_whole(store, move, move.final)
+        return None
 
-    def seal(self, store: Store, job: str, publication: Publication) -> None:
-        marker = f"{self.folder}/{MARKER}"
-        store.delete(publication.old_parts)
+    def _copy_to_disk(self, store: Store, publication: Publication) -> None:
+        """All are drafted before any is seen, so that a full disk leaves the folder as it was."""
+        drafts = {new_draft(self.folder): move for move in publication.moves}
         try:
-            store.copy(publication.staged_marker, marker)
-        except MissingError:  # Another attempt may have got to the end, and not yet committed.
-            if not store.stat(marker) or Success.load(store.get(Span(marker))).job != job:
+            made = [draft for draft, move in drafts.items() if _copy_whole(store, move, draft)]
+            store.sync(made)
+            _withdraw_success(store, publication)
+            for draft in made:
+                with local_errors(draft):
+                    os.replace(draft, drafts[draft].final)
+        finally:
+            store.delete(list(drafts))
+
+    def seal(self, store: Store, publication: Publication) -> None:
+        marker, success = publication.marker, f"{self.folder}/{SUCCESS}"
+        if _copy_whole(store, marker, marker.final) and not is_remote(self.folder):
+            remove_drafts(self.folder)
+        if publication.old_parts:
+            store.sync([marker.final])
+        store.delete(publication.old_markers)  # First, or one would vouch for files that are gone.
+        store.delete(publication.old_parts)
+        _copy_whole(store, marker._replace(final=success), success)
+        store.sync([marker.final, success])
+        store.delete([marker.staged])
+
+
+def _would_mix(name: str) -> bool:
+    """Whether a reader of the folder would take it for data."""
+    *folders, file = name.split("/")
+    if any(part.startswith((".", "_")) and "=" not in part for part in (*folders, file)):
+        return False
+    return bool(folders or (_DATA_FILE.fullmatch(file) and not OUR_PART.fullmatch(file)))
+
+
+def _are_leftovers(access: Access, job: str, found: Iterable[str], visible: list[str]) -> bool:
+    """Whether they are all of jobs that never finished, or stand beside this very job's marker."""
+    if visible == [SUCCESS]:
+        return any(MARKER.fullmatch(name) and job in name for name in found)
+    parts = list(map(OUR_PART.fullmatch, visible))
+    rows = (access.call(jobs.find, writer) for writer in {part["job"] for part in parts if part})
+    return all(parts) and all(row and row.state != "succeeded" for row in rows)
+
+
+def _withdraw_success(store: Store, publication: Publication) -> None:
+    """Before any new file is seen, so that it never vouches for a mix of old and new."""
+    # On S3 all empty files have one version, so a zombie must also see that it is one.
+    if publication.old_success and store.stat(publication.marker.staged):
+        store.delete_version(publication.old_success)
+
+
+def _copy_whole(store: Store, move: Move, target: str) -> bool:
+    """False if another attempt has moved the file already."""
+    for _ in range(_TRIES_OF_A_COPY):
+        try:
+            store.copy(move.staged, target)
+        except MissingError:
+            if not store.stat(move.final):
                 raise MissingError(
-                    f"The staged output of job {job} is gone. Run it again."
+                    f"What was staged for {move.final} is gone. Run the job again."
                 ) from None
-        store.delete([publication.staged_marker])
+            return False
+        if copy := store.stat(target):
+            chunks.require_whole(move.staged, copy.size, move.size)
+            return True
+    raise ServiceError(f"The copy of {move.staged} to {move.final} was accepted, but not made.")
 
 
 @dataclass
@@ -110,17 +170,18 @@ class Copy:
         folder, job = self.destination.folder, task.id.job
         task.link.call(jobs.take_destination, folder, job, publishing=True)
         files = [file for result in task.results(self.stage) for file in result.files]
-        frozen = self.destination.prepare(task.store, job, files, f"{task.folder}/{MARKER}")
-        task.note = frozen._replace(copies=[])  # Every worker loads it, and only the seal needs it.
+        frozen = self.destination.prepare(task.link, job, files, f"{task.folder}/{SUCCESS}")
+        task.note = frozen._replace(moves=[])  # Every worker loads it, and only the seal needs it.
+        count = max(len(files), 1)
+        step = COPIES_PER_TASK if is_remote(folder) else count
         return [
-            Part((frozen.copies[start : start + COPIES_PER_TASK], frozen.old_marker), folder)
-            for start in range(0, max(len(files), 1), COPIES_PER_TASK)
+            Part(frozen._replace(moves=frozen.moves[start : start + step], old_parts=[]), folder)
+            for start in range(0, count, step)
         ]
 
-    def run(self, detail: Any, task: Task) -> None:
-        copies, old_marker = detail
-        self.destination.copy(task.store, copies, old_marker)
-        task.store.delete([staged for staged, _ in copies])
+    def run(self, detail: Publication, task: Task) -> None:
+        self.destination.copy(task.store, detail)
+        task.store.delete([move.staged for move in detail.moves])
 
 
 class Ceremony:
@@ -143,7 +204,7 @@ class Seal(Ceremony):
     destination: Destination
 
     def perform(self, task: Task) -> None:
-        self.destination.seal(task.store, task.id.job, task.plan_note(self.stage))
+        self.destination.seal(task.store, task.plan_note(self.stage))
 
 
 def publish(
@@ -151,45 +212,44 @@ def publish(
 ) -> None:
     destination = Destination(absolute(folder), suffix, overwrite)
     _refuse_overlap(builder, destination)
-    if not builder.attached:
-        destination.old_output(builder.access.store)
+    builder.declared.append(destination.folder)
+    builder.checks.append(lambda: destination.old_output(builder.access, builder.job))
     line = f"write {suffix.lstrip('.')} files"
     if is_remote(builder.access.url) and not is_remote(destination.folder):
         stage = chunks.write(builder, pieces, line, chunks.outliving_the_job)
-        builder.after_success.append(lambda: _download(builder, stage, destination))
+        builder.after_success.append(partial(_download, builder, len(builder.fetched), destination))
+        builder.fetched.append(stage)
         return
     stage = chunks.write(builder, pieces, line)
     builder.destinations.append(destination.folder)
+    writer = partial(output_folders.writer_of, builder.access.store, destination.folder)
+    builder.outputs[destination.folder] = Output(writer)
 
     def add_stages() -> None:
         line = f"copy the files of stage {stage + 1} to {destination.folder}"
         copy = builder.add_stage("publish", Copy(stage, destination), None, line, publishes=True)
         seal = Seal(copy, destination)
-        builder.add_stage("seal", seal, None, f"write {MARKER}", after=[copy], publishes=True)
+        builder.add_stage("seal", seal, None, f"write {SUCCESS}", after=[copy], publishes=True)
 
     builder.last_stages.append(add_stages)
 
 
-def _download(builder: Builder, stage: int, destination: Destination) -> None:
-    store, paths = builder.access.store, builder.paths
-    if builder.attached:  # An earlier run may have fetched all of it, or a part.
-        marker = store.stat(f"{destination.folder}/{MARKER}")
-        if marker and builder.job.encode() in store.get(Span(marker.url)):
-            return
-        fetched = (e.url for e in store.walk(destination.folder))
-        store.delete([url for url in fetched if builder.job in url.rpartition("/")[2]])
-    commits = builder.access.call(stage_commits, builder.job, stage)
+def _download(builder: Builder, place: int, destination: Destination) -> None:
+    access, store, paths = builder.access, builder.access.store, builder.paths
+    if output_folders.writer_of(store, destination.folder) == builder.job:  # In an earlier run.
+        return
+    commits = access.call(stage_commits, builder.job, builder.fetched[place])
     files = [file for result in read_results(store, paths, commits) for file in result.files]
-    publication = destination.prepare(store, builder.job, files, f"{paths.collected}/{MARKER}")
-    destination.copy(store, publication.copies, publication.old_marker)
-    destination.seal(store, builder.job, publication)
+    publication = destination.prepare(access, builder.job, files, f"{paths.collected}/{SUCCESS}")
+    destination.copy(store, publication)
+    destination.seal(store, publication)
     if not builder.settings.name:  # A rerun of a named one may want them.
         store.delete([file.url for file in files])
 
 
 def _refuse_overlap(builder: Builder, destination: Destination) -> None:
     folder, workspace = f"{destination.folder}/", builder.access.url
-    reserved = tuple(f"{workspace}/{name}/" for name in _WORKSPACE_FOLDERS)
+    reserved = tuple(f"{workspace}/{name}/" for name in FOLDERS)
     if folder.startswith(reserved) or destination.folder == workspace:
         raise UsageError(f"{destination.folder} belongs to the workspace. Choose another folder.")
     for other in builder.destinations:

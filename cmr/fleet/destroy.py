@@ -6,16 +6,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from cmr.errors import AccessError, ServiceError, UnavailableError, UsageError
 from cmr.fleet import ec2, records
 from cmr.fleet.fleets import Fleets, with_each
-from cmr.fleet.kept_tables import TABLES, KeptTables, kept_url, restore_in
+from cmr.fleet.kept_tables import KeptTables, kept_url, restore_in
 from cmr.fleet.stack import Stack
 from cmr.protocol import cleanup, jobs, names, presence, rows
 from cmr.protocol.calls import for_each
 from cmr.services.aws.names import bucket_and_key
-from cmr.services.interfaces import TASK_QUEUES, Entry, Key, is_remote
+from cmr.services.embedded.privacy import DATABASE, FOLDERS, remove_ignore_files
+from cmr.services.interfaces import OUTPUT_QUEUES, TABLES, TASK_QUEUES, Entry, Key, is_remote
 from cmr.services.routing import RoutingStore, absolute
 from cmr.services.workspace import Workspace, marker_url
 from cmr.task.request import Access
@@ -162,10 +164,12 @@ def _remove_files(access: Access, folders: dict[str, str]) -> None:
 def _remove_folder(url: str) -> None:
     for suffix in ("", "-wal", "-shm", ".lock"):
         with suppress(FileNotFoundError):
-            os.remove(f"{url}/workspace.sqlite{suffix}")
+            os.remove(f"{url}/{DATABASE}{suffix}")
     os.remove(marker_url(url))
     restore_in(url)
-    for top in (*_OURS, TABLES):
+    if not any(Path(url, TABLES).rglob("*.json")):  # Tables that stay are still not for git.
+        remove_ignore_files(Path(url))
+    for top in FOLDERS:
         for folder, _, _ in os.walk(f"{url}/{top}", topdown=False):
             with suppress(OSError):  # It is not empty.
                 os.rmdir(folder)
@@ -187,7 +191,7 @@ async def _cancel_all(workspace: Workspace) -> None:
 
 async def _empty_ledger(workspace: Workspace, tables: bool) -> None:
     await cleanup.collect_garbage(workspace, 0)
-    groups = [names.JOBS, names.ACTIVE, names.DESTINATIONS, names.OUTPUT_QUEUES]
+    groups = [names.JOBS, names.ACTIVE, names.DESTINATIONS, OUTPUT_QUEUES]
     for group in groups + [TABLES] * tables:
         await workspace.ledger.delete(
             [Key(group, name) for name in await workspace.ledger.rows(group)]

@@ -7,12 +7,11 @@ rows are set down in a file, and put back when a workspace is made in the same p
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
-from cmr.services.interfaces import Key, Span
+from cmr.services.interfaces import TABLES, Key, Span
 from cmr.services.records import Record
 from cmr.services.routing import RoutingStore
 from cmr.services.workspace import open_workspace
 
-TABLES = "tables"
 """GridBatch's group of rows, and its folder."""
 
 

@@ -153,5 +153,6 @@ class Dataset(Generic[T_co]):
     def _write(self, dest: Folder, format: Format, overwrite: bool, wait: bool) -> Job:
         builder = submit.new_builder()
         pieces = self._flow(builder).then("", format.step)
+        builder.declared.append(format)
         publish(builder, pieces, dest, format.suffix, overwrite=overwrite)
         return submit.run(builder, wait=wait)

@@ -12,6 +12,7 @@ from cmr.errors import UsageError
 from cmr.mapreduce import steps
 from cmr.services.interfaces import Span
 from cmr.shipping.capture import Captured, freeze_all
+from cmr.shipping.digests import Pickled
 from cmr.task.context import Part, Task
 
 
@@ -23,6 +24,9 @@ class Items:
             raise UsageError(f"from_items takes a list, not a {type(items).__name__}.")
         self._frozen, classes = freeze_all(items)
         self._classes = Captured(classes)
+
+    def __cmr_digest__(self) -> object:
+        return list(map(Pickled, self._frozen)), self._classes
 
     def open(self, builder: Builder) -> Stream:
         count, size_bytes = len(self._frozen), sum(map(len, self._frozen))

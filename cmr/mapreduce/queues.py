@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from cmr.dataflow import chunks
-from cmr.dataflow.builder import Builder, Demand, Stream
+from cmr.dataflow.builder import Builder, Demand, Output, Stream
 from cmr.dataflow.chunks import Piece
 from cmr.dataflow.flows import Flow
 from cmr.dataflow.publish import Ceremony
@@ -16,8 +17,9 @@ from cmr.formats.writing import json_line
 from cmr.mapreduce.nodes import RecordNode
 from cmr.protocol import jobs, outputs
 from cmr.protocol.names import JobPaths
+from cmr.protocol.records import File
 from cmr.protocol.view import read_results, stage_commits
-from cmr.services.interfaces import MAX_MESSAGE_BYTES, Span
+from cmr.services.interfaces import MAX_MESSAGE_BYTES
 from cmr.task.context import Part, Task
 from cmr.task.failures import show
 from cmr.task.request import Access
@@ -33,8 +35,8 @@ def check_name(name: str) -> str:
 
 
 def write_queue(builder: Builder, records: Flow[Any], name: str, *, overwrite: bool) -> None:
-    if not builder.attached:
-        _previous_output(builder.access, name, overwrite)
+    builder.checks.append(partial(_previous_output, builder.access, name, overwrite))
+    builder.outputs[f"the queue {name}"] = Output(partial(_writer_of, builder.access, name))
     pieces = records.then("", _to_messages)
     stage = chunks.write(builder, pieces, "write messages", chunks.outliving_the_job)
     builder.destinations.append(f"queue {name}")
@@ -48,6 +50,11 @@ def write_queue(builder: Builder, records: Flow[Any], name: str, *, overwrite: b
         builder.add_stage("seal", announce, None, "list them", after=[send], publishes=True)
 
     builder.last_stages.append(add_stages)
+
+
+def _writer_of(access: Access, name: str) -> str | None:
+    output = access.call(outputs.find, name)
+    return output.job if output else None
 
 
 def _previous_output(access: Access, name: str, overwrite: bool) -> outputs.OutputRow | None:
@@ -105,11 +112,17 @@ class Send:
         task.link.call(jobs.take_destination, f"queue {self.name}", task.id.job, publishing=True)
         task.link.call(outputs.create_queue, self.name)
         _previous_output(task.link, self.name, self.overwrite)
-        urls = [file.url for result in task.results(self.stage) for file in result.files]
-        return [Part(url, f"the queue {self.name}") for url in urls]
+        files = [file for result in task.results(self.stage) for file in result.files]
+        task.store.sync([file.url for file in files])  # They are what `read_queue` reads.
+        return [Part(file, f"the queue {self.name}") for file in files]
 
-    def run(self, detail: str, task: Task) -> None:
-        task.link.call(outputs.send, self.name, task.store.get(Span(detail)).decode().split("\n"))
+    def run(self, detail: File, task: Task) -> None:
+        task.link.call(outputs.send, self.name, _messages(detail, task))
+
+
+def _messages(file: File, task: Task) -> list[str]:
+    (data,) = chunks.read_files(task.store, [file])
+    return data.decode().split("\n")
 
 
 @dataclass
@@ -139,6 +152,9 @@ class QueueSource(RecordNode):
         self._name = name
         self._output: outputs.OutputRow | None = None
 
+    def __cmr_digest__(self) -> object:
+        return self._name
+
     def compile(self, builder: Builder, inputs: list[Stream], demand: Demand) -> Stream:
         access, name = builder.access, self._name
         builder.input_patterns[f"queue {name}"] = lambda url: url.startswith(f"queue {name}/")
@@ -159,20 +175,20 @@ class QueueSource(RecordNode):
 
         if demand.whole:
             builder.last_stages.append(lambda: builder.last_stages.append(empty_last))
-        return Stream(QueueFlow(name, [file.url for file in files]), sum(f.size for f in files))
+        return Stream(QueueFlow(name, files), sum(f.size for f in files))
 
 
 @dataclass
 class QueueFlow(Flow[Any]):
     name: str
-    urls: list[str]
+    files: list[File]
     rereadable = True
 
     def plan(self, task: Task) -> list[Part]:
-        return [Part(url, f"the queue {self.name}") for url in self.urls]
+        return [Part(file, f"the queue {self.name}") for file in self.files]
 
-    def read(self, detail: str, task: Task) -> Iterator[Any]:
-        for line in task.store.get(Span(detail)).split(b"\n"):
+    def read(self, detail: File, task: Task) -> Iterator[Any]:
+        for line in _messages(detail, task):
             yield from json.loads(line)["records"]
 
     def explain(self) -> list[str]:

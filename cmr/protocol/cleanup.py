@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from cmr.errors import MissingError
+from cmr.errors import DataError
 from cmr.protocol import jobs, names, outputs, presence, segments, usage
 from cmr.protocol.calls import for_each
 from cmr.protocol.records import PLAN, ActiveRow, JobRow, TaskId
@@ -65,7 +65,7 @@ async def collect_garbage(workspace: Workspace, older_than_seconds: float) -> Sw
 
 
 async def _delete_task_rows(workspace: Workspace, job_id: str) -> None:
-    with suppress(MissingError):  # An earlier gc got as far as the graph.
+    with suppress(DataError):  # An earlier gc got as far as the graph, or a loss of power did.
         job = await JobView.open(workspace, job_id)
         for stage in job.stages:
             count = await job.task_count(stage) or 0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cmr.errors import DataError, UsageError
 from cmr.protocol import jobs, names
-from cmr.services.interfaces import Key
+from cmr.services.interfaces import OUTPUT_QUEUES, Key
 from cmr.services.records import Record, read, update
 from cmr.services.workspace import Workspace
 
@@ -27,7 +27,7 @@ class Tag(Record):
 
 
 async def find(workspace: Workspace, name: str) -> OutputRow | None:
-    return await read(workspace.ledger, Key(names.OUTPUT_QUEUES, name), OutputRow)
+    return await read(workspace.ledger, Key(OUTPUT_QUEUES, name), OutputRow)
 
 
 async def create_queue(workspace: Workspace, name: str) -> None:
@@ -69,7 +69,7 @@ async def empty(workspace: Workspace, name: str, output: OutputRow) -> None:
 
 
 async def jobs_with_unread_output(workspace: Workspace) -> set[str]:
-    rows = map(OutputRow.load, (await workspace.ledger.rows(names.OUTPUT_QUEUES)).values())
+    rows = map(OutputRow.load, (await workspace.ledger.rows(OUTPUT_QUEUES)).values())
     return {row.job for row in rows if not row.read}
 
 
@@ -77,7 +77,7 @@ async def _replace(workspace: Workspace, name: str, old: OutputRow | None, new: 
     def change(row: OutputRow | None) -> OutputRow | None:
         return new if (row and row.job) == (old and old.job) else None
 
-    await update(workspace.ledger, Key(names.OUTPUT_QUEUES, name), OutputRow, change)
+    await update(workspace.ledger, Key(OUTPUT_QUEUES, name), OutputRow, change)
 
 
 def _id_in(body: str, job: str) -> str | None:

@@ -1,8 +1,9 @@
 """How far a job has got. It costs a few reads for each stage, however many tasks there are."""
 
+from cmr.errors import DataError
 from cmr.protocol import jobs
 from cmr.protocol.calls import for_each
-from cmr.protocol.records import JobRow, State
+from cmr.protocol.records import Environment, Graph, JobRow, State
 from cmr.protocol.view import JobView
 from cmr.services.records import Model
 from cmr.services.workspace import Workspace
@@ -53,7 +54,10 @@ async def job_status(job: JobView, row: JobRow, ready: dict[int, list[int]]) -> 
 
 async def all_statuses(workspace: Workspace) -> list[JobStatus]:
     async def status(row: JobRow) -> JobStatus:
-        job = await JobView.open(workspace, row.id)
+        try:
+            job = await JobView.open(workspace, row.id)
+        except DataError:  # A loss of power took its graph. That must not hide the other jobs.
+            job = JobView(workspace, row.id, Graph(stages=(), environment=Environment(python="", engine="")))
         return await job_status(job, row, await job.ready_stages())
 
     return await for_each(

@@ -11,6 +11,10 @@ from typing import NamedTuple, Protocol
 INPUT_QUEUE = "input"
 MASTER_REDUCE_QUEUE = "reduce"
 TASK_QUEUES = (INPUT_QUEUE, MASTER_REDUCE_QUEUE)
+TABLES = "tables"
+OUTPUT_QUEUES = "output-queues"
+DURABLE_GROUPS = (TABLES, OUTPUT_QUEUES)
+"""The ledger's rows that name users' data. A write to one survives a loss of power."""
 MAX_MESSAGE_BYTES = 1 << 20
 
 
@@ -137,7 +141,10 @@ class Store(ABC):
 
     @abstractmethod
     def copy(self, source: str, target: str) -> None:
-        """As `put`, with the bytes of `source`. Raises `MissingError`."""
+        """As `put`, with the bytes of `source`. Raises `MissingError`.
+
+        S3 may report a copy that failed as a success. Look before deleting the source.
+        """
 
     @abstractmethod
     def delete(self, urls: Sequence[str]) -> None:
@@ -146,6 +153,9 @@ class Store(ABC):
     @abstractmethod
     def delete_version(self, entry: Entry) -> None:
         """Remove a file only if it is still that version."""
+
+    def sync(self, urls: Sequence[str]) -> None:  # noqa: B027
+        """Have these files, and their names, survive a loss of power. On S3 they do already."""
 
     def delete_folder(self, folder: str) -> None:
         self.delete([entry.url for entry in self.walk(folder)])

@@ -60,6 +60,9 @@ class RoutingStore(Store):
     def delete_version(self, entry: Entry) -> None:
         self._of(entry.url).delete_version(entry)
 
+    def sync(self, urls: Sequence[str]) -> None:
+        self._folder.sync([url for url in urls if not is_remote(url)])
+
     def delete_folder(self, folder: str) -> None:
         self._of(folder).delete_folder(folder)
 

@@ -7,10 +7,12 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from pathlib import Path
 from random import Random, SystemRandom
 
 from cmr.errors import MissingError, UsageError
 from cmr.services.embedded.folder import local_errors
+from cmr.services.embedded.privacy import DATABASE, make_private
 from cmr.services.embedded.sqlite import Database
 from cmr.services.embedded.stand_ins import LedgerAsDynamo, QueuesAsSqs
 from cmr.services.interfaces import Ledger, Queues, Span, Store, is_remote
@@ -54,6 +56,8 @@ async def open_workspace(location: str) -> AsyncIterator[Workspace]:
     url = absolute(location)
     if not is_remote(url):
         _check_folder(url)
+        with local_errors(url):
+            make_private(Path(url))
     store = RoutingStore(url)
     reading = asyncio.get_running_loop().run_in_executor(
         None, copy_context().run, _read_marker, store, url
@@ -67,7 +71,7 @@ async def open_workspace(location: str) -> AsyncIterator[Workspace]:
     else:
         await reading
         with local_errors(url):
-            database = Database(os.path.join(url, "workspace.sqlite"))
+            database = Database(os.path.join(url, DATABASE))
         with closing(database):
             yield Workspace(url, QueuesAsSqs(database), LedgerAsDynamo(database), store)
 

@@ -19,6 +19,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import cloudpickle
 
 from cmr.errors import UsageError
+from cmr.shipping.digests import Pickled
 
 T = TypeVar("T")
 
@@ -63,6 +64,9 @@ class Captured(Generic[T]):
         _carriers.update(dict.fromkeys(self.tokens, self))
         for file, source in self.sources.items():
             linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+
+    def __cmr_digest__(self) -> object:
+        return Pickled(self.data)
 
     def load(self) -> T:
         if not self._loaded:
@@ -142,6 +146,9 @@ _loading: dict[str, threading.RLock] = {}
 class _PerProcess(Generic[T]):
     def __init__(self, loader: Callable[[], T], token: str) -> None:
         self._loader, self._token = loader, token
+
+    def __cmr_digest__(self) -> object:
+        return self._loader
 
     def __call__(self) -> T:
         if self._token not in _loaded_here:

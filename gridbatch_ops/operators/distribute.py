@@ -1,5 +1,6 @@
 """Distribute: each row to the chunk of its key."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -52,6 +53,11 @@ def _stored_partitioner(function: Callable[[Any, int], Any]) -> Partitioner:
 def can_place(index: Index) -> bool:
     same_python = not index.partitioner or index.partitioner.python == python_version()
     return same_python and index.hash_version == HASH_VERSION
+
+
+def may_call_hash(index: Index) -> bool:
+    """A partitioner is stored with all of the user's code, so its pickle holds each name used."""
+    return bool(index.partitioner and re.search(b"\x04hash|__hash__", index.partitioner.pickled))
 
 
 def require_placeable(index: Index) -> None:

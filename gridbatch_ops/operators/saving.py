@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import polars as pl
 
-from cmr.dataflow.builder import Builder, Demand, Node, Stream, inputs_first
+from cmr.dataflow.builder import Builder, Demand, Node, Output, Stream, inputs_first
 from cmr.dataflow.chunks import Piece, piece_bytes, write
 from cmr.dataflow.flows import Flow
 from cmr.dataflow.publish import Ceremony
@@ -26,7 +26,7 @@ from gridbatch_ops.operators.distribute import (
     is_laid_out,
     require_placeable,
 )
-from gridbatch_ops.operators.stored import files_by_chunk, read_files, runs_of
+from gridbatch_ops.operators.stored import Stored, files_by_chunk, read_files, runs_of
 from gridbatch_ops.storage import catalog
 from gridbatch_ops.storage.catalog import Snapshot
 from gridbatch_ops.storage.changes import Append, Compact, Save
@@ -45,6 +45,7 @@ def save(builder: Builder, tables: Mapping[str, Node], overwrite: bool) -> None:
     last_steps = [n if isinstance(n, Distribute) and n not in read else None for n in nodes]
     roots = [step.inputs[0] if step else node for step, node in zip(last_steps, nodes, strict=True)]
     streams = builder.compile([(root, Demand()) for root in roots])
+    builder.declared.append(last_steps)
     for name, step, stream in zip(tables, last_steps, streams, strict=True):
         if step:
             step.resolve(builder)
@@ -55,15 +56,22 @@ def save(builder: Builder, tables: Mapping[str, Node], overwrite: bool) -> None:
 def _save(
     builder: Builder, stream: Stream, index: Index | None, name: str, overwrite: bool
 ) -> None:
-    change = Save(name, index, overwrite)
-    existing = catalog.find(builder.access, name)
-    if not builder.attached:
+    stored = (node.snapshot for node in builder.declared if isinstance(node, Stored))
+    versions = [snapshot.manifest for snapshot in stored if snapshot.paths.name == name]
+    read = max(versions, key=lambda manifest: manifest.version, default=None)
+    change = Save(name, index, overwrite, read)
+
+    def check() -> None:
+        existing = catalog.find(builder.access, name)
         change.check(existing.manifest if existing else None)
+
+    builder.checks.append(check)
     _write_and_commit(builder, _files(builder, stream, index), name, change)
 
 
 def append(builder: Builder, rows: Node, snapshot: Snapshot, token: str | None) -> None:
     name, index = snapshot.paths.name, snapshot.manifest.index
+    builder.declared.append(token)
     (stream,) = builder.compile([(Fit((rows,), name, snapshot.manifest.polars_schema), Demand())])
     _write_and_commit(builder, _files(builder, stream, index), name, Append(name, index, token))
 
@@ -161,6 +169,9 @@ def _write_and_commit(
 ) -> None:
     paths = TablePaths(builder.access.url, name)
     builder.updates.append(paths.pin(""))
+    replaced = isinstance(change, Save) and not change.read
+    origin = partial(catalog.origin, builder.access, name)
+    builder.outputs[f"the table {name}"] = Output(origin, replaced)
     line = f"write files for table {name}"
     stage = write(builder, files, line, partial(_file_url, paths))
     commit, line = Commit(stage, name, change), f"commit them to table {name}"

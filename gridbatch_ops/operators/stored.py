@@ -23,6 +23,9 @@ _VALUE_BYTES = 16
 class Stored(Operator):
     snapshot: Snapshot
 
+    def __cmr_digest__(self) -> object:
+        return self.snapshot.paths.name  # Its version is the job's input, not its plan.
+
     def key(self, builder: Builder) -> tuple[str, ...] | None:
         index = self.snapshot.manifest.index
         return index.columns if index else None

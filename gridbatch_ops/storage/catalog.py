@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from cmr.dataflow.chunks import require_whole
 from cmr.errors import MissingError, UnavailableError, UsageError
 from cmr.protocol import jobs, rows
-from cmr.services.interfaces import Span
+from cmr.services.interfaces import TABLES, Span, Store, is_remote
 from cmr.task.request import Access
-from gridbatch_ops.storage.manifest import TABLES, Manifest, Pointer, TablePaths
+from gridbatch_ops.storage.manifest import DataFile, Manifest, Pointer, TablePaths
 
 _LOST_REPLIES = 5
 
@@ -28,6 +29,11 @@ def get(access: Access, name: str) -> Snapshot:
     if snapshot is None or snapshot.manifest.dropped:
         raise no_table(access, name)
     return snapshot
+
+
+def origin(access: Access, name: str) -> str | None:
+    snapshot = find(access, name)
+    return None if snapshot is None or snapshot.manifest.dropped else snapshot.manifest.origin
 
 
 def no_table(access: Access, name: str) -> UsageError:
@@ -106,8 +112,21 @@ def _write_manifest(
         previous=pointer.manifest or None,
         created=access.call(rows.now),
         writers=[*writers, writer],
+        origin=new.origin or ("" if new.version else writer),
     )
     # Unique even between two attempts of one writer, so that no manifest is ever replaced.
     name = f"{writer}.{new.version}.{access.call(jobs.new_id)[-10:]}.json"
     access.store.put(paths.manifest(name), new.dump().encode())
+    if not is_remote(access.url):
+        added = set(new.files).difference(old.manifest.files if old else ())
+        _sync(access.store, paths, name, sorted(added))
     return pointer.changed(manifest=name)
+
+
+def _sync(store: Store, paths: TablePaths, manifest: str, files: list[DataFile]) -> None:
+    """A job that is resumed after a loss of power may find its files cut short."""
+    urls = [paths.data(file.name) for file in files]
+    store.sync([paths.manifest(manifest), *urls])
+    for url, file in zip(urls, files, strict=True):
+        entry = store.stat(url)
+        require_whole(url, entry.size if entry else 0, file.size)

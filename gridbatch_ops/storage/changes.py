@@ -14,14 +14,39 @@ class Save:
     name: str
     index: Index | None
     overwrite: bool
+    read: Manifest | None = None
+    """The version of this same table that the rows came from, if they did."""
 
     def check(self, old: Manifest | None) -> None:
         if old and not old.dropped and not self.overwrite:
             raise UsageError(f"The table {self.name} exists. Pass overwrite=True to replace it.")
+        if self.read and not (old and _only_appended_to(self.read, old)):
+            raise self._conflict(self.read, "replaced, compacted or dropped")
 
     def apply(self, schema: pl.Schema, files: list[DataFile], old: Manifest | None) -> Manifest:
         self.check(old)
-        return Manifest(arrow_schema=encode(schema.to_frame()), index=self.index, files=files)
+        shape = {"arrow_schema": encode(schema.to_frame()), "index": self.index}
+        if not (self.read and old):
+            return Manifest(files=files).changed(**shape)
+        # As if the appends had come just after this save.
+        appended = old.files[len(self.read.files) :]
+        if appended and (schema, self.index) != (old.polars_schema, old.index):
+            raise self._conflict(self.read, "appended to, and this changes its schema or index,")
+        return old.changed(files=[*files, *appended], **shape)
+
+    def _conflict(self, read: Manifest, how: str) -> UsageError:
+        return UsageError(
+            f"Conflict: the table {self.name} has been {how} since version {read.version} was "
+            f"read. Nothing was saved. Call gb.table({self.name!r}) again, and repeat the steps."
+        )
+
+
+def _only_appended_to(earlier: Manifest, later: Manifest) -> bool:
+    same = all(
+        getattr(earlier, field) == getattr(later, field)
+        for field in ("dropped", "origin", "index", "polars_schema")
+    )
+    return same and later.files[: len(earlier.files)] == earlier.files
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from pydantic import Field
 from cmr.errors import UsageError
 from cmr.frames.batches import decode
 from cmr.protocol.names import JOB_ID
-from cmr.services.interfaces import Key
+from cmr.services.interfaces import TABLES, Key
 from cmr.services.records import Model, Record
+from cmr.shipping.digests import Pickled
 from cmr.shuffle.hashing import HASH_VERSION
 
-TABLES = "tables"
 _NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 
 
@@ -21,6 +21,9 @@ class Partitioner(Model):
     name: str
     python: str
     pickled: bytes = Field(repr=False)
+
+    def __cmr_digest__(self) -> object:
+        return Pickled(self.pickled)
 
 
 class Index(Model):
@@ -66,6 +69,8 @@ class Manifest(Record):
     writers: list[str] = Field(default_factory=list)
     """Who has committed, so that a repeated commit adds nothing. It outlives a drop."""
     tokens: list[str] = Field(default_factory=list)
+    origin: str = ""
+    """Who last replaced the table by rows that did not come from it."""
 
     @property
     def rows(self) -> int:

@@ -6,10 +6,11 @@ from contextlib import suppress
 from cmr.errors import MissingError
 from cmr.protocol import jobs, rows
 from cmr.protocol.cleanup import ORPHAN_SECONDS, Swept
+from cmr.services.interfaces import TABLES
 from cmr.task.request import Access
 from gridbatch_ops.storage import catalog
 from gridbatch_ops.storage.catalog import Snapshot
-from gridbatch_ops.storage.manifest import TABLES, Manifest, name_of_folder, writer_of
+from gridbatch_ops.storage.manifest import Manifest, name_of_folder, writer_of
 
 
 def sweep_tables(access: Access, older_than_seconds: float, swept: Swept) -> None:

@@ -5,8 +5,10 @@ import re
 import shutil
 import stat
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path, PurePath
 
 from cmr.errors import AccessError, ChangedError, MissingError, ServiceError
 from cmr.services.interfaces import Entry, Span, Store
@@ -14,6 +16,7 @@ from cmr.services.interfaces import Entry, Span, Store
 _DRAFT = re.compile(r"\.draft-[0-9a-f]{16}")
 # Linux caches a larger write in huge pages, which a virtual machine must first get from its host.
 _WRITE_BYTES = 256 << 10
+_SYNCS_AT_ONCE = 16
 
 
 class FolderStore(Store):
@@ -63,8 +66,15 @@ class FolderStore(Store):
             except OSError:  # Another file system, or one without hard links.
                 shutil.copyfile(source, draft)
 
-        with local_errors(source):
+        with local_errors(source), open(source, "rb"), local_errors(target):
             replace_file(target, link_or_copy)
+
+    def sync(self, urls: Sequence[str]) -> None:
+        folders = {str(parent) for url in urls for parent in PurePath(url).parents}
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:  # Together they share the disk's flushes.
+            for folder in folders:  # Not every one can be opened, so their errors are let go.
+                pool.submit(_sync, folder)
+            list(pool.map(_sync, urls))
 
     def delete(self, urls: Sequence[str]) -> None:
         for url in urls:
@@ -86,15 +96,36 @@ def _write(data: memoryview, path: str) -> None:
         file.writelines(data[at : at + _WRITE_BYTES] for at in range(0, len(data), _WRITE_BYTES))
 
 
+def _sync(path: str) -> None:
+    with local_errors(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def _entry(url: str, status: os.stat_result) -> Entry:
     version = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
     return Entry(url, status.st_size, version, status.st_mtime)
 
 
+def new_draft(folder: str) -> str:
+    """A name under which a file is in no listing."""
+    return f"{folder}/.draft-{os.urandom(8).hex()}"
+
+
+def remove_drafts(folder: str) -> None:
+    """Those that killed processes left."""
+    for path in Path(folder).glob(".draft-*"):
+        if _DRAFT.fullmatch(path.name):
+            path.unlink(missing_ok=True)
+
+
 def replace_file(path: str, write: Callable[[str], object]) -> None:
     folder = os.path.dirname(path)
     os.makedirs(folder, exist_ok=True)
-    draft = f"{folder}/.draft-{os.urandom(8).hex()}"
+    draft = new_draft(folder)
     try:
         write(draft)
         os.replace(draft, path)
@@ -110,7 +141,8 @@ def local_errors(url: str) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError):
         raise MissingError(f"{url} does not exist.") from None
     except PermissionError as error:
+        path = _DRAFT.sub("", str(error.filename or url))
         advice = "Change its permissions, or use another path."
-        raise AccessError(f"{error.filename or url}: permission denied. {advice}") from None
+        raise AccessError(f"{path}: permission denied. {advice}") from None
     except OSError as error:
-        raise ServiceError(f"{error.filename or url}: {error.strerror}.") from None
+        raise ServiceError(f"{_DRAFT.sub('', url)}: {error.strerror}.") from None

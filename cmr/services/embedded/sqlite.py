@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from cmr.errors import MissingError, ServiceError, UnavailableError
-from cmr.services.interfaces import TASK_QUEUES, Key, Message
+from cmr.services.interfaces import DURABLE_GROUPS, TASK_QUEUES, Key, Message
 
 _POLL_SECONDS = 0.025
 _BUSY_SECONDS = 10
@@ -188,6 +188,15 @@ class SqliteLedger:
         ]
 
     async def swap(self, key: Key, old: str | None, new: str) -> bool:
+        if key.group not in DURABLE_GROUPS:
+            return self._swap(key, old, new)
+        self._database.run("PRAGMA synchronous = FULL")
+        try:
+            return self._swap(key, old, new)
+        finally:
+            self._database.run("PRAGMA synchronous = NORMAL")
+
+    def _swap(self, key: Key, old: str | None, new: str) -> bool:
         if old is None:
             insert = "INSERT OR IGNORE INTO rows VALUES (?, ?, ?) RETURNING 1"
             return bool(self._database.run(insert, *key, new))

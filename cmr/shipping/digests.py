@@ -1,0 +1,121 @@
+"""A digest of functions and values that is the same in each run of a script, as no pickle is.
+
+A pickle holds sets in any order, line numbers, and ids that are drawn for each class. A class of
+ours says which of its contents count with a method `__cmr_digest__`.
+"""
+
+import io
+import marshal
+import pickle
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+_PLAIN = {type(None), bool, int, float, complex, str, bytes}
+_CODE_PARTS = ("co_code", "co_consts", "co_names", "co_varnames", "co_exceptiontable")
+_CLASS_MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")
+
+
+class Pickled(NamedTuple):
+    """It counts as the value that it holds."""
+
+    data: bytes
+
+
+def digest(values: list[Any]) -> str:
+    """Each value is walked once, so a long chain is best given from its start."""
+    return _Digester().of(values).hex()
+
+
+class _Digester:
+    def __init__(self) -> None:
+        self._pickler = cloudpickle.Pickler(io.BytesIO())
+        self._seen: dict[int, tuple[object, bytes]] = {}  # Holding each keeps its id from reuse.
+        self._depth = 0
+
+    def of(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind in _PLAIN or (kind in (list, tuple) and _PLAIN.issuperset(map(type, value))):
+            return sha256(marshal.dumps(value, 2)).digest()  # Later versions mark shared objects.
+        if id(value) not in self._seen:
+            self._depth += 1
+            self._seen[id(value)] = value, sha256(b"cycle %d" % self._depth).digest()
+            try:
+                parts = b"".join(map(self.of, [kind.__name__, *self._parts(value)]))
+            finally:
+                self._depth -= 1
+            self._seen[id(value)] = value, sha256(parts).digest()
+        return self._seen[id(value)][1]
+
+    def _parts(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Pickled:
+            # The bytes are as sure a sign of a change, but may differ where nothing has changed.
+            with suppress(Exception):
+                return [self.of(_Copier(io.BytesIO(value.data)).load())]
+            return value
+        if kind in (list, tuple):
+            return value
+        if kind is dict:
+            return list(value), list(value.values())
+        if isinstance(value, set | frozenset):
+            return sorted(map(self.of, value))
+        if isinstance(value, types.CodeType):
+            return [getattr(value, name) for name in _CODE_PARTS]
+        if isinstance(value, types.ModuleType):
+            return [value.__name__]
+        if isinstance(value, types.FunctionType | type):
+            if self._pickler.reducer_override(value) is NotImplemented:  # It is imported.
+                return value.__module__, value.__qualname__
+            return _class_parts(value) if isinstance(value, type) else _function_parts(value)
+        if hasattr(kind, "__cmr_digest__"):
+            return [value.__cmr_digest__()]
+        if kind.__module__.startswith("polars.") and hasattr(kind, "rechunk"):
+            value = value.rechunk()
+        return self._reduced(value)
+
+    def _reduced(self, value: Any) -> list[Any]:
+        reduce = self._pickler.dispatch_table.get(type(value))
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return [reduced, getattr(value, "__wrapped__", None)]
+        return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+
+
+def _function_parts(function: types.FunctionType) -> list[Any]:
+    names = sorted(function.__globals__.keys() & _names_in(function.__code__))
+    return [
+        *(function.__code__, function.__defaults__, function.__kwdefaults__, function.__closure__),
+        *(function.__dict__, {name: function.__globals__[name] for name in names}),
+    ]
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+def _class_parts(kind: type) -> list[Any]:
+    """Without what Python and pydantic derive from the rest, which holds addresses."""
+    attributes = {
+        name: value
+        for name, value in sorted(vars(kind).items())
+        if name == "__pydantic_fields__"
+        or isinstance(value, types.FunctionType)
+        or not (name.endswith("__") or name == "_abc_impl")
+    }
+    return [kind.__name__, kind.__bases__, attributes]
+
+
+class _Copier(pickle.Unpickler):
+    """Left alone, cloudpickle would find the script's own classes, and reset their attributes."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if module.startswith("cloudpickle") and name in _CLASS_MAKERS:
+            return lambda *arguments: found(*arguments[:-2], None, arguments[-1])
+        return found
