@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from cmr.dataflow.builder import Builder, Stream
 from cmr.dataflow.flows import Flow
 from cmr.errors import DataError
+from cmr.formats.globs import is_hidden
 from cmr.formats.listing import list_files
 from cmr.formats.splits import Extent, Shares, Split, share
 from cmr.task.context import Part, Task
@@ -14,7 +15,7 @@ MAX_FILE_BYTES = 2 << 30
 
 
 def whole_files(builder: Builder, patterns: Sequence[str]) -> Stream:
-    entries = list_files(builder, patterns).entries
+    entries = list_files(builder, patterns, skips=is_hidden).entries
     for entry in entries:
         if entry.size > MAX_FILE_BYTES:
             raise DataError(

@@ -3,22 +3,23 @@
 import glob
 import os
 import re
-import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, partial
 from itertools import islice, takewhile
 from typing import TypeVar
 
 from cmr.dataflow.builder import Builder
 from cmr.dataflow.publish import MARKER, OUR_PART, Success
+from cmr.dataflow.table_formats import find_table, parents
 from cmr.errors import AccessError, DataError, MissingError, UsageError
+from cmr.formats.globs import Search, Skips, is_hidden_in_hadoop
 from cmr.services.interfaces import Entry, Span, Store, is_remote
 from cmr.services.routing import absolute
+from cmr.terminal import echo
 
 T = TypeVar("T")
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -48,23 +49,57 @@ class Listing:
     """The deepest folder that holds everything that the user named."""
 
 
-def list_files(builder: Builder, wanted: Sequence[str]) -> Listing:
+def list_files(
+    builder: Builder, wanted: Sequence[str], skips: Skips = is_hidden_in_hadoop
+) -> Listing:
     store = builder.access.store
     found: dict[str, Entry] = {}
-    folders = []
+    folders, passed_over, probed = [], set[str](), set[str]()
     listed = _list_neighbours(store, wanted)
     for pattern in with_progress(wanted, "paths looked up"):
-        if entry := listed.get(pattern) or store.stat(pattern):
+        entry = listed.get(pattern) or store.stat(pattern)
+        if entry and not _stands_for_a_folder(store, entry):
             found[entry.url] = entry
             folders.append(pattern.rpartition("/")[0])
             continue
-        search, entries = _search(store, pattern)
+        search, entries = _search(store, pattern, skips)
         builder.input_patterns[pattern] = search.matches
-        found |= {entry.url: entry for entry in _data_files(store, search, entries)}
+        files, others = _data_files(store, search, _without_folder_markers(entries))
+        _refuse_tables(store, search, entries, files, probed)
+        found |= {entry.url: entry for entry in files}
+        passed_over |= others
         folders.append(search.folder)
+    if passed_over := passed_over.difference(found):
+        builder.before_start.append(partial(_say_once, f"cmr: {_passing_over(passed_over)}"))
     levels = zip(*(folder.split("/") for folder in set(folders)), strict=False)
     shared = takewhile(lambda names: len(set(names)) == 1, levels)
     return Listing([found[url] for url in sorted(found)], "/".join(names[0] for names in shared))
+
+
+def _stands_for_a_folder(store: Store, entry: Entry) -> bool:
+    """Some tools mark a folder on S3 with an empty object of the same name."""
+    with suppress(AccessError):  # Reading may be allowed where listing is not.
+        return is_remote(entry.url) and not entry.size and any(store.walk(entry.url))
+    return False
+
+
+def _without_folder_markers(entries: list[Entry]) -> list[Entry]:
+    folders = parents(entry.url for entry in entries)
+    return [entry for entry in entries if entry.size or entry.url not in folders]
+
+
+def _passing_over(urls: set[str]) -> str:
+    files = "1 file," if len(urls) == 1 else f"{len(urls):,} files, such as"
+    return (
+        f"Passed over {files} {min(urls)}. A file with a hidden name, or one that its folder's "
+        "marker does not list, is read only if you name it."
+    )
+
+
+@cache
+def _say_once(message: str) -> None:
+    """As with Python's warnings: `schema`, or a loop, may run many jobs on the same input."""
+    echo(message, err=True)
 
 
 def _list_neighbours(store: Store, wanted: Sequence[str]) -> dict[str, Entry]:
@@ -84,52 +119,12 @@ def with_progress(items: Iterable[T], what: str) -> Iterator[T]:
     due = time.monotonic() + _PROGRESS_SECONDS
     for count, item in enumerate(items, 1):
         if time.monotonic() >= due:
-            print(f"cmr: {count:,} {what}", file=sys.stderr)
+            echo(f"cmr: {count:,} {what}", err=True)
             due = time.monotonic() + _PROGRESS_SECONDS
         yield item
 
 
-@dataclass(frozen=True)
-class _Search:
-    """The files below a folder whose paths, or whose folders' paths, match some globs."""
-
-    folder: str
-    globs: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        return "/".join((self.folder, *self.globs))
-
-    @cached_property
-    def _prefix(self) -> str:
-        return f"{self.folder.rstrip('/')}/"
-
-    def matches(self, url: str) -> bool:
-        names = url.removeprefix(self._prefix).split("/")
-        return url.startswith(self._prefix) and _match(self.globs, names)
-
-    def takes_whole(self, folder: str) -> bool:
-        """Whether it takes a file in that folder whatever the file's name."""
-        return self.matches(f"{folder}/\0")
-
-
-def _match(globs: Sequence[str], names: Sequence[str]) -> bool:
-    if not globs or not names:
-        return not globs and not any(map(_is_hidden, names))
-    wanted, name = globs[0], names[0]
-    if wanted == "**":
-        return _match(globs[1:], names) or (not _is_hidden(name) and _match(globs, names[1:]))
-    shy = _is_hidden(name) if wanted == "*" else name.startswith(".") and wanted[:1] != "."
-    fits = name == wanted or (fnmatchcase(name, wanted) and not shy)
-    return fits and _match(globs[1:], names[1:])
-
-
-def _is_hidden(name: str) -> bool:
-    """Hadoop's rule, by which Spark, Hive and the rest mark what is not data."""
-    bookkeeping = name.startswith("_") and "=" not in name
-    return bookkeeping or name.startswith(".") or name.endswith("_$folder$")
-
-
-def _search(store: Store, pattern: str) -> tuple[_Search, list[Entry]]:
+def _search(store: Store, pattern: str, skips: Skips) -> tuple[Search, list[Entry]]:
     """A name with wildcards in it is a glob only if no folder has that very name."""
     what = f"files listed for {pattern}"
     entries = list(with_progress(store.walk(pattern), what))
@@ -140,13 +135,13 @@ def _search(store: Store, pattern: str) -> tuple[_Search, list[Entry]]:
         if _WILDCARD.search(name) and not os.path.isdir("/".join(names[: number + 1]))
     ]
     if entries or not wild:
-        return _Search(pattern), entries
-    search = _Search("/".join(names[: wild[0]]) or "/", tuple(names[wild[0] :]))
+        return Search(pattern, (), skips), entries
+    search = Search("/".join(names[: wild[0]]) or "/", tuple(names[wild[0] :]), skips)
     candidates = store.walk(search.folder) if is_remote(pattern) else _glob(store, search)
     return search, list(with_progress(candidates, what))
 
 
-def _glob(store: Store, search: _Search) -> Iterator[Entry]:
+def _glob(store: Store, search: Search) -> Iterator[Entry]:
     """Walking the whole folder would do, but `~/*.txt` should not visit all of a home."""
     globs = list(search.globs)
     if "**" in globs:
@@ -157,29 +152,43 @@ def _glob(store: Store, search: _Search) -> Iterator[Entry]:
         yield from [entry] if entry else store.walk(path)
 
 
-def _data_files(store: Store, search: _Search, entries: list[Entry]) -> list[Entry]:
+def _data_files(store: Store, search: Search, entries: list[Entry]) -> tuple[list[Entry], set[str]]:
+    """The files to read, and the URLs of those passed over that might hold data too."""
     folders: dict[str, dict[str, Entry]] = defaultdict(dict)
     for entry in entries:
         folder, _, name = entry.url.rpartition("/")
         if search.matches(entry.url) or (name == MARKER and search.takes_whole(folder)):
             folders[folder][name] = entry
-        elif folder.endswith("/_delta_log") and search.takes_whole(folder.rpartition("/")[0]):
-            raise DataError(
-                f"{search} holds a Delta table, whose files include rows that were deleted. "
-                "Export the table, or pass the list of its current files."
-            )
-    if not folders:
-        raise MissingError(f"No files match {search}. Check the path.")
-    return [
+    taken = [
         entry
         for folder, files in folders.items()
         for entry in _vouched_for(store, search, folder, files)
     ]
+    others = (entry.url for entry in set(entries).difference(taken))
+    passed_over = set(filter(search.skipping_only_markers().matches, others))
+    if not folders:
+        advice = _passing_over(passed_over) if passed_over else "Check the path."
+        raise MissingError(f"No files match {search}. {advice}")
+    return taken, passed_over
 
 
-def _vouched_for(
-    store: Store, search: _Search, folder: str, files: dict[str, Entry]
-) -> list[Entry]:
+def _refuse_tables(
+    store: Store, search: Search, listed: list[Entry], files: list[Entry], probed: set[str]
+) -> None:
+    wanted = [entry.url for entry in files]
+    urls = [entry.url for entry in listed]
+    if not (table := find_table(store, search.folder, urls, wanted=wanted, probed=probed)):
+        return
+    if table.log in str(search).split("/") and all(u.split("/")[-2] == table.log for u in wanted):
+        probed.clear()  # The log itself may be read, but a later path may lead to the rows.
+        return
+    raise DataError(
+        f"{search} takes files of {table}, which include rows that were deleted or replaced. "
+        "Export the table, or pass the list of its current files."
+    )
+
+
+def _vouched_for(store: Store, search: Search, folder: str, files: dict[str, Entry]) -> list[Entry]:
     """In a folder that we wrote, the marker says which files are the output."""
     marker = files.pop(MARKER, None)
     has_parts = any(map(OUR_PART.fullmatch, files))

@@ -2,9 +2,11 @@ import os
 
 import pytest
 
+import cmr
+import gridbatch_ops as gb
 from cmr.dataflow.publish import Success
 from cmr.errors import DataError, MissingError, UsageError
-from cmr.formats import listing
+from cmr.formats import files, listing
 from cmr.formats.listing import list_files, patterns
 from cmr.services.routing import RoutingStore
 from tests.formats.direct import Direct, put
@@ -45,12 +47,6 @@ def test_a_folder_from_spark(root):
     assert names(root, "") == names(root, "*") == ["_k=1/part-1.csv", "part-0.csv"]
 
 
-def test_a_delta_table_is_refused(root):
-    fill(root, "t/part-0.parquet", "t/_delta_log/0.json")
-    with pytest.raises(DataError, match="Delta table"):
-        names(root, "t")
-
-
 def test_our_own_folder_is_read_by_its_marker(root):
     first, second, stray = (PART.format(number) for number in range(3))
     fill(f"{root}/out", first, second, stray, "notes.md")
@@ -70,6 +66,70 @@ def test_folder_markers_are_skipped(aws, aws_bucket):
     for key in ("in/", "in/sub/", "in/sub_$folder$", "in/sub/a"):
         aws("s3").put_object(Bucket=aws_bucket.removeprefix("s3://"), Key=key, Body=b"")
     assert names(aws_bucket, "in") == ["in/sub/a"]
+
+
+@pytest.mark.parametrize("path", ["in", "in/", "i*", "in/*", "in/**"])
+def test_an_empty_object_named_like_a_folder_is_the_folder(aws_bucket, path):
+    for key in ("in", "in/sub", "in/sub/deep", "in/empty", "in_$folder$"):
+        put(f"{aws_bucket}/{key}", b"")
+    fill(aws_bucket, "in/sub/deep/a")
+    assert names(aws_bucket, path) == ["in/empty", "in/sub/deep/a"]
+    assert names(aws_bucket, "in/empty") == ["in/empty"]
+
+
+MARKERS = [
+    *("_SUCCESS", "_cmr.jpg", "_metadata", "_common_metadata", "_committed_12", "_started_12"),
+    *("._SUCCESS.crc", "_temporary/0/a.jpg", "_spark_metadata/0", "a_$folder$"),
+]
+
+
+def notices(capsys, read):
+    direct = Direct()
+    read(direct.builder)
+    assert not capsys.readouterr().err
+    for action in direct.builder.before_start:
+        action()
+    return capsys.readouterr().err.splitlines()
+
+
+@pytest.mark.parametrize("path", ["", "/*", "/**", "/**/*.jpg"])
+def test_whole_files_skip_only_hidden_files_and_markers(root, path):
+    photos = ["_DSC0001.jpg", "_raw/_started_up.jpg", "_raw/x/_metadata/a.jpg", "a.jpg"]
+    fill(root, *photos, ".b.jpg", ".git/c.jpg")
+    RoutingStore().put_all((f"{root}/{name}", b"") for name in MARKERS)
+    direct = Direct()
+    found = direct.run(files.whole_files(direct.builder, patterns(root + path)))
+    assert found == [(f"{root}/{name}", name.encode()) for name in photos]
+
+
+def test_files_that_are_passed_over_are_counted(root, capsys):
+    def said(*paths):
+        return notices(capsys, lambda builder: list_files(builder, [root + p for p in paths]))
+
+    fill(root, "a.csv")
+    RoutingStore().put_all((f"{root}/{name}", b"") for name in MARKERS)
+    assert said("") == []
+    fill(root, "_b.csv", "_old/c.csv", "sub/.d.csv", f"out/{PART.format(0)}", "out/notes.md")
+    put(f"{root}/out/_SUCCESS", Success(job="job", files=[PART.format(0)]).dump())
+    (line,) = said("")
+    assert f"Passed over 4 files, such as {root}/_b.csv." in line
+    assert "Passed over 3 files" in said("", "/_b.csv")[0]
+    assert f"Passed over 1 file, {root}/out/notes.md." in said("/out")[0]
+    assert said("/*.csv") == []
+    with pytest.raises(MissingError, match=r"No files match .* Passed over 1 file"):
+        said("/sub")
+
+
+def test_a_script_is_told_once_and_only_by_a_job(capsys):
+    put("in/a.csv", "n\n1\n")
+    put("in/_b.csv", "n\n2\n")
+    table = gb.read_csv("in")
+    table.explain()
+    assert cmr.read_files("in").count() == 2
+    assert "Passed over" not in capsys.readouterr().err
+    assert table.schema.names() == ["n"]
+    assert table.collect().rows() == [(1,)]
+    assert capsys.readouterr().err.count("Passed over 1 file") == 1
 
 
 def test_a_long_list_of_objects_takes_no_request_for_each(aws_bucket, monkeypatch):

@@ -1,0 +1,95 @@
+"""Recognising Delta, Iceberg and Hudi tables, in which only a log says which files are current."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from contextvars import copy_context
+from itertools import chain, islice
+from typing import NamedTuple
+
+from cmr.errors import AccessError
+from cmr.services.interfaces import Store, is_remote
+
+_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata": "Iceberg"}
+_UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+# Anyone may have a folder named `metadata`, so there only Iceberg's own file names count.
+_ICEBERG_FILE = (
+    rf"(v\d+|\d+-{_UUID})(\.\w+)?\.metadata\.json|snap-\d+[^/]*\.avro|{_UUID}-m\d+\.avro"
+    r"|version-hint\.text"
+)
+_IN_A_LOG = re.compile(rf"/(_delta_log|\.hoodie|metadata(?=/\.?(?:{_ICEBERG_FILE})))/")
+_FILES_PROBED = 200  # Within one page of a listing.
+_PROBES_AT_ONCE = 24
+
+
+class Table(NamedTuple):
+    folder: str
+    log: str
+    """The name of the sub-folder that holds its log."""
+
+    @property
+    def format(self) -> str:
+        return _LOGS[self.log]
+
+    def __str__(self) -> str:
+        return f"the {self.format} table {self.folder or '/'}"
+
+
+def find_table(
+    store: Store,
+    folder: str,
+    urls: Collection[str],
+    *,
+    wanted: Collection[str] | None = None,
+    probed: set[str] | None = None,
+) -> Table | None:
+    """A table that the folder is in or holds, given the URLs found below the folder.
+
+    With `wanted`, only a table that holds one of those files counts. On S3, each parent costs
+    three listings of one page, except those in `probed`, to which they are added.
+    """
+    folders = {folder, *(url.rpartition("/")[0] for url in (urls if wanted is None else wanted))}
+    if is_remote(folder):
+        unlisted = parents([folder])
+    else:  # A local glob lists only what it matches, and a link may lead into a table.
+        folders |= set(map(os.path.realpath, folders))
+        unlisted = folders | parents(folders)
+    if probed is not None:
+        unlisted -= probed
+        probed |= unlisted
+    roots = folders | parents(folders)
+    for url in chain(urls, _probe(store, sorted(unlisted))):
+        if (found := _IN_A_LOG.search(url)) and url[: found.start()] in roots:
+            return Table(url[: found.start()], found[1])
+    return None
+
+
+def parents(urls: Iterable[str]) -> set[str]:
+    """Every folder above any of these, up to the bucket. The local root is the empty string."""
+    found: set[str] = set()
+    for url in urls:
+        parent = url
+        while parent and (parent := parent.rpartition("/")[0]) not in found and parent != "s3:/":
+            found.add(parent)
+    return found
+
+
+def _probe(store: Store, folders: list[str]) -> Iterator[str]:
+    """Some files from wherever those folders would keep a log."""
+
+    def some_files(log: str) -> list[str]:
+        with suppress(AccessError):  # A role is often allowed to list only its own prefix.
+            return [entry.url for entry in islice(store.walk(log), _FILES_PROBED)]
+        return []
+
+    logs = [f"{folder}/{name}" for folder in folders for name in _LOGS]
+    if not any(map(is_remote, logs)):
+        yield from chain.from_iterable(map(some_files, filter(os.path.isdir, logs)))
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
+        # The context says whose meter counts the request.
+        for probe in [pool.submit(copy_context().run, some_files, log) for log in logs]:
+            yield from probe.result()
