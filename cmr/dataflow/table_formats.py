@@ -53,7 +53,7 @@ def find_table(
     if is_remote(folder):
         unlisted = parents([folder])
     else:  # A local glob lists only what it matches, and a link may lead into a table.
-        folders |= set(map(os.path.realpath, folders))
+        folders |= {os.path.realpath(path) for path in folders if path}
         unlisted = folders | parents(folders)
     if probed is not None:
         unlisted -= probed

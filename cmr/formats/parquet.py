@@ -13,7 +13,13 @@ from cmr.formats.framing import at_least_one
 from cmr.formats.hive import Hive
 from cmr.formats.listing import list_files, with_progress
 from cmr.formats.parquet_footer import RowGroup, parsing
-from cmr.formats.parquet_reading import GetAll, ParquetReader, decoded_bytes, open_files
+from cmr.formats.parquet_reading import (
+    GetAll,
+    ParquetReader,
+    decoded_bytes,
+    open_files,
+    sampled_schema,
+)
 from cmr.formats.splits import Extent, InputFile, Shares, Split, share
 from cmr.frames.chunks import TableNode
 from cmr.frames.schemas import unify
@@ -56,14 +62,22 @@ class ParquetSource(TableNode):
         listing = list_files(builder, self.patterns)
         entries = [entry for entry in listing.entries if entry.size]
         files = list(map(InputFile.of, entries))
-        opened = with_progress(open_files(files, builder.access.store.get_all, 0), "footers read")
+        get_all = builder.access.store.get_all
+        footers = with_progress(open_files(files, get_all, 0), "footers read")
         schema, counts, sample = pl.Schema(), {}, list[RowGroup]()
-        for number, (entry, (footer, _)) in enumerate(zip(entries, opened, strict=True)):
+        sampled = set[str]()
+        for number, (entry, opened) in enumerate(zip(entries, footers, strict=True)):
+            footer = opened.footer
             counts[entry] = footer.group_count
             with parsing(entry.url):
                 its_schema = footer.schema
                 if footer.group_count and number % (len(entries) // _SAMPLED_FILES + 1) == 0:
                     sample.append(footer.group(0))
+                # Spark has no nanoseconds. Of other writers, only the values can tell.
+                unknown = footer.int96.keys() - sampled and not footer.is_from_spark
+                if unknown and footer.group_count and footer.group(0).rows:
+                    its_schema = sampled_schema(files[number], opened, get_all)
+                    sampled.update(footer.int96)
             try:
                 schema = schema if its_schema == schema else unify([schema, its_schema])
             except DataError as error:

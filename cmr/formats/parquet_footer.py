@@ -12,11 +12,13 @@ import polars as pl
 
 from cmr.errors import DataError
 from cmr.formats import thrift
+from cmr.formats.parquet_int96 import in_microseconds
 from cmr.formats.thrift import BINARY, I32, I64, LIST, STRUCT, integer, sequence
 
 MAGIC = b"PAR1"
 _MAX_FOOTER_BYTES = 256 << 20
 _SCHEMA, _ROWS, _ROW_GROUPS = 2, 3, 4
+_INT96, _FIXED_LENGTH_BYTES = 3, 7
 _DECODED_BYTES = {0: 1, 1: 4, 2: 8, 3: 8, 4: 4, 5: 8}  # By physical type. The rest take 16.
 _TIME_UNITS = {1: "ms", 2: "us", 3: "ns"}
 
@@ -70,12 +72,38 @@ class Footer:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._fields: dict[int, tuple[int, bytes]] = {}
+        self._elements: list[thrift.Struct] = []
         self._groups: list[RowGroup] = []
         self.group_count, _, self._at = thrift.read_list_header(data, self._read_fields(0, 0))
 
     @cached_property
     def schema(self) -> pl.Schema:
+        """With INT96 in microseconds, which reach every year."""
+        return pl.Schema(self.polars_schema | self.int96)
+
+    @cached_property
+    def polars_schema(self) -> pl.Schema:
+        """With INT96 in nanoseconds."""
         return pl.Schema(pl.read_parquet_schema(MAGIC + self._data))
+
+    @cached_property
+    def int96(self) -> dict[str, pl.DataType]:
+        """The columns that hold INT96 at any depth, which an excerpt gives as bytes."""
+        if not self._hides_int96:
+            return {}
+        raw = pl.read_parquet_schema(MAGIC + self._footer_of([], {}))
+        usual = self.polars_schema
+        return {n: in_microseconds(usual[n], raw[n]) for n in usual if usual[n] != raw[n]}
+
+    @property
+    def is_from_spark(self) -> bool:
+        return b"org.apache.spark.sql.parquet.row.metadata" in self._data
+
+    @cached_property
+    def _hides_int96(self) -> bool:
+        """Arrow records the unit that the values had, and then Polars reads them exactly."""
+        found = any(element.get(1) == _INT96 for element in self._elements)
+        return found and b"ARROW:schema" not in self._data
 
     def group(self, number: int) -> RowGroup:
         while len(self._groups) <= number:
@@ -91,9 +119,8 @@ class Footer:
 
     @cached_property
     def _time_units(self) -> dict[str, str]:
-        elements, _ = thrift.read_value(self._fields[_SCHEMA][1], 0, LIST)
         units, nested = {}, 0
-        for element in elements[1:]:  # Depth first, from the root.
+        for element in self._elements[1:]:  # Depth first, from the root.
             if not nested:
                 unit = element.get(10, {}).get(8, {}).get(2, {})
                 units[element[4].decode()] = _TIME_UNITS.get(next(iter(unit), 0), "")
@@ -103,10 +130,15 @@ class Footer:
     def excerpt(self, groups: Sequence[RowGroup], moved_to: dict[int, int]) -> bytes:
         """The footer of a file that holds only some columns of these groups, at new offsets."""
         self.group(self.group_count - 1)  # Polars' own types are named after the last group.
+        return self._footer_of(groups, moved_to)
+
+    def _footer_of(self, groups: Sequence[RowGroup], moved_to: dict[int, int]) -> bytes:
         fields = self._fields | {
             _ROWS: (I64, integer(sum(group.rows for group in groups))),
             _ROW_GROUPS: (LIST, sequence(STRUCT, [_moved(group, moved_to) for group in groups])),
         }
+        if self._hides_int96:
+            fields[_SCHEMA] = LIST, _int96_as_bytes(fields[_SCHEMA][1])
         footer = thrift.struct((n, kind, value) for n, (kind, value) in sorted(fields.items()))
         return footer + len(footer).to_bytes(4, "little") + MAGIC
 
@@ -116,9 +148,27 @@ class Footer:
             number, kind, start = thrift.read_field_header(self._data, at, number)
             if number == _ROW_GROUPS:
                 return start
-            _, at = thrift.read_value(self._data, start, kind)
+            value, at = thrift.read_value(self._data, start, kind)
+            if number == _SCHEMA:
+                self._elements = value
             self._fields[number] = kind, self._data[start:at]
         return at
+
+
+def _int96_as_bytes(schema: bytes) -> bytes:
+    """The two types are stored alike, so only the schema's elements need to change."""
+    count, _, at = thrift.read_list_header(schema, 0)
+    elements = []
+    for _ in range(count):
+        start = at
+        element, at = thrift.read_struct(schema, start)
+        if element.get(1) == _INT96:
+            numbers = {1: _FIXED_LENGTH_BYTES, 2: 12, 3: element[3]}
+            fields = [(number, I32, integer(value)) for number, value in numbers.items()]
+            elements.append(thrift.struct([*fields, (4, BINARY, thrift.binary(element[4]))]))
+        else:
+            elements.append(schema[start:at])
+    return sequence(STRUCT, elements)
 
 
 def _column(metadata: thrift.Struct) -> Column:

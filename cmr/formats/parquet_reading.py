@@ -9,12 +9,13 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.errors import DataError
+from cmr.formats import parquet_int96
 from cmr.formats.framing import blank_rows
 from cmr.formats.parquet_footer import MAGIC, Footer, RowGroup, footer_length, parsing
 from cmr.formats.pruning import groups_to_read
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.batches import batch_bytes, slices
-from cmr.frames.schemas import conform
+from cmr.frames.schemas import conform, side_by_side
 from cmr.services.interfaces import Span, is_remote
 from cmr.task.context import Task
 
@@ -25,6 +26,7 @@ _SMALL_FILE_BYTES = 256 << 10
 _GAP_WORTH_A_REQUEST_BYTES = 256 << 10
 _LARGEST_REQUEST_BYTES = 16 << 20
 _FILES_AT_ONCE = 128
+_SAMPLED_ROWS = 100_000
 _ROW_GROUP_ALWAYS_ALLOWED_BYTES = 256 << 20
 
 _footer = lru_cache(maxsize=2)(Footer)  # A process often reads several splits of one file.
@@ -136,10 +138,34 @@ class ParquetReader:
                 else:
                     frame = blank_rows(min(step, rows - start))
             try:
+                if int96 := batch.opened.footer.int96:
+                    frame = side_by_side(
+                        _timestamps(c, self.schema[c.name]) if c.name in int96 else c for c in frame
+                    )
                 frame = conform(frame, self.schema) if self.schema else frame
             except DataError as error:
                 raise DataError(f"{batch.file.name}: {error}") from None
             yield from slices(frame, batch_bytes(self.task))
+
+
+def sampled_schema(file: InputFile, opened: Opened, get_all: GetAll) -> pl.Schema:
+    """The file's schema, with nanoseconds for each INT96 column whose first rows have any."""
+    footer, schema = opened.footer, pl.Schema(opened.footer.schema)
+    for name, dtype in footer.int96.items():
+        batch = _Batch(file, opened, [footer.group(0)], 0, [name], 0, [])
+        spans = [] if opened.whole else [file.span(*extent) for extent in _ranges(batch, 0)]
+        scan = pl.scan_parquet(_excerpt(batch._replace(spans=spans), get_all(spans)))
+        column = scan.select(pl.selectors.by_name(name)).head(_SAMPLED_ROWS).collect().to_series()
+        try:
+            _timestamps(column, dtype)
+        except parquet_int96.NanosecondsError:
+            schema[name] = footer.polars_schema[name]
+    return schema
+
+
+def _timestamps(column: pl.Series, dtype: pl.DataType) -> pl.Series:
+    # Polars would read a name such as `^a$` as a pattern.
+    return parquet_int96.decode(column.alias("values"), dtype, column.name).alias(column.name)
 
 
 def decoded_bytes(group: RowGroup, names: set[str]) -> int:
@@ -163,7 +189,7 @@ def _ranges(batch: _Batch, gap_bytes: int) -> list[tuple[int, int]]:
 def _excerpt(batch: _Batch, fetched: Iterator[bytes]) -> bytes:
     """A Parquet file of its own, made of the batch's bytes and a new footer."""
     footer, whole = batch.opened
-    if whole and len(batch.groups) == footer.group_count:
+    if whole and len(batch.groups) == footer.group_count and not footer.int96:
         return whole
     pieces = [whole] if whole else list(islice(fetched, len(batch.spans)))
     starts = [0] if whole else [span.start for span in batch.spans]

@@ -78,6 +78,10 @@ def sequence(kind: int, items: list[bytes]) -> bytes:
     return bytes([0xF0 | kind]) + _varint(len(items)) + b"".join(items)
 
 
+def binary(data: bytes) -> bytes:
+    return _varint(len(data)) + data
+
+
 def integer(number: int) -> bytes:
     return _varint((number << 1) ^ (number >> 63))
 
