@@ -1,11 +1,16 @@
-"""The reports of a workspace, live. It listens on loopback, and only reads."""
+"""The reports of a workspace, live. It listens on loopback, needs a token, and only reads.
+
+The token stays in each URL. A browser would send a cookie to every other port of this machine.
+"""
 
 import json
 import re
+import secrets
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Lock
 from typing import Any
+from urllib.parse import parse_qs
 
 from cmr.errors import DataError, Error, UsageError
 from cmr.protocol import jobs
@@ -20,7 +25,7 @@ from cmr.task.request import Access
 HOST = "127.0.0.1"
 # Any port, since a tunnel may change it. A rebinding attack cannot use these names.
 _OUR_NAMES = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
-_PATHS = re.compile(r"/(jobs/(?P<job>[\w-]{1,64}))?(?P<facts>\?facts)?", re.ASCII)
+_PATHS = re.compile(r"/(jobs/(?P<job>[\w-]{1,64}))?", re.ASCII)
 _REPORTERS_KEPT = 4
 _JOBS_LISTED = 100
 
@@ -32,7 +37,8 @@ class Dashboard(ThreadingHTTPServer):
         except OSError as error:
             message = f"Cannot listen on port {port}: {error.strerror}. Choose another with --port."
             raise UsageError(message) from None
-        self.url = f"http://{HOST}:{self.server_port}/"
+        self.token = secrets.token_hex(24)
+        self.url = f"http://{HOST}:{self.server_port}/?token={self.token}"
         self._access = access
         self._reporters: dict[str, Reporter] = {}
         self._succeeded: dict[str, JobStatus] = {}
@@ -76,8 +82,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         if not _OUR_NAMES.fullmatch(self.headers.get("Host", "")):
-            return self._reply(HTTPStatus.FORBIDDEN, f"Use {self.server.url}")
-        if not (asked := _PATHS.fullmatch(self.path)):
+            return self._reply(HTTPStatus.FORBIDDEN, f"Use the address {HOST}, or localhost.")
+        path, _, query = self.path.partition("?")
+        options = parse_qs(query, keep_blank_values=True)
+        token = options.get("token", [""])[0]
+        if not secrets.compare_digest(token.encode(), self.server.token.encode()):
+            advice = "Open the URL that `cmr dashboard` printed, with its token."
+            return self._reply(HTTPStatus.FORBIDDEN, advice)
+        if not (asked := _PATHS.fullmatch(path)):
             return self._reply(HTTPStatus.NOT_FOUND, "There is no such page.")
         try:
             facts = self.server.facts(asked["job"])
@@ -85,7 +97,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(HTTPStatus.NOT_FOUND, str(error))
         except Error as error:
             return self._reply(HTTPStatus.BAD_GATEWAY, str(error))
-        if asked["facts"]:
+        if "facts" in options:
             return self._reply(HTTPStatus.OK, json.dumps(facts), "application/json")
         return self._reply(HTTPStatus.OK, page.render(facts, live=True), "text/html")
 
@@ -95,6 +107,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", f"{kind}; charset=utf-8")
         self.send_header("Content-Length", str(len(body)))
         self.send_header("Cache-Control", "no-store")
+        self.send_header("Referrer-Policy", "no-referrer")
         self.send_header("X-Content-Type-Options", "nosniff")
         self.send_header("Content-Security-Policy", "frame-ancestors 'none'")
         self.send_header("Cross-Origin-Resource-Policy", "same-origin")

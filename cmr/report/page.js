@@ -3,6 +3,8 @@ const REFRESH_MILLISECONDS = 2000;
 const main = document.querySelector("main");
 const timeline = new Timeline();
 const opened = new Set();
+// A live page passes its token on in every link and request.
+const token = new URLSearchParams({ token: new URLSearchParams(location.search).get("token") });
 
 const div = (className, ...children) => element("div", { className }, ...children);
 const muted = (text) => element("p", { className: "muted" }, text);
@@ -32,7 +34,7 @@ function header(job, live) {
   const started = new Date(job.created * 1000).toISOString().slice(0, 19).replace("T", " ");
   return element(
     "header", {},
-    live && element("p", {}, element("a", { href: "/" }, "All jobs")),
+    live && element("p", {}, element("a", { href: `/?${token}` }, "All jobs")),
     element("h1", {}, state(job.state), job.headline),
     muted(`Started ${started} UTC in ${job.workspace}`),
     div("figures", [...job.figures, job.cost.figure].map(([label, value]) =>
@@ -120,7 +122,7 @@ function jobSections(job, live) {
 
 function listSections({ workspace, jobs }) {
   const rows = jobs.map((job) => [
-    element("a", { href: `/jobs/${encodeURIComponent(job.id)}` }, job.id),
+    element("a", { href: `/jobs/${encodeURIComponent(job.id)}?${token}` }, job.id),
     job.name, state(job.state), job.tasks, job.time,
   ]);
   const list = table([["Job", "Name", "State", "Tasks", "Time"], ...rows], "words");
@@ -150,7 +152,7 @@ async function follow(shown) {
     await new Promise((resolve) => setTimeout(resolve, REFRESH_MILLISECONDS));
     if (document.hidden) continue; // Each look costs requests.
     try {
-      const reply = await fetch("?facts");
+      const reply = await fetch(`?facts&${token}`);
       const text = await reply.text();
       if (!reply.ok) throw new Error(text);
       if (text !== shown) show(JSON.parse((shown = text)), true);

@@ -150,15 +150,42 @@ def test_the_dashboard_follows_a_job_without_a_reload(tab, dashboard):
     until(lambda: "succeeded" in tab.text("h1"))
     assert "3 of 3" in tab.text(".figures")
     assert tab.complaints == []
-    assert all(url.startswith(dashboard.url) for url in tab.requests)
+    assert all(url.startswith(dashboard.url.partition("?")[0]) for url in tab.requests)
+    assert "referer" not in {
+        name.lower()
+        for event in tab.events
+        if event.get("method") == "Network.requestWillBeSentExtraInfo"
+        for name in event["params"]["headers"]
+    }
+    assert tab.call("Network.getCookies")["cookies"] == []
+    tab.open(tab.run("document.querySelector('header a').href"))
+    assert job.id in tab.text("#jobs")
+
+
+def ask(dashboard, path, host="localhost", method="GET"):
+    connection = http.client.HTTPConnection(*dashboard.server_address)
+    connection.request(method, path, headers={"Host": host})
+    with connection.getresponse() as reply:
+        return reply.status, f"{reply.headers}{reply.read().decode()}"
+
+
+def test_the_dashboard_needs_its_token_and_never_tells_it(dashboard):
+    job = cmr.from_items([1]).write_text("out")
+    for path in ("/?", "/?facts&", f"/jobs/{job.id}?", f"/jobs/{job.id}?facts&"):
+        assert ask(dashboard, f"{path}token={dashboard.token}")[0] == 200
+        for wrong in ("", "token=", f"token={dashboard.token[:-1]}", "token=%C3%A9%FF"):
+            for host in ("localhost", "example.test"):
+                status, text = ask(dashboard, path + wrong, host)
+                assert status == 403
+                assert dashboard.token not in text
+    with Dashboard(session(), 0) as other:
+        assert other.token != dashboard.token
 
 
 def test_the_dashboard_only_reads_and_only_under_its_own_name(dashboard):
     def status(path, host=f"localhost:{dashboard.server_port}", method="GET"):
-        connection = http.client.HTTPConnection(*dashboard.server_address)
-        connection.request(method, path, headers={"Host": host})
-        with connection.getresponse() as reply:
-            return reply.status
+        path += f"{'&' if '?' in path else '?'}token={dashboard.token}"
+        return ask(dashboard, path, host, method)[0]
 
     assert dashboard.server_address[0] == "127.0.0.1"
     assert status("/") == status("/?facts") == 200
