@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Iterable
+from typing import Any, TextIO
 
 # C0 but for tab and line feed, DEL and C1; bidi embeddings, overrides and isolates; and lone
 # surrogates, which some streams would write as raw bytes.
@@ -17,6 +19,26 @@ def harmless(text: str) -> str:
 def plain_output(text: str) -> str:
     """What a function printed, harmless: colours go, and each redrawing of a line is a new line."""
     return harmless(re.sub(r"\r+\n?", "\n", _COLOUR.sub("", text)))
+
+
+class PlainStream:
+    """Standard output or error, for a user's function that runs in this process."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(plain_output(text))
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def echo(text: object, *, err: bool = False) -> None:

@@ -7,6 +7,7 @@ import typer
 
 import gridbatch_ops as gb
 from cmr.cli.app import Json, LocalStack, Workspace, launch, new_app
+from cmr.terminal import echo
 
 app = new_app("Look after a workspace's stored tables.")
 Name = Annotated[str, typer.Argument(metavar="TABLE")]
@@ -18,7 +19,7 @@ def tables(
 ) -> None:
     """List the stored tables."""
     found = gb.tables()
-    print(
+    echo(
         json.dumps(list(map(_facts, found)), indent=2)
         if as_json
         else "\n".join(map(_summary, found))
@@ -37,15 +38,15 @@ def show(
     """Show a table's schema, index and first rows. It needs no worker."""
     table = gb.table(name)
     if files:
-        print("\n".join(table.files))
+        echo("\n".join(table.files))
     elif as_json:
-        print(json.dumps(_facts(table) | {"files": table.files}, indent=2))
+        echo(json.dumps(_facts(table) | {"files": table.files}, indent=2))
     else:
-        print(_summary(table))
+        echo(_summary(table))
         for column, dtype in _facts(table)["schema"].items():
-            print(f"  {column}: {dtype}")
+            echo(f"  {column}: {dtype}")
         if rows and table.files:
-            print(table.preview(rows))
+            echo(table.preview(rows))
 
 
 @app.command()
@@ -54,7 +55,7 @@ def compact(name: Name, workspace: Workspace = None, localstack: LocalStack = Fa
     table = gb.table(name)
     before = len(table.files)
     table.compact()
-    print(f"{name}: {before:,} files, now {len(table.files):,}")
+    echo(f"{name}: {before:,} files, now {len(table.files):,}")
 
 
 @app.command()

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from cmr.errors import Error
+from cmr.terminal import harmless
 
 
 def export(name: str, value: object) -> None:
@@ -61,4 +62,4 @@ def launch(app: typer.Typer) -> None:
     try:
         app()
     except Error as error:
-        sys.exit(str(error))
+        sys.exit(harmless(str(error)))

@@ -15,6 +15,7 @@ from cmr.client.session import close_sessions, session
 from cmr.errors import Error
 from cmr.protocol import jobs
 from cmr.services.embedded.folder import local_errors
+from cmr.terminal import echo
 
 _PATIENCE_SECONDS = 120
 _SCRIPT = """\
@@ -111,7 +112,7 @@ def run_demo(report: Path) -> None:
         _wreak_havoc(run)
         chaotic = run.checksum()
         run.job.report(report)
-    print(f"Calm checksum:    {calm}\nChaotic checksum: {chaotic}\nReport: {report}")
+    echo(f"Calm checksum:    {calm}\nChaotic checksum: {chaotic}\nReport: {report}")
     if chaotic != calm:
         raise Error("The answers differ. That is a bug in cmr: please report it.")
 

@@ -10,6 +10,7 @@ from typer import Option
 
 from cmr.cli.app import Json, LocalStack, Workspace, export
 from cmr.errors import UsageError
+from cmr.terminal import echo
 
 app = typer.Typer(help="Add, list and stop cloud workers.", no_args_is_help=True)
 
@@ -64,7 +65,7 @@ def add(
     if not current_settings().wants_fleet:
         raise UsageError("Say how many workers to add, with --ec2 N or --lambda N.")
     for fleet in session().fleets.add(current_settings()):
-        print(fleet.id)
+        echo(fleet.id)
 
 
 @app.command("list")
@@ -76,12 +77,12 @@ def list_fleets(
 
     fleets = session().fleets.statuses()
     if as_json:
-        print(json.dumps([fleet.model_dump(mode="json") for fleet in fleets], indent=2))
+        echo(json.dumps([fleet.model_dump(mode="json") for fleet in fleets], indent=2))
         return
     for fleet in fleets:
         until = time.strftime("until %Y-%m-%d %H:%M %Z", time.localtime(fleet.until))
         life = f"over: {fleet.ended}" if fleet.ended else until
-        print(f"{fleet.id:16} {fleet.workers}/{fleet.size} workers  {fleet.description}  {life}")
+        echo(f"{fleet.id:16} {fleet.workers}/{fleet.size} workers  {fleet.description}  {life}")
 
 
 @app.command()
@@ -94,4 +95,4 @@ def stop(
     from cmr.client.session import session
 
     stopped = session().fleets.stop(fleets or ())
-    typer.echo(f"Stopped {', '.join(stopped)}." if stopped else "There is no fleet.", err=True)
+    echo(f"Stopped {', '.join(stopped)}." if stopped else "There is no fleet.", err=True)

@@ -8,6 +8,7 @@ import typer
 
 import cmr
 from cmr.cli.app import Json, LocalStack, Workspace
+from cmr.terminal import echo
 
 if TYPE_CHECKING:
     from cmr.client.job import Job
@@ -39,11 +40,11 @@ def jobs(
 
     statuses = session().call(all_statuses)
     if as_json:
-        print(json.dumps([status.model_dump(mode="json") for status in statuses], indent=2))
+        echo(json.dumps([status.model_dump(mode="json") for status in statuses], indent=2))
     elif statuses:
-        print("\n".join(map(_summary, statuses)))
+        echo("\n".join(map(_summary, statuses)))
     else:
-        typer.echo(_no_jobs(session().url), err=True)
+        echo(_no_jobs(session().url), err=True)
 
 
 @app.command()
@@ -63,7 +64,7 @@ def status(
         while (found := look()).state == "running" and watch:
             progress.show(found)
             time.sleep(progress.pause_seconds)
-    print(found.model_dump_json(indent=2) if as_json else as_text(found))
+    echo(json.dumps(found.model_dump(mode="json"), indent=2) if as_json else as_text(found))
 
 
 @app.command()
@@ -77,7 +78,7 @@ def wait(job: JobId, workspace: Workspace = None, localstack: LocalStack = False
 @app.command()
 def cancel(job: JobId, workspace: Workspace = None, localstack: LocalStack = False) -> None:
     """Stop a job. Its committed tasks are kept, for resume."""
-    typer.echo(f"Job {job} is {cmr.attach(job).cancel().state}.", err=True)
+    echo(f"Job {job} is {cmr.attach(job).cancel().state}.", err=True)
 
 
 @app.command()
@@ -97,7 +98,7 @@ def resume(job: JobId, workspace: Workspace = None, localstack: LocalStack = Fal
         row = session().call(jobs.resume, job)
         if is_remote(session().url):
             session().fleets.wake(session().fleets.live())
-        typer.echo(f"Job {job} is {row.state}. To follow it: cmr wait {job}", err=True)
+        echo(f"Job {job} is {row.state}. To follow it: cmr wait {job}", err=True)
 
 
 def _no_jobs(url: str) -> str:

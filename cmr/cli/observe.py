@@ -1,7 +1,9 @@
 """Commands that show what a job printed, why it failed and what it cost."""
 
 import json
+import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +12,7 @@ from typer import Option
 
 from cmr.cli.app import Json, LocalStack, Workspace
 from cmr.cli.jobs import JobOrLatest, chosen
+from cmr.terminal import PlainStream, echo, plain_output
 
 app = typer.Typer()
 _FOLLOW_SECONDS = 1
@@ -39,12 +42,16 @@ def logs(
         while batch := in_background(reader.more()).result():
             for log in batch:
                 if not as_json and log.attempt != latest:
-                    print(f"==> {task_name(log.phase, log.task)}, on {log.worker}: {log.outcome}")
-                print(log.model_dump_json() if as_json else log.text.removesuffix("\n"), flush=True)
+                    echo(f"==> {task_name(log.phase, log.task)}, on {log.worker}: {log.outcome}")
+                echo(
+                    json.dumps(log.model_dump())
+                    if as_json
+                    else plain_output(log.text).removesuffix("\n")
+                )
                 latest = log.attempt
         time.sleep(_FOLLOW_SECONDS * going_on)
     if latest is None:
-        typer.echo(f"Job {found.id} has no such output.", err=True)
+        echo(f"Job {found.id} has no such output.", err=True)
 
 
 @app.command()
@@ -69,7 +76,11 @@ def debug(
     request = failed_request(session(), chosen(job).id)
     say(f"Running the failed task of job {request.task.job} again: {request.label}")
     faulthandler.enable(all_threads=False)
-    with replayed(session(), request) as relapse:
+    with (
+        redirect_stdout(PlainStream(sys.stdout)),
+        redirect_stderr(PlainStream(sys.stderr)),
+        replayed(session(), request) as relapse,
+    ):
         if relapse is None:
             say(f"This time it succeeded. To go on with the job: cmr resume {request.task.job}")
             return
@@ -98,9 +109,9 @@ def report(
 
     if as_json:
         reporter = Reporter(session().call(JobView.open, chosen(job).id))
-        print(json.dumps(in_background(reporter.facts()).result()))
+        echo(json.dumps(in_background(reporter.facts()).result()))
     else:
-        print(chosen(job).report(output))
+        echo(chosen(job).report(output))
 
 
 @app.command()
@@ -114,7 +125,7 @@ def dashboard(
     from cmr.report.dashboard import Dashboard
 
     with Dashboard(session(), port) as server:
-        print(server.url, flush=True)
+        echo(server.url)
         server.serve_forever()
 
 

@@ -10,6 +10,7 @@ from typer import Option
 from cmr.cli import fleet
 from cmr.cli.app import LocalStack, Workspace
 from cmr.errors import UsageError
+from cmr.terminal import echo
 
 app = typer.Typer()
 
@@ -30,7 +31,7 @@ def init(
     from cmr.fleet.provision import create_workspace
 
     create_workspace(url, read_buckets=read_bucket or (), write_buckets=write_bucket or (), say=say)
-    print(f"export CMR_WORKSPACE={shlex.quote(url)}")
+    echo(f"export CMR_WORKSPACE={shlex.quote(url)}")
 
 
 @app.command()
@@ -59,12 +60,12 @@ def doctor(
     fleet.export_settings(context.params)
     healthy = True
     for finding in examine(current_settings(), session):
-        print(finding, flush=True)
+        echo(finding)
         healthy = healthy and finding.verdict != "FAILED"
     if not healthy:
         raise typer.Exit(1)
     if run:
-        print(self_check())
+        echo(self_check())
 
 
 @app.command()
@@ -108,7 +109,7 @@ def gc(
     swept = session().call(collect_garbage, seconds)
     for sweeper in entry_points(group="cmr.sweepers"):  # GridBatch's, which we cannot import.
         sweeper.load()(session(), seconds, swept)
-    print(
+    echo(
         f"Removed {len(swept.jobs):,} jobs, {swept.queues:,} queues and "
         f"{swept.files:,} files of {swept.size_bytes:,} bytes."
     )

@@ -4,6 +4,8 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any, Self
 
+from cmr.terminal import echo
+
 if TYPE_CHECKING:
     from rich.live import Live
 
@@ -15,7 +17,7 @@ _PHASES_DRAWN = 12
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    echo(message, err=True)
 
 
 class Progress:

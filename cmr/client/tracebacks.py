@@ -7,6 +7,7 @@ from types import TracebackType
 
 from cmr.errors import Error
 from cmr.task.failures import is_ours
+from cmr.terminal import harmless
 
 
 def shorten() -> None:
@@ -17,7 +18,11 @@ def shorten() -> None:
         if isinstance(error, Error):
             sys.stderr.write(_shortened(error, frames))
         elif kind is not KeyboardInterrupt or not any(is_ours(frame.filename) for frame in frames):
-            previous(kind, error, trace)
+            text = "".join(traceback.format_exception(kind, error, trace))
+            if previous is sys.__excepthook__ and harmless(text) != text:
+                sys.stderr.write(harmless(text))  # It may quote one of our errors, or a column.
+            else:
+                previous(kind, error, trace)
 
     sys.excepthook = hook
     Error._render_traceback_ = _for_ipython  # type: ignore[attr-defined]
@@ -30,4 +35,4 @@ def _for_ipython(error: Error) -> list[str]:
 
 def _shortened(error: Error, frames: list[traceback.FrameSummary]) -> str:
     theirs = list(takewhile(lambda frame: not is_ours(frame.filename), frames))
-    return "".join([*traceback.format_list(theirs), f"{type(error).__name__}: {error}\n"])
+    return harmless("".join([*traceback.format_list(theirs), f"{type(error).__name__}: {error}\n"]))

@@ -17,6 +17,7 @@ from cmr.report.words import columns, dollars, duration, several, size
 from cmr.services.interfaces import is_remote
 from cmr.services.meter import Usage
 from cmr.shuffle.spills import Partitions, Scatter, spill_bytes
+from cmr.terminal import harmless
 
 BYTES_PER_SECOND = 20e6
 """What a slot is supposed to get through. The user's functions decide what it really does."""
@@ -127,7 +128,7 @@ def dry_run(builder: Builder) -> str:
     return "\n".join(
         [
             *([f"Input: {files}"] if builder.inputs else []),
-            builder.explain(),
+            harmless(builder.explain()),
             "",
             *_table([stage.name for stage in builder.stages], stages, crew),
             "",

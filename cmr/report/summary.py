@@ -5,6 +5,7 @@ from html import escape
 from cmr.protocol.watch import JobProgress, PhaseProgress
 from cmr.report.words import columns, command, duration, several, size, task_name
 from cmr.services.interfaces import is_remote
+from cmr.terminal import harmless
 
 _BAR_CHARACTERS = 12
 _HEADINGS = ["Stage", "State", "", "Tasks", "Read", "Wrote", "Left"]
@@ -65,7 +66,8 @@ def as_text(job: JobProgress, *, expects_workers: bool = False) -> str:
     rows = [_HEADINGS, *(_cells(phase, _bar(phase)) for phase in job.phases)]
     table = [f"  {line}" for line in columns(rows, flush_left=3)]
     error = [job.error] if job.error else []
-    return "\n".join([headline(job), *table, *error, *notes(job, expects_workers=expects_workers)])
+    below = notes(job, expects_workers=expects_workers)
+    return harmless("\n".join([headline(job), *table, *error, *below]))
 
 
 def as_html(job: JobProgress, *, expects_workers: bool = False) -> str:
