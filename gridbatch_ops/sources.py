@@ -70,8 +70,8 @@ def from_frame(frame: pl.DataFrame) -> Table:
     return Table(FromFrame(frame.clone()))
 
 
-def from_dataset(dataset: Dataset[dict[str, Any]]) -> Table:
-    """The records of a `cmr` dataset, which must be dicts, within the same job."""
+def from_dataset(dataset: Dataset[Any]) -> Table:
+    """The records of a `cmr` dataset, such as dicts or dataclasses, within the same job."""
     if not isinstance(dataset, Dataset):
         raise UsageError(f"from_dataset takes a cmr dataset, not a {type(dataset).__name__}.")
     return Table(FromDataset((dataset.node,)))

@@ -12,8 +12,9 @@ from cmr.errors import DataError
 from cmr.formats import jsonl
 from cmr.formats.framing import blank_rows
 from cmr.formats.stated_types import from_text
+from cmr.frames.nesting import items_of, lists_of
 from cmr.frames.rows import frame_of
-from cmr.frames.schemas import convert, lists_of
+from cmr.frames.schemas import convert
 
 MAX_FIELDS = 5000
 
@@ -118,6 +119,6 @@ def as_stated(column: pl.Series, dtype: Any) -> pl.Series:
         kept = pl.when(column.is_not_null()).then(fields.to_struct())
         column = pl.select(kept.alias(column.name)).to_series()
     elif isinstance(column.dtype, pl.List) and isinstance(dtype, pl.List | pl.Array):
-        lengths = column.list.len()
-        column = lists_of(as_stated(column.filter(lengths > 0).explode(), dtype.inner), lengths)
+        items, lengths = items_of(column)
+        column = lists_of(as_stated(items, dtype.inner), lengths)
     return convert(column, dtype)

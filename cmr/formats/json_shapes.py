@@ -5,9 +5,12 @@ fit into null. A pattern made from the schema admits only values that it holds e
 """
 
 import json
+from collections.abc import Set
 from contextlib import suppress
 
 import polars as pl
+
+from cmr.frames.nesting import Path
 
 _LONGEST_PATTERN = 40_000
 _SPACE = "[ \\t]*"
@@ -16,6 +19,7 @@ _ESCAPE = (
     rf'\\(?:["\\/bfnrt]|u(?:[0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
     rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}))"
 )
+_NATURAL = "0|[1-9][0-9]{0,17}|[1-8][0-9]{18}"
 _SCALARS: dict[pl.DataType, str] = {
     pl.Boolean(): "true|false",
     pl.Int64(): "0|-?(?:[1-9][0-9]{0,17}|[1-8][0-9]{18})",
@@ -28,9 +32,11 @@ _SCALARS: dict[pl.DataType, str] = {
 
 
 class Shape:
-    def __init__(self, schema: pl.Schema) -> None:
-        self.schema = schema
-        line = f"{_SPACE}(?:{_object(schema)}{_SPACE})?\\r?"
+    """The integers at the `unsigned` paths are admitted only if they are not negative."""
+
+    def __init__(self, schema: pl.Schema, unsigned: Set[Path] = frozenset()) -> None:
+        self.schema, self.unsigned = schema, unsigned
+        line = f"{_SPACE}(?:{_object(schema, (), unsigned)}{_SPACE})?\\r?"
         self._line = line if len(line) <= _LONGEST_PATTERN else None
 
     def admits(self, text: pl.Series) -> pl.Series:
@@ -41,8 +47,11 @@ class Shape:
         return text.is_null()
 
 
-def _object(fields: pl.Schema) -> str:
-    members = [f"{_key(name)}{_SPACE}:{_SPACE}{_value(dtype)}" for name, dtype in fields.items()]
+def _object(fields: pl.Schema, path: Path, unsigned: Set[Path]) -> str:
+    members = [
+        f"{_key(name)}{_SPACE}:{_SPACE}{_value(dtype, (*path, name), unsigned)}"
+        for name, dtype in fields.items()
+    ]
     inside = f"(?:(?:{'|'.join(members)}){_SPACE}(?:,{_SPACE})?)*" if members else ""
     return rf"\{{{_SPACE}{inside}\}}"
 
@@ -52,9 +61,12 @@ def _key(name: str) -> str:
     return f"(?:{'|'.join(pl.escape_regex(form) for form in sorted(forms))})"
 
 
-def _value(dtype: pl.DataType | pl.datatypes.DataTypeClass) -> str:
+def _value(dtype: pl.DataType | pl.datatypes.DataTypeClass, path: Path, unsigned: Set[Path]) -> str:
+    if path in unsigned:
+        return f"(?:null|{_NATURAL})"
     if isinstance(dtype, pl.Struct):
-        return f"(?:null|{_object(pl.Schema(dtype.to_schema()))})"
+        return f"(?:null|{_object(pl.Schema(dtype.to_schema()), path, unsigned)})"
     if isinstance(dtype, pl.List):
-        return rf"(?:null|\[{_SPACE}(?:{_value(dtype.inner)}{_SPACE}(?:,{_SPACE})?)*\])"
+        item = _value(dtype.inner, (*path, None), unsigned)
+        return rf"(?:null|\[{_SPACE}(?:{item}{_SPACE}(?:,{_SPACE})?)*\])"
     return "|".join(["(?:null", *(p for kind, p in _SCALARS.items() if kind == dtype)]) + ")"

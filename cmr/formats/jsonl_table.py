@@ -23,7 +23,9 @@ from cmr.formats.listing import list_files
 from cmr.formats.splits import Shares, Split, Survey
 from cmr.formats.stated_types import checked_schema
 from cmr.frames.chunks import TableNode
-from cmr.frames.schemas import conform, unify
+from cmr.frames.inference import Inference
+from cmr.frames.nesting import Path, nested_types
+from cmr.frames.schemas import conform
 from cmr.task.context import Part, Task
 
 _ROWS_AT_ONCE = 2000
@@ -95,7 +97,7 @@ class _Parser:
 
 
 class _Found(NamedTuple):
-    schema: pl.Schema
+    inference: Inference
     all_safe: bool
     """Whether Polars can parse every line under that schema."""
 
@@ -106,6 +108,7 @@ class _Learner:
     def __init__(self, parser: _Parser) -> None:
         self._parser = parser
         self._names: set[str] = set()
+        self.inference = Inference()
         self.shape, self.all_safe = Shape(pl.Schema()), True
 
     def study(self, data: bytes, first_line: int, places: Places) -> None:
@@ -139,17 +142,24 @@ class _Learner:
                 raise _too_many_fields(places.split.file.name)
             for row, frame in json_rows.frames_of(rows, lambda frame: frame, reject):
                 types = {n: written.get(n, t) for n, t in frame.schema.items() if n != NO_COLUMN}
-                self._widen(types, places, row.line)
+                self._widen(conform(frame, types), places, row.line)
 
-    def _widen(self, types: Mapping[str, pl.DataType], places: Places, line: int) -> None:
+    def _widen(self, frame: pl.DataFrame, places: Places, line: int) -> None:
         try:
-            schema = unify([self.shape.schema, types])
+            self.inference.add(frame)
         except DataError as error:
             raise _conflict(places.from_line(line), error) from None
-        if schema != self.shape.schema:
+        schema, ruled_out = self.inference.common, self.inference.ruled_out
+        # The first negative number must be seen, in case another line has one that needs UInt64.
+        unsigned = {
+            path
+            for path in _integers(schema)
+            if (path, pl.UInt64()) not in ruled_out and path[0] not in self._parser.stated
+        }
+        if (schema, unsigned) != (self.shape.schema, self.shape.unsigned):
             # A float holds fewer of the integers that were admitted before.
             self.all_safe &= _integers(self.shape.schema) <= _integers(schema)
-            self.shape = Shape(schema)
+            self.shape = Shape(schema, unsigned)
 
 
 def _survey(parser: _Parser, splits: list[Split], task: Task) -> _Found:
@@ -157,21 +167,15 @@ def _survey(parser: _Parser, splits: list[Split], task: Task) -> _Found:
     for data, line, places in parser.blocks(splits, table_block_bytes(task), task):
         learner.study(data, line, places)
     del task.metrics["input_bytes"]  # They count when they are read for their rows.
-    return _Found(learner.shape.schema, learner.all_safe)
+    return _Found(learner.inference, learner.all_safe)
 
 
-def _leaves(dtype: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if isinstance(dtype, pl.Struct):
-        for field in dtype.fields:
-            yield from _leaves(field.dtype, (*path, field.name))
-    elif isinstance(dtype, pl.List):
-        yield from _leaves(dtype.inner, path)
-    else:
-        yield path, dtype
+def _leaves(schema: Mapping[str, pl.DataType]) -> dict[Path, pl.DataType]:
+    return {path: t for path, t in nested_types(pl.Struct(schema)) if not t.is_nested()}
 
 
-def _integers(schema: pl.Schema) -> set[tuple[str, ...]]:
-    return {path for path, dtype in _leaves(pl.Struct(schema)) if dtype == pl.Int64}
+def _integers(schema: pl.Schema) -> set[Path]:
+    return {path for path, dtype in _leaves(schema).items() if dtype == pl.Int64}
 
 
 def _conflict(place: str, error: DataError) -> DataError:
@@ -202,20 +206,25 @@ class JsonlFrames(Flow[pl.DataFrame]):
 
     def plan(self, task: Task) -> list[Part]:
         parts = list(zip(self.shares.parts(task), task.notes(self.stage), strict=True))
-        written = pl.Schema()
+        whole = Inference()
         for part, found in parts:
             try:
-                written = unify([written, found.schema])
+                whole.merge(found.inference)
             except DataError as error:
                 raise _conflict(part.label, error) from None
-            if len({name for path, _ in _leaves(pl.Struct(written)) for name in path}) > MAX_FIELDS:
+            if len({name for path in _leaves(whole.common) for name in path} - {None}) > MAX_FIELDS:
                 raise _too_many_fields(part.label)
+        written = whole.schema()
         hive, integers = self.hive.without(written), _integers(written)
         types = written | hive.schema | self.parser.stated
         table = _Table(written, hive, pl.Schema({n: types[n] for n in self.demand.pick(types)}))
         return [
             part._replace(
-                detail=(part.detail, table, found.all_safe and _integers(found.schema) <= integers)
+                detail=(
+                    part.detail,
+                    table,
+                    found.all_safe and _integers(found.inference.common) <= integers,
+                )
             )
             for part, found in parts
         ]
@@ -236,7 +245,7 @@ class JsonlFrames(Flow[pl.DataFrame]):
         finish, shape = partial(_finished, types), Shape(table.written)
         wanted = {n: t for n, t in table.written.items() if n in types} or {NO_COLUMN: pl.Null()}
         # Sparse rows grow when each is given every column.
-        growth = 1 + len(list(_leaves(pl.Struct(types)))) // _FIELDS_IN_A_USUAL_ROW
+        growth = 1 + len(_leaves(types)) // _FIELDS_IN_A_USUAL_ROW
         for data, line, places in self.parser.blocks(
             splits, table_block_bytes(task) // growth, task
         ):

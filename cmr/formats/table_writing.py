@@ -13,6 +13,8 @@ from cmr.formats.compression import compressed, suffix_of
 from cmr.formats.csv_options import check_separator
 from cmr.formats.writing import Format
 from cmr.frames.batches import regrouped, size_of
+from cmr.frames.nesting import item_type, leaves, retyped
+from cmr.frames.schemas import side_by_side
 from cmr.task.context import Task
 
 _ROW_GROUP_BYTES = 16 << 20
@@ -70,12 +72,12 @@ def _csv_bytes(frame: pl.DataFrame, separator: str) -> bytes:
 
 def _jsonl_bytes(frame: pl.DataFrame) -> bytes:
     for column in frame:
-        for leaf in _leaves(column):
+        for _, leaf in leaves(column):
             if leaf.dtype in (pl.Binary, pl.Duration, pl.Object):
                 raise _unwritable("JSON", column.name, f"holds {leaf.dtype} values")
             if leaf.dtype.is_float() and not leaf.is_finite().all():  # Polars would write null.
                 raise _unwritable("JSON", column.name, "holds NaN or infinity")
-    return _written(_in_utc(frame).write_ndjson, "JSON")
+    return _written(lambda file: _in_utc(_with_text_keys(frame)).write_ndjson(file), "JSON")
 
 
 def _in_utc(frame: pl.DataFrame) -> pl.DataFrame:
@@ -83,14 +85,23 @@ def _in_utc(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.with_columns(pl.selectors.datetime(time_zone="*").dt.convert_time_zone("UTC"))
 
 
-def _leaves(column: pl.Series) -> Iterator[pl.Series]:
-    if isinstance(column.dtype, pl.Struct):
-        for field in column.struct.unnest():
-            yield from _leaves(field)
-    elif column.dtype.is_nested():
-        yield from _leaves(column.explode())
-    else:
-        yield column
+def _with_text_keys(frame: pl.DataFrame) -> pl.DataFrame:
+    """The keys of a JSON object are text."""
+
+    def entries(path: object, dtype: pl.DataType) -> pl.DataType:
+        return pl.List(item_type(dtype)) if isinstance(dtype, pl.Map) else dtype
+
+    def text_keys(path: object, dtype: pl.DataType) -> pl.DataType:
+        return pl.Map(pl.String, dtype.value) if isinstance(dtype, pl.Map) else dtype
+
+    def converted(column: pl.Series) -> pl.Series:
+        wanted = retyped(column.dtype, text_keys)
+        if wanted != column.dtype:  # Polars casts keys only while they are a struct's field.
+            for dtype in (retyped(column.dtype, entries), retyped(wanted, entries), wanted):
+                column = column.cast(dtype)
+        return column
+
+    return side_by_side(map(converted, frame))
 
 
 def _unwritable(kind: str, name: str, problem: str) -> DataError:

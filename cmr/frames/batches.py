@@ -33,9 +33,13 @@ def size_of(frame: pl.DataFrame) -> int:
 def slices(
     frame: pl.DataFrame, limit_bytes: int, limit_rows: int = 2**31
 ) -> Iterator[pl.DataFrame]:
-    """Slices of about that size. An empty frame has none."""
+    """Slices of about that size, however uneven the rows. An empty frame has none."""
     rows = frame.height * limit_bytes // max(size_of(frame), 1)
-    return frame.iter_slices(min(max(rows, 1), limit_rows))
+    for piece in frame.iter_slices(min(max(rows, 1), limit_rows)):
+        if 1 < piece.height < frame.height and size_of(piece) > 2 * limit_bytes:
+            yield from slices(piece, limit_bytes)
+        else:
+            yield piece
 
 
 def python_slices(frame: pl.DataFrame) -> Iterator[pl.DataFrame]:

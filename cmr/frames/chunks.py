@@ -11,12 +11,15 @@ from cmr.dataflow.builder import Builder, Node, Stream
 from cmr.dataflow.chunks import Chunks, Piece, write
 from cmr.dataflow.flows import Flow
 from cmr.frames.batches import batch_bytes, decode, encode, regrouped, size_of
-from cmr.frames.schemas import conform, unify
+from cmr.frames.inference import Inference
+from cmr.frames.schemas import conform
 from cmr.protocol.records import Result
 from cmr.task.context import Part, Task
 
 Named = tuple[str, pl.DataFrame]
 """A frame, and the output that it belongs to."""
+Emitted = tuple[str, pl.DataFrame | Inference]
+"""The same, or what its maker knows about the output's types."""
 
 
 class TableNode(Node):
@@ -37,9 +40,9 @@ def unnamed(frames: Iterator[pl.DataFrame], task: Task) -> Iterator[Named]:
     return (("", frame) for frame in frames)
 
 
-def to_pieces(frames: Iterator[Named], task: Task) -> Iterator[Piece]:
+def to_pieces(frames: Iterator[Emitted], task: Task) -> Iterator[Piece]:
     """The frames of each output may differ in schema. The task's note says what holds them all."""
-    schemas: dict[str, pl.Schema] = {}
+    found: dict[str, Inference] = {}
     held: dict[str, list[pl.DataFrame]] = {}
     size = 0
 
@@ -50,8 +53,11 @@ def to_pieces(frames: Iterator[Named], task: Task) -> Iterator[Piece]:
         held.clear()
 
     for output, frame in frames:
-        if schemas.get(output) != frame.schema:
-            schemas[output] = unify([schemas.get(output, {}), frame.schema])
+        inference = found.setdefault(output, Inference())
+        if isinstance(frame, Inference):
+            inference.merge(frame)
+            continue
+        inference.add(frame)
         if frame.height:
             held.setdefault(output, []).append(frame)
             size += size_of(frame)
@@ -59,12 +65,16 @@ def to_pieces(frames: Iterator[Named], task: Task) -> Iterator[Piece]:
             yield from flush()
             size = 0
     yield from flush()
-    task.note = schemas
+    task.note = found
 
 
 def schema_of(results: Iterable[Result], output: str = "") -> pl.Schema:
+    return Inference.merged(_inferences(results, output)).schema()
+
+
+def _inferences(results: Iterable[Result], output: str) -> Iterator[Inference]:
     notes = dict.fromkeys(result.note for result in results if result.note)
-    return unify(pickle.loads(note).get(output, {}) for note in notes)
+    return (pickle.loads(note).get(output, Inference()) for note in notes)
 
 
 @dataclass
@@ -75,7 +85,8 @@ class FrameChunks(Flow[pl.DataFrame]):
     rereadable = True
 
     def plan(self, task: Task) -> list[Part]:
-        schema = unify(schema_of(task.results(c.stage), c.output) for c in self.sources)
+        found = (i for c in self.sources for i in _inferences(task.results(c.stage), c.output))
+        schema = Inference.merged(found).schema()
         return [
             Part(([url for part in parts for url in part.detail], schema), parts[0].label)
             for parts in zip(*(chunks.plan(task) for chunks in self.sources), strict=True)

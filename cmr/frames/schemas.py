@@ -6,6 +6,7 @@ from functools import reduce
 import polars as pl
 
 from cmr.errors import DataError, UsageError
+from cmr.frames.nesting import SEQUENCES, item_type, items_of, lists_of, with_items
 
 _TIME_UNITS = ("ms", "us", "ns")
 
@@ -32,8 +33,14 @@ def common_type(a: pl.DataType, b: pl.DataType, column: str) -> pl.DataType:
         case pl.Struct(), pl.Struct():
             fields = (pl.Schema(a.to_schema()), pl.Schema(b.to_schema()))
             return pl.Struct(_unify_fields(*fields, f"{column}."))
+        case pl.Array(), pl.Array() if a.size == b.size:
+            return with_items(a, common_type(item_type(a), item_type(b), column))
         case pl.List() | pl.Array(), pl.List() | pl.Array():
-            return pl.List(common_type(_instance(a.inner), _instance(b.inner), column))
+            return pl.List(common_type(item_type(a), item_type(b), column))
+        case pl.Map(), pl.Map():
+            return with_items(a, common_type(item_type(a), item_type(b), column))
+        case (pl.Map(), pl.Struct(fields=[])) | (pl.Struct(fields=[]), pl.Map()):  # From `{}`.
+            return a if isinstance(a, pl.Map) else b
         case pl.Datetime(), pl.Datetime() if (a.time_zone is None) == (b.time_zone is None):
             unit = max(a.time_unit, b.time_unit, key=_TIME_UNITS.index)
             return pl.Datetime(unit, a.time_zone if a.time_zone == b.time_zone else "UTC")
@@ -46,6 +53,9 @@ def common_type(a: pl.DataType, b: pl.DataType, column: str) -> pl.DataType:
             return pl.Float64()
         if a.is_decimal() or b.is_decimal():
             return pl.Decimal(38, max(getattr(a, "scale", 0), getattr(b, "scale", 0)))
+        for unsigned in (pl.UInt128(), pl.UInt64()):
+            if unsigned in (a, b) and a.is_unsigned_integer() and b.is_unsigned_integer():
+                return unsigned
         return pl.Int128() if {a, b} & {pl.UInt64(), pl.Int128(), pl.UInt128()} else pl.Int64()
     raise DataError(f"Column {column!r} holds both {a} and {b}. Convert one to the other.")
 
@@ -87,10 +97,12 @@ def convert(column: pl.Series, dtype: pl.DataType, name: str | None = None) -> p
         converted = pl.Series(dtype=dtype).clear(len(values))
     elif isinstance(values.dtype, pl.Struct) and isinstance(dtype, pl.Struct):
         converted = _convert_struct(values, pl.Schema(dtype.to_schema()), name)
-    elif isinstance(values.dtype, pl.List) and isinstance(dtype, pl.List):
-        lengths = values.list.len()
-        items = convert(values.filter(lengths > 0).explode(), _instance(dtype.inner), name)
-        converted = lists_of(items, lengths)
+    elif isinstance(values.dtype, SEQUENCES) and isinstance(dtype, SEQUENCES):
+        converted = _convert_items(values, dtype, name)
+    elif values.dtype == pl.Struct({}) and isinstance(dtype, pl.Map):
+        converted = pl.Series(
+            [{} if present else None for present in values.is_not_null()], dtype=dtype
+        )
     else:
         converted = _cast_exactly(values, dtype, name)
     return converted.alias(column.name)
@@ -121,15 +133,10 @@ def _convert_struct(values: pl.Series, fields: pl.Schema, name: str) -> pl.Serie
     return pl.select(pl.when(values.is_not_null()).then(converted)).to_series()
 
 
-def lists_of(items: pl.Series, lengths: pl.Series) -> pl.Series:
-    """Consecutive items gathered into lists of those lengths. A null length gives a null."""
-    rows = pl.DataFrame({"length": lengths}).with_row_index("row")
-    owners = rows.filter(pl.col("length") > 0).select(pl.col("row").repeat_by("length").explode())
-    lists = owners.with_columns(items=items).group_by("row").agg("items")
-    empty = pl.lit(pl.Series([[]], dtype=pl.List(items.dtype))).first()
-    column = pl.when(pl.col("length") == 0).then(empty).otherwise("items").alias(lengths.name)
-    return rows.join(lists, "row", "left", maintain_order="left").select(column).to_series()
-
-
-def _instance(dtype: pl.DataType | pl.datatypes.DataTypeClass) -> pl.DataType:
-    return dtype if isinstance(dtype, pl.DataType) else dtype()
+def _convert_items(values: pl.Series, dtype: pl.DataType, name: str) -> pl.Series:
+    items, lengths = items_of(values)
+    if isinstance(dtype, pl.Map) and not isinstance(values.dtype, pl.Map):  # Keys may repeat.
+        raise DataError(f"Column {name!r} is {dtype}, which holds dicts and not lists.")
+    if isinstance(dtype, pl.Array) and len(unfit := lengths.filter(lengths != dtype.size)):
+        raise DataError(f"Column {name!r} is {dtype}, which cannot hold {unfit[0]} items.")
+    return lists_of(convert(items, item_type(dtype), name), lengths).cast(dtype)

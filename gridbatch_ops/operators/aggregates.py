@@ -9,6 +9,7 @@ import json
 import math
 import struct
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -18,9 +19,14 @@ import polars as pl
 import polars.selectors as cs
 
 from cmr.errors import UsageError
+from cmr.frames.schemas import side_by_side
 
 Tree = Any
 _WIDE = pl.Int128
+OVERFLOW = "__cmr_overflow"
+"""An error that mentions this is from a sum that its type cannot hold."""
+_SAFE_DIGITS = 24  # It would take 10**14 rows of such decimals to overflow.
+_NO_VALUES = "__cmr_no_values"
 _MERGED_BY_THEMSELVES = ("Min", "Max", "First", "Last", "FirstNonNull", "LastNonNull")
 _OWN_SCOPE = ("evaluation",)
 _LEAVES = ("Literal", "Column", "Selector")
@@ -84,7 +90,7 @@ def _plan(rows: pl.LazyFrame, expressions: list[pl.Expr]) -> object:
 
 
 def with_exact_sums(expression: pl.Expr, schema: pl.Schema) -> pl.Expr:
-    """Polars lets a sum of integers wrap round. This one is an Int64, or else an error."""
+    """Polars lets a sum of integers wrap round. This one is exact, or else an error."""
 
     def widen(node: Tree) -> Tree:
         if isinstance(node, list):
@@ -95,8 +101,11 @@ def with_exact_sums(expression: pl.Expr, schema: pl.Schema) -> pl.Expr:
         if "Sum" in _aggregation(node):
             values = _expression(node["Agg"]["Sum"])
             dtypes = _dtypes(values, schema)
-            if dtypes and all(dtype.is_integer() for dtype in dtypes):
-                return _tree(_narrowed(values.cast(_WIDE).sum(), *dtypes))
+            if len(set(dtypes)) > 1 and all(dtype.is_integer() for dtype in dtypes):
+                common = _WIDE() if any(map(_can_overflow, dtypes)) else pl.Int64()
+                return _tree(_sum(values.cast(_WIDE), common, pl.Expr.sum))
+            if len(set(dtypes)) == 1:
+                return _tree(_sum(values, dtypes[0], pl.Expr.sum))
             if any(dtype.is_integer() for dtype in dtypes):
                 raise UsageError(f"agg: sum the integer columns of {values} apart from the rest.")
         return node
@@ -156,15 +165,23 @@ def _from_states(aggregate: pl.Expr, kind: str, schema: pl.Schema, steps: Steps)
     dtype = _dtype(values, schema)
     if kind == "Count":
         return _counted(aggregate, steps)
-    if kind == "Sum" and (dtype.is_integer() or dtype == pl.Boolean):
-        return _narrowed(steps.state(values.cast(_WIDE).sum(), pl.Expr.sum), dtype)
+
+    def summed(addends: pl.Expr) -> pl.Expr:
+        return steps.state(addends.sum(), pl.Expr.sum)
+
     if kind == "Sum":
-        return steps.state(aggregate, pl.Expr.sum)
+        return _sum(values, dtype, summed)
     if kind == "Mean" and (dtype.is_numeric() or dtype == pl.Boolean):
-        exact = _WIDE if dtype.is_integer() or dtype == pl.Boolean else dtype
-        total = steps.state(
-            values.cast(pl.Float64 if dtype.is_float() else exact).sum(), pl.Expr.sum
-        )
+        if _can_overflow(dtype):
+            exact, rough, wrapped = _wide_sums(values, summed)
+            total = pl.when(wrapped).then(rough).otherwise(exact.cast(pl.Float64))
+            total /= 10.0 ** getattr(dtype, "scale", 0)
+        else:
+            total = summed(
+                values
+                if dtype.is_decimal()
+                else values.cast(pl.Float64 if dtype.is_float() else _WIDE)
+            )
         count = _counted(values.count(), steps)
         return (
             pl.when(count > 0).then(total.cast(pl.Float64) / count).cast(_dtype(aggregate, schema))
@@ -182,10 +199,74 @@ def _counted(count: pl.Expr, steps: Steps) -> pl.Expr:
     return steps.state(count.cast(pl.Int64), pl.Expr.sum)
 
 
-def _narrowed(total: pl.Expr, *dtypes: pl.DataType) -> pl.Expr:
-    if _WIDE in dtypes:
-        return total
-    return total.cast(pl.UInt64 if all(dtype == pl.UInt64 for dtype in dtypes) else pl.Int64)
+def _sum(values: pl.Expr, dtype: pl.DataType, summed: Callable[[pl.Expr], pl.Expr]) -> pl.Expr:
+    """`summed` adds up an expression over a whole group."""
+    if _can_overflow(dtype):
+        total, _, unfit = _wide_sums(values, summed)
+        if dtype.is_decimal():
+            unfit |= total.cast(pl.Decimal(38, 0), strict=False).is_null()
+            total = summed(values)
+        return _unless(unfit, total)
+    if isinstance(dtype, pl.Duration):
+        ticks = summed(values.to_physical().cast(_WIDE)).cast(pl.Int64, strict=False)
+        return _unless(ticks.is_null(), ticks.cast(dtype))
+    if dtype.is_integer() or dtype in (pl.Boolean, pl.Null):
+        return summed(values.cast(_WIDE)).cast(pl.UInt64 if dtype == pl.UInt64 else pl.Int64)
+    return summed(values)
+
+
+def _can_overflow(dtype: pl.DataType) -> bool:
+    """Whether a sum might not fit 128 bits."""
+    if isinstance(dtype, pl.Decimal):
+        return (dtype.precision or 38) > _SAFE_DIGITS
+    return dtype in (pl.Int128, pl.UInt128)
+
+
+def _wide_sums(
+    values: pl.Expr, summed: Callable[[pl.Expr], pl.Expr]
+) -> tuple[pl.Expr, pl.Expr, pl.Expr]:
+    """The sum in 128 bits, the sum in floats, and whether the first has wrapped round."""
+    exact, rough = summed(values.to_physical()), summed(values.to_physical().cast(pl.Float64))
+    # Wrapping is out by a multiple of 2**128, and rounding by far less.
+    return exact, rough, (exact.cast(pl.Float64) - rough).abs() > 2.0**126
+
+
+def _unless(overflowed: pl.Expr, total: pl.Expr) -> pl.Expr:
+    """An expression can raise only by failing, as this cast of text to a number does."""
+    failure = pl.when(overflowed).then(pl.lit(OVERFLOW)).cast(pl.Int8)
+    return pl.when(failure.is_null()).then(total)
+
+
+def of_nothing(expressions: Sequence[pl.Expr]) -> pl.DataFrame:
+    """The one row of answers for a table with no rows, whose columns are unknown."""
+    trees = list(map(_tree, expressions))
+    names = [name for e in expressions for name in e.meta.root_names()]
+    for selector in _found(trees, lambda node: "ByName" in node):
+        names += selector["ByName"]["names"]
+    expanded = expand(expressions, pl.Schema(dict.fromkeys(names, pl.Int64())), ())
+    return side_by_side(_of_nothing(e) for e in expanded if not e.meta.has_multiple_outputs())
+
+
+def _of_nothing(expression: pl.Expr) -> pl.Series:
+    name, tree = expression.meta.output_name(), _tree(expression)
+    # What is aggregated does not matter when there is none of it, and its type is unknown.
+    inputs = [_expression(node).meta.pop()[-1] for node in _found(tree, _aggregation)]
+    read = [_tree(values) for values in inputs if values.meta.root_names()]
+    simple = _expression(_replaced(tree, read, [{"Column": _NO_VALUES}] * len(read)))
+    for dtype in (pl.Int64, pl.Boolean, pl.String, pl.Null):
+        schema = dict.fromkeys(simple.meta.root_names(), dtype) | {_NO_VALUES: pl.Int64}
+        with suppress(pl.exceptions.PolarsError):
+            answer = whole_table(pl.DataFrame(schema=schema), [simple]).to_series().alias(name)
+            if not answer.has_nulls():
+                return answer.cast(pl.Int64) if answer.dtype == pl.UInt32 else answer
+    return pl.Series(name, [None])
+
+
+def whole_table(frame: pl.DataFrame, expressions: Sequence[pl.Expr]) -> pl.DataFrame:
+    """One row, with a list wherever an expression gives several values, as in a group."""
+    return frame.select(
+        e if e.meta.is_scalar(schema=frame.schema) else e.implode() for e in expressions
+    )
 
 
 def _works_row_by_row(function: Tree) -> bool:

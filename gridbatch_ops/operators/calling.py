@@ -8,7 +8,7 @@ import polars as pl
 
 from cmr.dataflow.builder import Builder, Demand, Node, Stream
 from cmr.dataflow.chunks import write
-from cmr.frames.chunks import FrameChunks, Named, read_back, to_pieces
+from cmr.frames.chunks import Emitted, FrameChunks, read_back, to_pieces
 from cmr.task.context import Task
 from gridbatch_ops.operators.base import Frames, Operator
 from gridbatch_ops.operators.functions import LinedUp, UserFunction
@@ -31,8 +31,8 @@ class Calling(Operator):
         return read_back(emitted, write(builder, emitted.flow.then("", to_pieces)))
 
 
-def _frames(emitted: Iterator[Named], task: Task) -> Frames:
-    return (frame for _, frame in emitted)
+def _frames(emitted: Iterator[Emitted], task: Task) -> Frames:
+    return (frame for _, frame in emitted if isinstance(frame, pl.DataFrame))
 
 
 @dataclass(eq=False)

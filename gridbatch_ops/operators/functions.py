@@ -4,7 +4,6 @@ An operator only lines rows up. Record functions, batch functions, several outpu
 schemas are all handled here, once.
 """
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import GeneratorType
@@ -13,21 +12,17 @@ from typing import Any
 import polars as pl
 
 from cmr.errors import DataError, UsageError
-from cmr.frames.batches import size_of
-from cmr.frames.chunks import Named
-from cmr.frames.rows import frame_of
+from cmr.frames.batches import batch_bytes, slices
+from cmr.frames.chunks import Emitted, Named
 from cmr.frames.schemas import conform
-from cmr.mapreduce.columns import IMMUTABLE
 from cmr.mapreduce.steps import Function
 from cmr.shipping.capture import capture_function
 from cmr.task.context import USER_ERRORS, Task
 from cmr.task.failures import show
 from gridbatch_ops.operators.base import names_of, schema_from
+from gridbatch_ops.operators.buffering import ROW_KINDS, RecordBuffer, as_record, snapshot
 from gridbatch_ops.operators.records import Record, records_of
 from gridbatch_ops.operators.sieve import Sieve
-
-_MOST_RECORDS = 8192
-_MOST_BYTES = 4 << 20
 
 
 @dataclass
@@ -73,11 +68,11 @@ class UserFunction:
     def named(self) -> bool:
         return self.outputs != ("",)
 
-    def apply(self, rows: Iterator[LinedUp], task: Task) -> Iterator[Named]:
+    def apply(self, rows: Iterator[LinedUp], task: Task) -> Iterator[Emitted]:
         yield from ((output, schema.to_frame()) for output, schema in self.schemas.items())
         call = self._on_batches if self.batch else self._on_records
         for output, frame in call(self.captured.load(), rows, task):
-            yield output, self.fitted(output, frame)
+            yield output, self.fitted(output, frame) if isinstance(frame, pl.DataFrame) else frame
 
     def fitted(self, output: str, frame: pl.DataFrame) -> pl.DataFrame:
         if (schema := self.schemas.get(output)) is None:
@@ -96,39 +91,52 @@ class UserFunction:
                 # Cloned, since some of Polars' methods change a frame in place.
                 result = function(*(frame.clone() for frame in frames))
                 for item in self._items(result):
-                    output, frame = self._split(item, pl.DataFrame | pl.LazyFrame, "Polars frames")
-                    yield output, frame.lazy().collect()
+                    output, frame = self._split(item)
+                    if not isinstance(frame, pl.DataFrame | pl.LazyFrame):
+                        raise self._wrong_kind(frame, "Polars frames")
+                    frame = frame.lazy().collect()
+                    for piece in slices(frame, batch_bytes(task)) if frame.height else [frame]:
+                        yield output, piece
             except USER_ERRORS as error:
                 task.fail(f"a batch of {frames[0].height:,} rows", error)
 
     def _on_records(
         self, function: Callable[..., Any], rows: Iterator[LinedUp], task: Task
-    ) -> Iterator[Named]:
-        gathered = Gathered()
+    ) -> Iterator[Emitted]:
+        gathered, named = RecordBuffer(self.outputs, self.schemas), self.named
         for lined_up in (sifted for all_rows in rows for sifted in all_rows.sifted(function)):
-            for arguments, result in _results(function, lined_up, task):
+            yield from gathered.expect(function, [frame.schema for frame in lined_up.frames])
+            calls = gathered.watching(lined_up.calls(function))
+            for arguments, result in _results(function, calls, len(lined_up.frames), task):
                 try:
+                    if type(result) is dict and not named:  # The usual case, in fewer steps.
+                        record, size = snapshot(result)
+                        if gathered.add("", record, size, arguments):
+                            yield from gathered.take()
+                        continue
                     emitted = map(self._snapshot, self._items(result))
                     # Where it may be skipped, a call that fails halfway must leave nothing.
-                    for output, record in list(emitted) if task.may_skip else emitted:
-                        if gathered.add(output, record):
+                    for output, record, size in list(emitted) if task.may_skip else emitted:
+                        if gathered.add(output, record, size, arguments):
                             yield from gathered.take()
                 except USER_ERRORS as error:
                     if gathered.failed:
                         raise
                     task.reject(_shown(arguments), error)
-        yield from gathered.take()
+        yield from gathered.finish()
 
     def _items(self, result: Any) -> Iterable[Any]:
         if result is None:
             return ()
         return result if isinstance(result, GeneratorType | list | Iterator) else (result,)
 
-    def _snapshot(self, item: Any) -> tuple[str, Record]:
-        output, record = self._split(item, dict, "dicts")
-        return output, snapshot(record)
+    def _snapshot(self, item: Any) -> tuple[str, Record, int]:
+        output, row = self._split(item)
+        if (record := as_record(row)) is None:
+            raise self._wrong_kind(row, ROW_KINDS)
+        return output, *snapshot(record)
 
-    def _split(self, item: Any, kind: Any, what: str) -> tuple[str, Any]:
+    def _split(self, item: Any) -> tuple[str, Any]:
         output = ""
         if self.named:
             if not (isinstance(item, tuple) and len(item) == 2 and item[0] in self.outputs):
@@ -137,24 +145,25 @@ class UserFunction:
                     f"whose first item is one of {self.outputs}."
                 )
             output, item = item
-        if not isinstance(item, kind):
-            raise UsageError(f"{self.captured.name} emitted {show(item)}. It must emit {what}.")
         return output, item
+
+    def _wrong_kind(self, item: Any, wanted: str) -> UsageError:
+        return UsageError(f"{self.captured.name} emitted {show(item)}. It must emit {wanted}.")
 
 
 def _results(
-    function: Callable[..., Any], rows: LinedUp, task: Task
+    function: Callable[..., Any], calls: Iterable[tuple[Any, ...]], arity: int, task: Task
 ) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """The calls that gave something. Python runs `f(x, y)` far faster than `f(*pair)`."""
-    if len(rows.frames) == 2:
-        for x, y in rows.calls(function):
+    if arity == 2:
+        for x, y in calls:
             try:
                 if (result := function(x, y)) is not None:
                     yield (x, y), result
             except USER_ERRORS as error:
                 task.reject((x, y), error)
         return
-    for arguments in rows.calls(function):
+    for arguments in calls:
         try:
             if (result := function(*arguments)) is not None:
                 yield arguments, result
@@ -164,37 +173,6 @@ def _results(
 
 def _shown(arguments: tuple[Any, ...]) -> object:
     return arguments[0] if len(arguments) == 1 else arguments
-
-
-def snapshot(record: Record) -> Record:
-    """The record as it is now, since the function that made it may change it next."""
-    if not record:
-        raise UsageError("A record needs at least one field. Emit None for no record.")
-    return (
-        dict(record) if IMMUTABLE.issuperset(map(type, record.values())) else copy.deepcopy(record)
-    )
-
-
-class Gathered:
-    """Records on their way into frames, in batches that stay small however large each is."""
-
-    def __init__(self) -> None:
-        self._records: dict[str, list[Record]] = {}
-        self._count, self._room = 0, 16
-        self.failed = False
-
-    def add(self, output: str, record: Record) -> bool:
-        self._records.setdefault(output, []).append(record)
-        self._count += 1
-        return self._count >= self._room
-
-    def take(self) -> list[Named]:
-        self.failed = True  # Until it is done: a clash of types is no one record's fault.
-        frames = [(output, frame_of(records)) for output, records in self._records.items()]
-        fitting = self._count * _MOST_BYTES // max(sum(size_of(frame) for _, frame in frames), 1)
-        self._room = max(1, min(8 * self._room, fitting, _MOST_RECORDS))
-        self._records, self._count, self.failed = {}, 0, False
-        return frames
 
 
 def user_function(fn: Any, batch: bool, outputs: Sequence[str] | None, schema: Any) -> UserFunction:

@@ -60,7 +60,7 @@ class Aggregation:
     def answers(self, frames: Frames, task: Task) -> Frames:
         blank, limit_bytes = next(frames), working_bytes(task)
         if not blank.width:
-            yield blank
+            yield blank if self.keys else aggregates.of_nothing(self.expressions.load())
             return
         with polars_errors("agg"):
             steps = self.steps(blank.schema)
@@ -113,6 +113,11 @@ class Aggregation:
             else:
                 answers = frame.select(*self.keys, *steps.final)
         except pl.exceptions.InvalidOperationError as error:
+            if aggregates.OVERFLOW in str(error):
+                sums = ", ".join(str(e) for e in self._expanded(schema) if "sum()" in str(e))
+                raise DataError(
+                    f"agg: a sum is too large for its type, in {sums}. Cast it to pl.Float64."
+                ) from None
             if "`i128`" not in str(error):
                 raise
             raise DataError(
@@ -135,10 +140,7 @@ class Aggregation:
     def _group(self, frame: pl.DataFrame, expressions: Sequence[pl.Expr]) -> pl.DataFrame:
         if self.keys:
             return frame.lazy().group_by(self.keys).agg(expressions).collect()
-        # One row, with a list wherever an expression gives several values, as in a group.
-        return frame.select(
-            e if e.meta.is_scalar(schema=frame.schema) else e.implode() for e in expressions
-        )
+        return aggregates.whole_table(frame, expressions)
 
 
 @dataclass(eq=False)

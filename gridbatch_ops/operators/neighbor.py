@@ -15,7 +15,7 @@ from cmr.dataflow.builder import Builder, Demand, Node, Stream
 from cmr.dataflow.chunks import Chunks, write
 from cmr.dataflow.flows import Flow
 from cmr.frames.batches import decode
-from cmr.frames.chunks import FrameChunks, Named, to_pieces
+from cmr.frames.chunks import Emitted, FrameChunks, to_pieces
 from cmr.services.interfaces import Span
 from cmr.task.context import Part, Task
 from gridbatch_ops.operators.base import Frames
@@ -54,7 +54,7 @@ def _windows(k: int, frames: Frames, task: Task) -> Iterator[LinedUp]:
         carried = [rows.tail(k - 1)]
 
 
-def _inside(function: UserFunction, k: int, frames: Frames, task: Task) -> Iterator[Named]:
+def _inside(function: UserFunction, k: int, frames: Frames, task: Task) -> Iterator[Emitted]:
     ends: dict[str, pl.DataFrame] = {}
 
     def noting_ends() -> Frames:

@@ -10,6 +10,7 @@ from typing import Any
 import polars as pl
 
 from cmr.frames.batches import python_slices
+from cmr.frames.values import values_of
 from cmr.task.context import Task
 
 Record = dict[str, Any]
@@ -27,8 +28,8 @@ def records_of(frame: pl.DataFrame) -> Iterator[Record]:
 
 def to_records(frame: pl.DataFrame) -> list[Record]:
     if not 0 < frame.width <= _WIDEST_LITERAL:
-        return frame.to_struct().to_list() if frame.width else []
-    return _builder(frame.width)(*frame.columns, zip(*(c.to_list() for c in frame), strict=True))
+        return values_of(frame.to_struct()) if frame.width else []
+    return _builder(frame.width)(*frame.columns, zip(*map(values_of, frame), strict=True))
 
 
 @cache

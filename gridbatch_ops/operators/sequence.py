@@ -12,13 +12,14 @@ from cmr.dataflow.chunks import write
 from cmr.dataflow.flows import Chained
 from cmr.dataflow.head import head
 from cmr.errors import UsageError
-from cmr.frames.chunks import Named, read_back, to_pieces
+from cmr.frames.chunks import Emitted, read_back, to_pieces
+from cmr.frames.nesting import nested_types
 from cmr.frames.schemas import conform, unify
 from cmr.mapreduce.nodes import RecordNode
 from cmr.task.context import Task
 from cmr.task.failures import show
 from gridbatch_ops.operators.base import Frames, Operator
-from gridbatch_ops.operators.functions import Gathered, snapshot
+from gridbatch_ops.operators.buffering import ROW_KINDS, RecordBuffer, as_record, snapshot
 from gridbatch_ops.operators.records import all_records
 
 
@@ -28,8 +29,10 @@ class Union(Operator):
 
     inputs: tuple[Node, ...] = field()
 
-    def schema(self, builder: Builder, *inputs: pl.Schema) -> pl.Schema:
-        return unify(inputs)
+    def schema(self, builder: Builder, *inputs: pl.Schema) -> pl.Schema | None:
+        schema = unify(inputs)
+        # Only the values can tell whether 64 bits hold both signed and unsigned integers.
+        return schema if _wide(schema) <= set().union(*map(_wide, inputs)) else None
 
     def demands(self, builder: Builder, demand: Demand) -> list[Demand]:
         # No filters: what they mean depends on types that the union may widen.
@@ -42,6 +45,10 @@ class Union(Operator):
             return self.store(builder, Stream(Chained(flows), size_bytes))
         step = partial(conformed, pl.Schema({name: schema[name] for name in demand.pick(schema)}))
         return Stream(Chained([flow.then("", step) for flow in flows]), size_bytes)
+
+
+def _wide(schema: pl.Schema) -> set[object]:
+    return {path for path, dtype in nested_types(pl.Struct(schema)) if dtype == pl.Int128}
 
 
 def conformed(schema: pl.Schema, frames: Frames, task: Task) -> Frames:
@@ -81,14 +88,14 @@ class FromDataset(Operator):
         return read_back(emitted, write(builder, emitted.flow.then("", to_pieces)))
 
 
-def _gathered(records: Iterator[Any], task: Task) -> Iterator[Named]:
-    gathered = Gathered()
-    for record in records:
-        if not isinstance(record, dict):
-            raise UsageError(f"from_dataset needs records that are dicts, not {show(record)}.")
-        if gathered.add("", snapshot(record)):
-            yield from gathered.take()
-    yield from gathered.take()
+def _gathered(rows: Iterator[Any], task: Task) -> Iterator[Emitted]:
+    buffer = RecordBuffer([""], {})
+    for row in rows:
+        if (record := as_record(row)) is None:
+            raise UsageError(f"from_dataset needs records that are {ROW_KINDS}, not {show(row)}.")
+        if buffer.add("", *snapshot(record)):
+            yield from buffer.take()
+    yield from buffer.finish()
 
 
 @dataclass(eq=False)
