@@ -7,7 +7,9 @@ import pickle
 import random
 from dataclasses import dataclass
 from decimal import Decimal
+from operator import itemgetter
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import duckdb
@@ -22,9 +24,12 @@ from pydantic import BaseModel
 import cmr
 import gridbatch_ops as gb
 from cmr.frames.batches import size_of, slices
+from cmr.frames.inference import Inference
 from cmr.frames.rows import frame_of
+from cmr.frames.schemas import conform
 from cmr.frames.values import values_of
 from gridbatch_ops.operators.buffering import RecordBuffer, snapshot
+from gridbatch_ops.operators.functions import LinedUp, user_function
 from tests.gridbatch.tables import chunked, numbers
 
 TICKS = pl.Series([1_700_000_000_123_456_789, None, -1999, 5000])
@@ -269,3 +274,44 @@ def test_slices_of_uneven_rows_are_bounded(seed):
     assert max(map(size_of, pieces)) <= 40_000
     assert len(pieces) < 100
     assert_frame_equal(pl.concat(pieces), frame)
+
+
+def emitted_table(function, pieces):
+    """What a job gives, with a task for each piece."""
+    task = SimpleNamespace(may_skip=False)
+    applied, whole, frames = user_function(function, False, None, None), Inference(), []
+    for piece in pieces:
+        for _, item in applied.apply(iter([LinedUp([piece])]), task):
+            if isinstance(item, Inference):
+                whole.merge(item)
+            else:
+                whole.add(item)
+                frames.append(item)
+    return pl.concat(conform(frame, whole.schema()) for frame in frames)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_types_do_not_depend_on_the_cuts(seed):
+    draw = random.Random(seed)
+    families = [
+        (["i8", "u16", "i64", "u64", "i128"], [1, -1, 2**63, np.uint64(1), np.int8(3)]),
+        (["ns"], [dt.datetime(2024, 1, 1), np.datetime64(1, "ms")]),
+        (["enum", "category"], ["a", "other"]),
+        (["price", "i8"], [Decimal("0.125"), 2]),
+        (["f32", "u16"], [0.1, np.float32(2)]),
+        (["map"], [{}]),
+        (["grid"], [[[1]], []]),
+    ]
+    plans = {}
+    for number, (columns, constants) in enumerate(families * 2):
+        options = [*map(itemgetter, columns), *((lambda _, c=c: c) for c in [*constants, None])]
+        name = columns[0] if number < len(families) else f"new{number}"
+        plans[name] = draw.choices(draw.sample(options, 2), k=4)
+    frame = EVERYTHING.with_row_index("n")
+
+    def function(row):
+        return {name: plan[row["n"]](row) for name, plan in plans.items()}
+
+    assert_frame_equal(
+        emitted_table(function, frame.iter_slices(1)), emitted_table(function, [frame])
+    )
