@@ -1,13 +1,17 @@
 """Records into the bytes of output files."""
 
 import codecs
+import dataclasses
 import datetime as dt
 import json
 import re
 from collections.abc import Callable, Iterator
 from decimal import Decimal
+from enum import Enum
 from functools import partial
+from pathlib import PurePath
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from cmr.dataflow.chunks import Piece, piece_bytes
 from cmr.dataflow.flows import Step
@@ -88,13 +92,40 @@ def _text(value: Any) -> str:
 
 
 def _as_json(value: Any) -> Any:
+    """One level of a value that `json` does not know. What is inside it meets the same rules."""
+    kind = type(value)
     if isinstance(value, dt.date | dt.time):
-        return value.isoformat()
-    if isinstance(value, Decimal):
+        return value.isoformat() if value == value else None  # pandas' NaT is a missing time.
+    if isinstance(value, Decimal | UUID | PurePath):
         return str(value)
-    if hasattr(value, "tolist"):  # NumPy's values, for the most part.
+    if isinstance(value, Enum):
+        return value.value
+    if dataclasses.is_dataclass(kind):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+    if hasattr(kind, "model_dump"):
+        return value.model_dump()  # pydantic's JSON mode would turn NaN to null, and keys to text.
+    if kind.__module__ == "pydantic.networks":  # URLs, for the most part.
+        return str(value)
+    if hasattr(kind, "tolist"):  # NumPy's values, for the most part.
+        return _from_array(value)
+    raise _no_form(value)
+
+
+def _from_array(value: Any) -> Any:
+    """`tolist` turns the times that Python cannot hold, such as nanoseconds, into bare integers."""
+    dtype: Any = getattr(value, "dtype", None)
+    code = getattr(dtype, "kind", None)
+    if code not in ("M", "m") and not getattr(dtype, "names", None):
         return value.tolist()
-    raise TypeError(f"it has no form for a value of type {type(value).__name__}")
+    if value.ndim or code == "V":
+        return list(value if value.ndim else value[()])
+    if code == "m":
+        raise _no_form(value[()])
+    return str(value) if isinstance(item := value.tolist(), int) else item
+
+
+def _no_form(value: Any) -> TypeError:
+    return TypeError(f"it has no form for a value of type {type(value).__name__}")
 
 
 _encode_json = json.JSONEncoder(
@@ -121,3 +152,5 @@ def _check_keys(value: Any) -> None:
     elif isinstance(value, list | tuple):
         for item in value:
             _check_keys(item)
+    elif value is not None and not isinstance(value, str | int | float):
+        _check_keys(_as_json(value))
