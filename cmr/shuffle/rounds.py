@@ -10,6 +10,7 @@ import polars as pl
 
 from cmr.dataflow.builder import MAX_PARTITIONS, Builder, Stream
 from cmr.errors import UsageError
+from cmr.shuffle.builtin_hash import hash_by_value
 from cmr.shuffle.spills import Partitions, Route, Scatter, spill_bytes
 from cmr.task.context import USER_ERRORS, Task
 from cmr.task.failures import show
@@ -92,4 +93,5 @@ def ask_partitioner(
                 )
             yield operator.index(answer)
 
-    return pl.Series(list(answers()), dtype=pl.UInt32)
+    with hash_by_value():
+        return pl.Series(list(answers()), dtype=pl.UInt32)
