@@ -2,24 +2,24 @@
 
 Values of one simple type become a typed column, and tuples of one length a column for each field:
 `v`, or `v.0` and `v.1`. Anything else is pickled into `v!`. A pickled key also gets `k#`, whose
-bytes are equal exactly when the keys are.
+bytes sort and compare as the keys do.
 """
 
 import datetime as dt
-import marshal
 import pickle
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from numbers import Complex, Integral, Real
 from operator import itemgetter
 from types import NoneType
 from typing import Any
 
 import polars as pl
 
+from cmr.mapreduce.keys import canonical
+from cmr.mapreduce.ordering import sort_key
 from cmr.shipping.capture import freeze
-from cmr.shuffle.hashing import buckets, key_bytes, not_a_key, ticks
+from cmr.shuffle.hashing import buckets, key_bytes
 
 KEY, VALUE, PICKLED_VALUE = "k", "v", "v!"
 _KEY_TYPES: dict[type, pl.DataType] = {
@@ -43,11 +43,24 @@ class Frozen(bytes):
     __slots__ = ()
 
 
-def snapshot(value: Any) -> Any:
-    flat = type(value) in IMMUTABLE or (
-        type(value) is tuple and IMMUTABLE.issuperset(map(type, value))
-    )
-    return value if flat else Frozen(freeze(value))
+def snapshot(value: Any) -> tuple[Any, int]:
+    """The value as it is now, and the bytes of its text or its pickle."""
+    kind = type(value)
+    if kind is str or kind is bytes:
+        return value, len(value)
+    if kind is tuple:
+        size = 0
+        for field in value:
+            if (kind := type(field)) is str or kind is bytes:
+                size += len(field)
+            elif kind not in IMMUTABLE:
+                break
+        else:
+            return value, size
+    elif kind in IMMUTABLE:
+        return value, 0
+    frozen = Frozen(freeze(value))
+    return frozen, len(frozen)
 
 
 def to_columns(name: str, items: list[Any], kinds: set[type] | None = None) -> list[pl.Series]:
@@ -67,8 +80,7 @@ def to_columns(name: str, items: list[Any], kinds: set[type] | None = None) -> l
 def _pickled(name: str, items: list[Any]) -> list[pl.Series]:
     columns = []
     if name.startswith(KEY):
-        # Version 2 is the last whose bytes do not depend on which objects are shared.
-        identities = [marshal.dumps(_identity(key), 2) for key in items]
+        identities = list(map(sort_key, map(canonical, items)))
         columns.append(pl.Series(f"{name}#", identities, pl.Binary))
     pickles = [item if type(item) is Frozen else freeze(item) for item in items]
     return [*columns, pl.Series(f"{name}!", pickles, pl.Binary)]
@@ -98,7 +110,9 @@ def grouping_columns(frame: pl.DataFrame) -> list[str]:
 
 def key_buckets(frame: pl.DataFrame, count: int) -> pl.Series:
     leaves = [
-        pl.Series([key_bytes(key) for key in from_columns(name[:-1], frame)], dtype=pl.Binary)
+        pl.Series(
+            [key_bytes(canonical(k)) for k in from_columns(name[:-1], frame)], dtype=pl.Binary
+        )
         if name.endswith("#")
         else frame[name]
         for name in grouping_columns(frame)
@@ -132,33 +146,3 @@ def aligned(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
         else:
             columns += _pickled(name, from_columns(name, frame))
     return pl.DataFrame(columns)
-
-
-def _identity(key: Any) -> Any:
-    """Plain values that are identical exactly when two keys are equal, all NaNs being so."""
-    if key is None or type(key) in (str, int, bytes):
-        return key
-    if isinstance(key, tuple):
-        return tuple(map(_identity, key))
-    if isinstance(key, str | bytes):
-        return "".join(key) if isinstance(key, str) else bytes(key)
-    if isinstance(key, dt.datetime | dt.time):
-        return [isinstance(key, dt.time), key.utcoffset() is None, ticks(key)]
-    if isinstance(key, dt.date | dt.timedelta):
-        return ["date" if isinstance(key, dt.date) else "duration", ticks(key)]
-    if isinstance(key, Integral):
-        return int(key)
-    if isinstance(key, Real | Decimal):
-        return _number_identity(key)
-    if isinstance(key, Complex):
-        real = _identity(key.real)
-        return ["complex", real, _identity(key.imag)] if key.imag else real
-    raise not_a_key(key)
-
-
-def _number_identity(number: Any) -> Any:
-    try:
-        numerator, denominator = number.as_integer_ratio()
-    except (OverflowError, ValueError):
-        return ["nan" if number != number else "inf" if number > 0 else "-inf"]
-    return numerator if denominator == 1 else [numerator, denominator]

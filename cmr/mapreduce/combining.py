@@ -11,8 +11,9 @@ from cmr.errors import UsageError
 from cmr.frames.batches import python_slices, regrouped, size_of, working_bytes
 from cmr.frames.sorting import Order
 from cmr.mapreduce import columns
-from cmr.mapreduce.columns import KEY, VALUE, from_columns, to_columns
+from cmr.mapreduce.columns import KEY, VALUE, from_columns
 from cmr.mapreduce.grouping import key_groups
+from cmr.mapreduce.mapping import framed
 from cmr.mapreduce.steps import Function
 from cmr.task.context import USER_ERRORS, Task
 
@@ -31,11 +32,13 @@ def combined(
         held.append(frame)
         size += size_of(frame)
         if size >= due_bytes:
-            held = _combine(combiner, held, task)
-            size = sum(map(size_of, held))
-            if size > limit_bytes // 2:
-                yield from held
-                held, size = [], 0
+            totals, held, size = _combine(combiner, held, task), [], 0
+            for total in totals:
+                held.append(total)
+                size += size_of(total)
+                if size > limit_bytes // 2:
+                    yield from held
+                    held, size = [], 0
             due_bytes = max(every_bytes, 2 * size)
     if held:
         yield from _combine(combiner, held, task)
@@ -43,18 +46,13 @@ def combined(
 
 def _combine(
     combiner: Callable[..., Any], frames: list[pl.DataFrame], task: Task
-) -> list[pl.DataFrame]:
+) -> Iterable[pl.DataFrame]:
     schema = columns.common_schema([frame.schema for frame in frames])
     frame = pl.concat(columns.aligned(frame, schema) for frame in frames)
     if (native := _combine_natively(combiner, frame, in_order=False)) is not None:
         return [native]
     ordered = Order.by(columns.grouping_columns(frame)).sort(frame)
-    pairs = ((key, columns.snapshot(total)) for key, total in _totals(combiner, [ordered], task))
-    batches = iter(lambda: list(islice(pairs, 4096)), [])
-    return [
-        pl.DataFrame([*to_columns(KEY, [k for k, _ in b]), *to_columns(VALUE, [v for _, v in b])])
-        for b in batches
-    ]
+    return framed(_totals(combiner, [ordered], task), task)
 
 
 def shrunk(

@@ -8,17 +8,19 @@ import polars as pl
 
 from cmr.errors import UsageError
 from cmr.mapreduce.columns import IMMUTABLE, KEY, VALUE, snapshot, to_columns
+from cmr.mapreduce.keys import canonical
 from cmr.mapreduce.steps import Function, all_or_nothing
-from cmr.shuffle.hashing import key_bytes
 from cmr.task.context import USER_ERRORS, Task
 from cmr.task.failures import show
 
 # Larger batches fall out of the processor's cache.
 _MOST_PAIRS = 16384
 _MOST_BYTES = 512 << 10
-_MOST_TURNS = 256  # Python counts down from here without making a number for each step.
-# A tuple may hold something mutable, and a string may be half of a two-letter "pair".
-_NEED_NO_LOOK = IMMUTABLE - {str}
+# Measuring every key would slow the loop, so one in this many stands for the rest. A prime is
+# unlikely to keep step with a pattern in the keys.
+_MOST_TURNS = 61
+# A tuple may hold something mutable, and text must be measured.
+_NEED_NO_LOOK = IMMUTABLE - {str, bytes}
 _VARYING = object()
 
 
@@ -28,7 +30,7 @@ def pairs(captured: Function, records: Iterator[Any], task: Task) -> Iterator[pl
     The more a pair is like the one before, the less it is checked. `_Batch.add` takes any.
     """
     mapper = all_or_nothing(yielding(captured.load(), "mapper"), task)
-    batch = _Batch()
+    batch = _Batch(task)
     keys, values, value_types = batch.keys, batch.values, batch.value_types
     key_type, value_type, constant, turns = batch.expected()
     for record in records:
@@ -44,9 +46,13 @@ def pairs(captured: Function, records: Iterator[Any], task: Task) -> Iterator[pl
                         keys.append(key)
                         continue
                     if values and type(pair) is tuple:
-                        values.append(value := snapshot(value))
+                        value, size = snapshot(value)
+                        values.append(value)
                         keys.append(key)
                         value_types.add(type(value))
+                        batch.size_bytes += size
+                        if batch.size_bytes >= _MOST_BYTES:
+                            turns = 0
                         continue
                 batch.add(pair, key, value)
                 if not batch.turns():
@@ -58,24 +64,37 @@ def pairs(captured: Function, records: Iterator[Any], task: Task) -> Iterator[pl
         yield batch.take()
 
 
+def framed(made: Iterable[tuple[Any, Any]], task: Task) -> Iterator[pl.DataFrame]:
+    batch = _Batch(task)
+    for pair in made:
+        batch.add(pair, *pair)
+        if not batch.turns():
+            yield batch.take()
+    if batch.keys:
+        yield batch.take()
+
+
 class _Batch:
     """While every value is the same object, as the 1 of a count is, only one is kept."""
 
-    def __init__(self) -> None:
+    def __init__(self, task: Task) -> None:
+        self._task = task
         self.keys: list[Any] = []
         self.values: list[Any] = []
         self._key_types: set[type] = set()
         self.value_types: set[type] = set()
         self._constant: object = _VARYING
         self._room = 16
+        self.size_bytes = self._measured = 0
 
     def add(self, pair: object, key: object, value: object) -> None:
         if not isinstance(pair, tuple | list):
             raise UsageError(f"The mapper yielded {show(pair)}. It must yield (key, value) pairs.")
         if type(key) not in self._key_types:
-            key_bytes(key)  # Refuses it now, while its record is in hand.
+            canonical(key)  # Refuses it now, while its record is in hand.
             self._key_types.add(type(key))
-        value = snapshot(value)
+        value, size = snapshot(value)
+        self.size_bytes += size
         if not self.keys:
             self._constant = value if type(value) in _NEED_NO_LOOK else _VARYING
         elif self._constant is not _VARYING and value is not self._constant:
@@ -95,18 +114,36 @@ class _Batch:
 
     def turns(self) -> int:
         """How many pairs may be added before the next look at the room."""
-        return max(0, min(self._room - len(self.keys), _MOST_TURNS))
+        count = len(self.keys)
+        if count > self._measured:
+            self.size_bytes += snapshot(self.keys[-1])[1] * (count - self._measured)
+            self._measured = count
+        room = self._room - count if self.size_bytes < _MOST_BYTES else 0
+        return _MOST_TURNS if room > _MOST_TURNS else max(room, 0)
 
     def take(self) -> pl.DataFrame:
         values = to_columns(VALUE, self.values or [self._constant], self.value_types)
         if not self.values:
             values = [values[0].new_from_index(0, len(self.keys))]
-        frame = pl.DataFrame([*to_columns(KEY, self.keys, self._key_types), *values])
+        frame = pl.DataFrame([*self._key_columns(), *values])
         fitting = frame.height * _MOST_BYTES // max(int(frame.estimated_size()), 1)
         self._room = max(1, min(8 * self._room, fitting, _MOST_PAIRS))
         for held in (self.keys, self.values, self._key_types, self.value_types):
             held.clear()
+        self.size_bytes = self._measured = 0
         return frame
+
+    def _key_columns(self) -> list[pl.Series]:
+        try:
+            return to_columns(KEY, self.keys, self._key_types)
+        except UsageError:
+            # `add` checks only the first key of a type. This one's record is long gone.
+            for key in self.keys:
+                try:
+                    canonical(key)
+                except UsageError as error:
+                    self._task.fail(key, error)
+            raise
 
 
 def yielding(function: Callable[..., Any], role: str) -> Callable[..., Iterable[Any]]:

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Sequence
 from decimal import Decimal
 from functools import reduce
-from numbers import Complex, Integral, Real
+from numbers import Integral, Real
 from typing import Any
 
 import polars as pl
@@ -49,7 +49,7 @@ def buckets(columns: Sequence[pl.Series], count: int) -> pl.Series:
 
 
 def key_bytes(key: Any) -> bytes:
-    """What `buckets` hashes, for any key. Keys that are equal give the same bytes."""
+    """What `buckets` hashes, for a plain key. Keys that are equal give the same bytes."""
     if isinstance(key, str):
         return key.encode(errors="surrogatepass")
     if isinstance(key, tuple):
@@ -58,18 +58,9 @@ def key_bytes(key: Any) -> bytes:
         return bytes(key or b"")
     if isinstance(key, dt.date | dt.time | dt.timedelta):
         return struct.pack("<q", (ticks(key) + 2**63) % 2**64 - 2**63)
-    if isinstance(key, Complex) and not isinstance(key, Real):
-        return key_bytes(key.real) + (key_bytes(key.imag) if key.imag else b"")
     if isinstance(key, Real | Decimal):
         return _number_bytes(key)
-    raise not_a_key(key)
-
-
-def not_a_key(key: object) -> UsageError:
-    return UsageError(
-        f"A key cannot be a {type(key).__name__}. Keys are None, bools, numbers, strings, bytes, "
-        "dates and times, and tuples of them."
-    )
+    raise UsageError(f"A key cannot be a {type(key).__name__}.")
 
 
 def ticks(value: dt.date | dt.time | dt.timedelta) -> int:

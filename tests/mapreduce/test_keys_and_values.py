@@ -1,5 +1,4 @@
 import datetime as dt
-import enum
 import math
 from collections import namedtuple
 from decimal import Decimal
@@ -71,18 +70,6 @@ def test_a_task_of_strings_meets_a_task_of_mixed_keys():
 def test_the_first_of_equal_keys_stands_for_them():
     found = cmr.from_items([(1.0, 1), (True, 1), (1, 1)]).map_reduce(each, combiner=sum).collect()
     assert repr(found) == "[(1.0, 3)]"
-
-
-class Colour(enum.Enum):
-    RED = 1
-
-
-@pytest.mark.parametrize(
-    ("key", "name"), [([1], "list"), (Colour.RED, "Colour"), (("a", {1}), "set")]
-)
-def test_what_cannot_be_a_key_is_named(key, name):
-    with pytest.raises(cmr.JobFailedError, match=f"A key cannot be a {name}"):
-        groups([key])
 
 
 @pytest.mark.parametrize(
