@@ -122,7 +122,7 @@ def _time(key: dt.datetime | dt.time | dt.timedelta, nanoseconds: int = 0) -> Ta
 def _pandas_time(key: Any) -> Tagged:
     if key != key:
         return _NOT_A_TIME
-    return _time(key, key.nanoseconds if isinstance(key, dt.timedelta) else key.nanosecond)
+    return _time(key, key.nanosecond if hasattr(key, "nanosecond") else key.nanoseconds)
 
 
 def _numpy_time(key: Any) -> Any:

@@ -19,8 +19,10 @@ _MOST_BYTES = 512 << 10
 # Measuring every key would slow the loop, so one in this many stands for the rest. A prime is
 # unlikely to keep step with a pattern in the keys.
 _MOST_TURNS = 61
-# A tuple may hold something mutable, and text must be measured.
+# A tuple may hold something mutable, text may be long, and a string may be half of a two-letter
+# "pair".
 _NEED_NO_LOOK = IMMUTABLE - {str, bytes}
+_SHORT_TEXT = 128  # A full batch of these is small, so they need not be measured.
 _VARYING = object()
 
 
@@ -32,7 +34,7 @@ def pairs(captured: Function, records: Iterator[Any], task: Task) -> Iterator[pl
     mapper = all_or_nothing(yielding(captured.load(), "mapper"), task)
     batch = _Batch(task)
     keys, values, value_types = batch.keys, batch.values, batch.value_types
-    key_type, value_type, constant, turns = batch.expected()
+    key_type, value_type, text_type, constant, turns = batch.expected()
     for record in records:
         try:
             for pair in mapper(record):
@@ -46,6 +48,10 @@ def pairs(captured: Function, records: Iterator[Any], task: Task) -> Iterator[pl
                         keys.append(key)
                         continue
                     if values and type(pair) is tuple:
+                        if type(value) is text_type and len(value) < _SHORT_TEXT:
+                            values.append(value)
+                            keys.append(key)
+                            continue
                         value, size = snapshot(value)
                         values.append(value)
                         keys.append(key)
@@ -57,7 +63,7 @@ def pairs(captured: Function, records: Iterator[Any], task: Task) -> Iterator[pl
                 batch.add(pair, key, value)
                 if not batch.turns():
                     yield batch.take()
-                key_type, value_type, constant, turns = batch.expected()
+                key_type, value_type, text_type, constant, turns = batch.expected()
         except USER_ERRORS as error:
             task.reject(record, _explained(error))
     if keys:
@@ -65,10 +71,12 @@ def pairs(captured: Function, records: Iterator[Any], task: Task) -> Iterator[pl
 
 
 def framed(made: Iterable[tuple[Any, Any]], task: Task) -> Iterator[pl.DataFrame]:
-    batch = _Batch(task)
+    """Pairs that are not a mapper's, in batches of the same size."""
+    batch, turns = _Batch(task), 0
     for pair in made:
         batch.add(pair, *pair)
-        if not batch.turns():
+        due = (turns := turns - 1) <= 0 or batch.size_bytes >= _MOST_BYTES
+        if due and not (turns := batch.turns()):
             yield batch.take()
     if batch.keys:
         yield batch.take()
@@ -105,12 +113,13 @@ class _Batch:
             self.values.append(value)
         self.value_types.add(type(value))
 
-    def expected(self) -> tuple[type | None, type | None, object, int]:
+    def expected(self) -> tuple[Any, Any, Any, object, int]:
         """The key's type, and the value or its type, of a pair that the loop may add by itself."""
         key_type = type(self.keys[-1]) if self.keys else None
         value_type = type(self.values[-1]) if self.values else None
         plain = value_type if value_type in _NEED_NO_LOOK else None
-        return key_type, plain, self._constant, self.turns()
+        text = value_type if value_type in (str, bytes) else None
+        return key_type, plain, text, self._constant, self.turns()
 
     def turns(self) -> int:
         """How many pairs may be added before the next look at the room."""
