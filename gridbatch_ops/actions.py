@@ -1,6 +1,7 @@
 """What turns a table's nodes into a job, or asks the compiler about them."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import polars as pl
@@ -10,10 +11,12 @@ from cmr.client.job import Job
 from cmr.dataflow import chunks
 from cmr.dataflow.builder import Builder, Demand, Node, Stream
 from cmr.dataflow.publish import publish
+from cmr.formats import empty_tables
 from cmr.formats.writing import Format
 from cmr.frames.batches import decode
 from cmr.frames.chunks import FrameChunks, schema_of, to_pieces, unnamed
 from cmr.frames.schemas import conform
+from cmr.services.routing import absolute
 from cmr.task.context import Task
 from gridbatch_ops.operators import saving
 from gridbatch_ops.operators.sequence import Head
@@ -64,9 +67,10 @@ def write(tables: Mapping[Any, Node], format: Format, overwrite: bool, wait: boo
     streams = builder.compile([(node, Demand()) for node in tables.values()])
     builder.declared.append(format)
     for folder, stream in zip(tables, streams, strict=True):
-        publish(
-            builder, stream.flow.then("", format.step), folder, format.suffix, overwrite=overwrite
-        )
+        flow = stream.flow
+        if format.suffix == ".parquet":
+            flow = flow.then("", partial(empty_tables.with_columns, absolute(folder)))
+        publish(builder, flow.then("", format.step), folder, format.suffix, overwrite=overwrite)
     return submit.run(builder, wait=wait)
 
 

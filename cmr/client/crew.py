@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
+from cmr.client.progress import say
 from cmr.errors import UnfitWorkerError
 from cmr.protocol import cleanup, jobs, presence, takeovers
 from cmr.protocol.calls import persist
@@ -16,6 +17,7 @@ from cmr.services import meter
 from cmr.services.interfaces import is_remote
 from cmr.services.workspace import Workspace
 from cmr.settings import Settings
+from cmr.terminal import plain_output
 from cmr.worker.serve import local_host
 from cmr.worker.slots import Slots
 from cmr.worker.supervisor import Worker
@@ -76,7 +78,7 @@ class Crew:
 
     async def dismiss(self, *, keep_processes: bool) -> None:
         for task, job in list(self._following.items()):
-            print(f"Job {job} is not finished. To go on with it: cmr resume {job}", file=sys.stderr)
+            say(f"Job {job} is not finished. To go on with it: cmr resume {job}")
             task.cancel()
         await asyncio.gather(*self._following, return_exceptions=True)
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -155,4 +157,4 @@ async def _require_a_fit_worker(workspace: Workspace, job: str, reason: str) -> 
 
 def _echo(output: bytes) -> None:
     """What a function prints on the script's own machine is shown there too."""
-    sys.stderr.write(output.decode(errors="replace"))
+    sys.stderr.write(plain_output(output.decode(errors="replace")))

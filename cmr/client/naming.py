@@ -111,7 +111,7 @@ def next_place(access: Access, name: str) -> Place:
 def describe(builder: Builder, modules: str | None) -> NameRow:
     script, settings = main_script(), builder.settings
     variables = {name: os.environ.get(name) for name in settings.env}
-    plan = {
+    plan: dict[str, list[object]] = {
         "code": [script and script.read_bytes(), modules],
         "arguments": [script and sys.argv[1:]],
         "steps, paths, captured values or variables": [*builder.declared, variables],

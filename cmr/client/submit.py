@@ -48,7 +48,9 @@ def new_builder(*, to_run: bool = True) -> Builder:
     job, slots = session.call(jobs.new_id), slots or _SLOTS_WHEN_UNKNOWN
     if not (to_run and settings.name):
         return Builder(session, settings, job, slots)
-    return NamedBuilder(session, settings, job, slots, place=naming.next_place(session, settings.name))
+    return NamedBuilder(
+        session, settings, job, slots, place=naming.next_place(session, settings.name)
+    )
 
 
 def store_job(builder: Builder) -> tuple[JobRow, Graph]:

@@ -115,7 +115,9 @@ class Chunks(Flow[bytes]):
                 size += file.size
         if not self.aligned:
             groups = [files for files in groups if files] or [[]]
-        return [Part(files, f"chunk {n} of stage {self.stage + 1}") for n, files in enumerate(groups)]
+        return [
+            Part(files, f"chunk {n} of stage {self.stage + 1}") for n, files in enumerate(groups)
+        ]
 
     def read(self, detail: list[File], task: Task) -> Iterator[bytes]:
         task.file, task.place = None, lambda: task.request.label

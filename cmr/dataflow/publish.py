@@ -15,14 +15,15 @@ from cmr.dataflow import chunks, output_folders
 from cmr.dataflow.builder import Builder, Output
 from cmr.dataflow.flows import Flow
 from cmr.dataflow.output_folders import MARKER, OUR_PART, SUCCESS
+from cmr.dataflow.table_formats import find_table
 from cmr.errors import MissingError, ServiceError, UsageError
 from cmr.protocol import jobs
 from cmr.protocol.records import File
 from cmr.protocol.view import read_results, stage_commits
 from cmr.services.embedded.folder import local_errors, new_draft, remove_drafts
+from cmr.services.embedded.privacy import FOLDERS
 from cmr.services.interfaces import Entry, Store, is_remote
 from cmr.services.routing import absolute
-from cmr.services.embedded.privacy import FOLDERS
 from cmr.task.context import Part, Task
 from cmr.task.request import Access
 
@@ -58,6 +59,11 @@ class Destination:
         if (entry := store.stat(folder)) and (entry.size or not is_remote(folder)):
             raise UsageError(f"{folder} is a file. Output goes to a folder of part files.")
         found = output_folders.files_in(store, folder)
+        if table := find_table(store, folder, [entry.url for entry in found.values()]):
+            raise UsageError(
+                f"{folder} is part of {table}, or holds it. Its readers would never see files "
+                "that were put there. Choose another folder."
+            )
         visible = [name for name in found if not name.startswith(".") and job not in name]
         if not self.overwrite and visible and not _are_leftovers(access, job, found, visible):
             raise UsageError(
@@ -66,9 +72,9 @@ class Destination:
             )
         if foreign := [name for name in visible if _would_mix(name)]:
             raise UsageError(
-                f"{folder} holds {min(foreign)}, which is not of this folder's own output and so "
-                "will not be deleted. It would be mixed with the new output. Move it, or choose "
-                "another folder."
+                f"{folder} holds {min(foreign)}, which cmr did not write as that folder's output "
+                "and so will not delete. It would be mixed with the new output. Move it, or "
+                "choose another folder."
             )
         return {name: found[name] for name in visible}
 

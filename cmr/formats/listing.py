@@ -13,11 +13,11 @@ from itertools import islice, takewhile
 from typing import TypeVar
 
 from cmr.dataflow.builder import Builder
-from cmr.dataflow.publish import MARKER, OUR_PART, Success
+from cmr.dataflow.output_folders import MARKER, OUR_PART, SUCCESS, files_in, finished_output
 from cmr.dataflow.table_formats import find_table, parents
 from cmr.errors import AccessError, DataError, MissingError, UsageError
 from cmr.formats.globs import Search, Skips, is_hidden_in_hadoop
-from cmr.services.interfaces import Entry, Span, Store, is_remote
+from cmr.services.interfaces import Entry, Store, is_remote
 from cmr.services.routing import absolute
 from cmr.terminal import echo
 
@@ -155,14 +155,17 @@ def _glob(store: Store, search: Search) -> Iterator[Entry]:
 def _data_files(store: Store, search: Search, entries: list[Entry]) -> tuple[list[Entry], set[str]]:
     """The files to read, and the URLs of those passed over that might hold data too."""
     folders: dict[str, dict[str, Entry]] = defaultdict(dict)
+    markers: dict[str, dict[str, Entry]] = defaultdict(dict)
     for entry in entries:
         folder, _, name = entry.url.rpartition("/")
-        if search.matches(entry.url) or (name == MARKER and search.takes_whole(folder)):
+        if _vouches(name):
+            markers[folder][name] = entry
+        if search.takes_whole(folder) if _vouches(name) else search.matches(entry.url):
             folders[folder][name] = entry
     taken = [
         entry
         for folder, files in folders.items()
-        for entry in _vouched_for(store, search, folder, files)
+        for entry in _vouched_for(store, search, folder, files, markers[folder])
     ]
     others = (entry.url for entry in set(entries).difference(taken))
     passed_over = set(filter(search.skipping_only_markers().matches, others))
@@ -188,24 +191,30 @@ def _refuse_tables(
     )
 
 
-def _vouched_for(store: Store, search: Search, folder: str, files: dict[str, Entry]) -> list[Entry]:
+def _vouches(name: str) -> bool:
+    return name == SUCCESS or bool(MARKER.fullmatch(name))
+
+
+def _vouched_for(
+    store: Store, search: Search, folder: str, files: dict[str, Entry], markers: dict[str, Entry]
+) -> list[Entry]:
     """In a folder that we wrote, the marker says which files are the output."""
-    marker = files.pop(MARKER, None)
+    files = {name: entry for name, entry in files.items() if name not in markers}
     has_parts = any(map(OUR_PART.fullmatch, files))
-    if not has_parts and not (marker and marker.size):
-        return list(files.values())
-    try:
-        listed = Success.load(store.get(Span(f"{folder}/{MARKER}"))).files
-    except DataError as error:
-        if not has_parts:  # Another engine's marker.
-            return list(files.values())
+    if has_parts and not markers:  # A local glob lists only what it matches.
+        markers = {n: e for n, e in files_in(store, folder).items() if _vouches(n)}
+    output = finished_output(store, markers)
+    # On S3 a replacement takes a while, and meanwhile the old marker still holds.
+    if has_parts and not (output and (SUCCESS in markers or is_remote(folder))):
         raise DataError(
-            f"{folder} is an unfinished output: {error} Wait for its job or resume it. "
-            "To read the part files as they are, pass a list of them."
-        ) from None
-    names = [name for name in listed if search.matches(f"{folder}/{name}")]
+            f"{folder} is an unfinished output: it lacks {SUCCESS} or the marker beside it. Wait "
+            "for its job or resume it. To read the part files as they are, pass a list of them."
+        )
+    if output is None:
+        return list(files.values())
+    names = [name for name in output.files if search.matches(f"{folder}/{name}")]
     if missing := [name for name in names if name not in files]:
-        raise MissingError(f"{folder}/{missing[0]} is gone, though {MARKER} lists it.")
+        raise MissingError(f"{folder}/{missing[0]} is gone, though the folder's marker lists it.")
     if not search.takes_whole(folder):
         names += [name for name in files if not OUR_PART.fullmatch(name)]
     return [files[name] for name in names]

@@ -16,6 +16,8 @@ from cmr.formats.parquet_int96 import in_microseconds
 from cmr.formats.thrift import BINARY, I32, I64, LIST, STRUCT, integer, sequence
 
 MAGIC = b"PAR1"
+PLACEHOLDER = "__cmr_no_columns"
+"""The only column of an empty file of ours whose table had none."""
 _MAX_FOOTER_BYTES = 256 << 20
 _SCHEMA, _ROWS, _ROW_GROUPS = 2, 3, 4
 _INT96, _FIXED_LENGTH_BYTES = 3, 7
@@ -79,7 +81,8 @@ class Footer:
     @cached_property
     def schema(self) -> pl.Schema:
         """With INT96 in microseconds, which reach every year."""
-        return pl.Schema(self.polars_schema | self.int96)
+        columns = self.polars_schema | self.int96
+        return pl.Schema() if list(columns) == [PLACEHOLDER] else pl.Schema(columns)
 
     @cached_property
     def polars_schema(self) -> pl.Schema:

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from cmr.errors import DataError
-from cmr.frames.schemas import lists_of
+from cmr.frames.nesting import lists_of
 
 _JULIAN_DAY_OF_1970 = 2_440_588
 _DAY_NANOSECONDS = 86_400 * 10**9

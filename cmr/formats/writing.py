@@ -10,12 +10,13 @@ from decimal import Decimal
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
+from types import CoroutineType
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from cmr.dataflow.chunks import Piece, piece_bytes
 from cmr.dataflow.flows import Step
-from cmr.errors import DataError
+from cmr.errors import DataError, UsageError
 from cmr.formats.blocks import MAX_LINE_BYTES
 from cmr.formats.compression import compressed, suffix_of
 from cmr.task.context import Task
@@ -88,6 +89,8 @@ def _text_line(record: Any) -> bytes:
 def _text(value: Any) -> str:
     if isinstance(value, bytes | bytearray):
         raise DataError("Bytes are not text. Decode them first.")
+    if isinstance(value, CoroutineType):
+        raise UsageError("A record holds a coroutine, and not its result. Wait for that first.")
     return str(value)
 
 

@@ -13,7 +13,7 @@ from cmr.dataflow.flows import Flow
 from cmr.frames.batches import batch_bytes, decode, encode, regrouped, size_of
 from cmr.frames.inference import Inference
 from cmr.frames.schemas import conform
-from cmr.protocol.records import Result
+from cmr.protocol.records import File, Result
 from cmr.task.context import Part, Task
 
 Named = tuple[str, pl.DataFrame]
@@ -88,15 +88,15 @@ class FrameChunks(Flow[pl.DataFrame]):
         found = (i for c in self.sources for i in _inferences(task.results(c.stage), c.output))
         schema = Inference.merged(found).schema()
         return [
-            Part(([url for part in parts for url in part.detail], schema), parts[0].label)
+            Part(([file for part in parts for file in part.detail], schema), parts[0].label)
             for parts in zip(*(chunks.plan(task) for chunks in self.sources), strict=True)
         ]
 
-    def read(self, detail: tuple[list[str], pl.Schema], task: Task) -> Iterator[pl.DataFrame]:
-        urls, schema = detail
-        if not urls:
+    def read(self, detail: tuple[list[File], pl.Schema], task: Task) -> Iterator[pl.DataFrame]:
+        files, schema = detail
+        if not files:
             yield schema.to_frame()
-        for data in self.sources[0].read(urls, task):
+        for data in self.sources[0].read(files, task):
             yield conform(decode(data), schema)
 
     def explain(self) -> list[str]:

@@ -10,6 +10,7 @@ import polars as pl
 
 from cmr.errors import ServiceError
 from cmr.frames.batches import decode, encode, size_of
+from cmr.task.forks import exit_if_copy
 
 
 class Spool:
@@ -53,6 +54,7 @@ class Spool:
         return descriptor
 
     def _write(self, frame: pl.DataFrame) -> tuple[int, int]:
+        exit_if_copy()  # It shares the file.
         data, start = encode(frame), self._end
         try:
             with open(self._file, "ab", closefd=False) as file:

@@ -16,7 +16,7 @@ from uuid import UUID
 
 from cmr.errors import UsageError
 from cmr.mapreduce.ordering import Tagged, sort_key
-from cmr.shipping.capture import _tokens
+from cmr.shipping.capture import token_of
 from cmr.shuffle.hashing import ticks
 
 _PLAIN = frozenset({NoneType, bool, int, float, Decimal, Fraction, str, bytes})
@@ -91,7 +91,7 @@ def _has_generated_eq(kind: type) -> bool:
 
 def _class_tag(kind: type) -> str:
     """Classes that travel by value may share a name, but never a token."""
-    return f"{kind.__module__}:{kind.__qualname__}:{_tokens.get(kind, '')}"
+    return f"{kind.__module__}:{kind.__qualname__}:{token_of(kind) or ''}"
 
 
 def _tuple(items: Any) -> tuple[Any, ...]:

@@ -1,16 +1,18 @@
 """One round of MapReduce: map, combine, shuffle, reduce."""
 
+import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import polars as pl
 
 from cmr.dataflow.builder import Builder, Stream
 from cmr.dataflow.flows import Flow
-from cmr.frames.batches import python_slices, working_bytes
+from cmr.frames.batches import batch_bytes, python_slices, working_bytes
 from cmr.frames.sorting import Order, sorted_frames
 from cmr.mapreduce import columns
 from cmr.mapreduce.columns import KEY, from_columns
@@ -18,6 +20,7 @@ from cmr.mapreduce.combining import combined, combined_pairs, shrunk
 from cmr.mapreduce.grouping import key_groups
 from cmr.mapreduce.mapping import pairs, yielding
 from cmr.mapreduce.steps import Function, all_or_nothing
+from cmr.shipping.capture import freeze
 from cmr.shuffle.rounds import ask_partitioner, shuffle
 from cmr.shuffle.spills import Partitions, Share
 from cmr.task.context import USER_ERRORS, Part, Task
@@ -94,7 +97,7 @@ def _by_key(frames: Iterator[pl.DataFrame], task: Task) -> Iterator[pl.DataFrame
 def _reduced(
     captured: Function, combiner: Function | None, ordered: Iterator[pl.DataFrame], task: Task
 ) -> Iterator[Any]:
-    reducer = all_or_nothing(yielding(captured.load(), "reducer"), task)
+    reducer = all_or_nothing(yielding(captured.load(), "reducer"), task, partial(_replays, task))
     if combiner:
         totals = combined_pairs(combiner.load(), ordered, task)
         groups: Iterator[tuple[Any, Iterator[Any]]] = ((k, iter((v,))) for k, v in totals)
@@ -105,3 +108,16 @@ def _reduced(
             yield from reducer(key, values)
         except USER_ERRORS as error:
             task.reject(key, error)
+
+
+def _replays(task: Task, arguments: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    """The key with all of its values, again and again. They go to disk if they are many."""
+    key, values = arguments
+    with SpooledTemporaryFile(batch_bytes(task)) as kept:
+        try:
+            count = sum(1 for value in values if kept.write(freeze(value)))
+        except USER_ERRORS as error:  # The keys after this one might be lost with it.
+            task.fail(key, error)
+        while True:
+            kept.seek(0)
+            yield key, (pickle.load(kept) for _ in range(count))

@@ -57,7 +57,8 @@ async def all_statuses(workspace: Workspace) -> list[JobStatus]:
         try:
             job = await JobView.open(workspace, row.id)
         except DataError:  # A loss of power took its graph. That must not hide the other jobs.
-            job = JobView(workspace, row.id, Graph(stages=(), environment=Environment(python="", engine="")))
+            blank = Graph(stages=(), environment=Environment(python="", engine=""))
+            job = JobView(workspace, row.id, blank)
         return await job_status(job, row, await job.ready_stages())
 
     return await for_each(

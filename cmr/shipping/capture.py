@@ -154,9 +154,16 @@ class _PerProcess(Generic[T]):
         if self._token not in _loaded_here:
             with _loading.setdefault(self._token, threading.RLock()):
                 if self._token not in _loaded_here:
-                    _loaded_here[self._token] = self._loader()
+                    _loaded_here[self._token] = self._load()
         value: T = _loaded_here[self._token]
         return value
+
+    def _load(self) -> T:
+        try:
+            return self._loader()
+        except Exception as error:
+            vars(error)["raised_by_a_loader"] = True  # So that no record is skipped for it.
+            raise
 
 
 class _Capturer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -196,6 +203,11 @@ class _Freezer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type) and value in _tokens:
             return _class_of, (_tokens[value],)
         return super().reducer_override(value)
+
+
+def token_of(kind: type) -> str | None:
+    """What every process knows a class by, if it cannot be imported."""
+    return _tokens.get(kind)
 
 
 def _class_of(token: str) -> type:

@@ -14,6 +14,7 @@ from cmr.protocol.names import JobPaths
 from cmr.protocol.records import Failure, File, Result, Segment, Skipped, Want
 from cmr.protocol.view import read_results, stage_commits
 from cmr.task import failures, forks
+from cmr.task.blame import Blame, blame
 from cmr.task.request import Link, Request
 
 USER_ERRORS = (Exception, SystemExit)
@@ -70,21 +71,27 @@ class Task:
         A parser passes a `DataError`, which is not retried.
         """
         failure = self._failure(record, error, place)
-        skippable = failures.is_skippable(error) and not isinstance(error, UsageError)
-        if skippable and len(self.skipped) < self.request.max_bad_records:
+        if (verdict := blame(error, record)) is not Blame.RECORD:
+            self._raise_unskipped(failure, verdict)
+        if len(self.skipped) < self.request.max_bad_records:
             message = failures.clip(failure.message, 300)
             self.skipped.append(Skipped(place=failure.place, error=message, record=failure.record))
             return
-        if skippable and self.may_skip:
+        if self.may_skip:
             limit = f"That is more than the {len(self.skipped):,} that max_bad_records allows."
             failure = failure.changed(message=f"{failure.message}\n{limit}")
-        elif skippable and isinstance(error, DataError):
+        elif isinstance(error, DataError):
             failure = failure.changed(message=f"{failure.message} Fix it, or set max_bad_records.")
         raise failures.RecordError(failure)
 
     def fail(self, record: object, error: BaseException) -> NoReturn:
         """For a function whose failure cannot be put down to one input record."""
-        raise failures.RecordError(self._failure(record, error, self.request.label))
+        self._raise_unskipped(self._failure(record, error, self.request.label), Blame.SEVERAL)
+
+    def _raise_unskipped(self, failure: Failure, verdict: Blame) -> NoReturn:
+        raise failures.RecordError(
+            failures.unskipped(failure, verdict.value) if self.may_skip else failure
+        )
 
     def _failure(self, record: object, error: BaseException, place: str | None) -> Failure:
         forks.exit_if_copy(error)

@@ -9,14 +9,6 @@ from cmr.protocol.records import Failure
 
 _HERE = Path(__file__).parents[2]
 _OUR_FOLDERS = (f"{_HERE}/cmr/", f"{_HERE}/gridbatch_ops/")
-_NETWORK_PACKAGES = {
-    *("aiohttp", "boto3", "botocore", "http", "httpcore", "httpx", "obstore", "requests"),
-    *("socket", "ssl", "urllib", "urllib3"),
-}
-_NEVER_SKIPPED = (
-    *(ConnectionError, PermissionError, TimeoutError, ServiceError),
-    *(MemoryError, ImportError, SystemExit, StopIteration),
-)
 _MESSAGE_CHARACTERS = 2000
 _TRACEBACK_CHARACTERS = 8000
 
@@ -51,17 +43,11 @@ def describe(error: BaseException, *, in_user_code: bool = False) -> Failure:
     return Failure(kind="error", message=clip(last.rstrip()), traceback=stack)
 
 
-def is_skippable(error: BaseException | None) -> bool:
-    """Whether the record is at fault. If the machine or the network is, a skip would lose data."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        packages = {kind.__module__.partition(".")[0] for kind in type(error).__mro__}
-        from_the_system = isinstance(error, OSError) and error.errno is not None
-        if isinstance(error, _NEVER_SKIPPED) or from_the_system or packages & _NETWORK_PACKAGES:
-            return False
-        error = error.__cause__
-    return True
+def unskipped(failure: Failure, why: str) -> Failure:
+    """For a job that may skip records, unless the failure speaks of that already."""
+    if "max_bad_records" in failure.message:
+        return failure
+    return failure.changed(message=f"{failure.message}\nmax_bad_records does not apply: {why}.")
 
 
 def is_ours(filename: str) -> bool:

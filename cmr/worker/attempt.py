@@ -10,7 +10,7 @@ from typing import Any
 from cmr.errors import Error, ServiceError
 from cmr.protocol import advance, attempts, jobs, locality, presence, segments, stragglers
 from cmr.protocol.calls import for_each
-from cmr.protocol.records import PLAN, Attempt, Plan, Result, Segment, TaskId, TaskRow
+from cmr.protocol.records import PLAN, Attempt, Failure, Plan, Result, Segment, TaskId, TaskRow
 from cmr.protocol.view import JobView
 from cmr.task import failures
 from cmr.task.request import Answer, Request
@@ -80,6 +80,8 @@ class Run:
             answer = await self._host.runner.run(request, listener)
             if isinstance(answer, Result) and answer.plan and answer.plan.homes:
                 return answer.changed(plan=await self._with_offers(answer.plan))
+            if isinstance(answer, Failure) and request.max_bad_records and task.number != PLAN:
+                return failures.unskipped(answer, "the failure cannot be traced to one record")
         except Error as error:
             return failures.describe(error)
         return answer

@@ -90,9 +90,8 @@ class TaskProcess:
         await self._send(request)
         while True:
             (size,) = wire.HEADER.unpack(await self._receive(wire.HEADER.size))
-            tagged: tuple[str, wire.Send | wire.Call | Answer]
-            tagged = pickle.loads(await self._receive(size))
-            attempt, message = tagged
+            attempt, said = pickle.loads(await self._receive(size))
+            message: wire.Send | wire.Call | Answer = said
             if attempt != request.attempt:
                 self._fork.kill()
                 return Failure(kind="crash", message="The task's process answered another task.")

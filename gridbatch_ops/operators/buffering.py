@@ -17,6 +17,7 @@ from cmr.frames.nanoseconds import NanoDatetime, NanoTime, NanoTimedelta
 from cmr.frames.rows import MAX_NESTING, frame_of
 from cmr.frames.values import MapValue
 from cmr.mapreduce.columns import IMMUTABLE
+from cmr.mapreduce.steps import finished
 from gridbatch_ops.operators.provenance import Arguments, Provenance
 from gridbatch_ops.operators.records import Record, only_looks_up_fields
 
@@ -81,7 +82,7 @@ def _copy(value: Any, depth: int) -> tuple[Any, int]:
         return _copies(list(value), depth)
     if isinstance(value, BaseModel):  # A root model, of something other than fields.
         return _copy(value.model_dump(), depth)
-    return copy.deepcopy(value), getattr(value, "nbytes", None) or length_hint(value)
+    return copy.deepcopy(finished(value)), getattr(value, "nbytes", None) or length_hint(value)
 
 
 class RecordBuffer:

@@ -6,6 +6,8 @@ schemas are all handled here, once.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import repeat
 from types import GeneratorType
 from typing import Any
 
@@ -17,8 +19,10 @@ from cmr.frames.chunks import Emitted, Named
 from cmr.frames.schemas import conform
 from cmr.mapreduce.steps import Function
 from cmr.shipping.capture import capture_function
+from cmr.task.blame import Blame, blame
 from cmr.task.context import USER_ERRORS, Task
 from cmr.task.failures import show
+from cmr.task.retries import retrying
 from gridbatch_ops.operators.base import names_of, schema_from
 from gridbatch_ops.operators.buffering import ROW_KINDS, RecordBuffer, as_record, snapshot
 from gridbatch_ops.operators.records import Record, records_of
@@ -63,6 +67,8 @@ class UserFunction:
     batch: bool = False
     outputs: tuple[str, ...] = ("",)
     schemas: Mapping[str, pl.Schema] = field(default_factory=dict)
+    merges: bool = False
+    """It is also given its own results, of which none may be skipped."""
 
     @property
     def named(self) -> bool:
@@ -86,17 +92,22 @@ class UserFunction:
     def _on_batches(
         self, function: Callable[..., Any], rows: Iterator[LinedUp], task: Task
     ) -> Iterator[Named]:
+        def results(*frames: pl.DataFrame) -> Iterator[Named]:
+            # Cloned, since some of Polars' methods change a frame in place.
+            for item in self._items(function(*(frame.clone() for frame in frames))):
+                output, frame = self._split(item)
+                if not isinstance(frame, pl.DataFrame | pl.LazyFrame):
+                    raise self._wrong_kind(frame, "Polars frames")
+                frame = frame.lazy().collect()
+                for piece in slices(frame, batch_bytes(task)) if frame.height else [frame]:
+                    yield output, piece
+
         for frames in (frames for lined_up in rows for frames in lined_up.batches()):
+            if task.may_skip and not self.merges:
+                yield from _without_bad_rows(results, frames, task)
+                continue
             try:
-                # Cloned, since some of Polars' methods change a frame in place.
-                result = function(*(frame.clone() for frame in frames))
-                for item in self._items(result):
-                    output, frame = self._split(item)
-                    if not isinstance(frame, pl.DataFrame | pl.LazyFrame):
-                        raise self._wrong_kind(frame, "Polars frames")
-                    frame = frame.lazy().collect()
-                    for piece in slices(frame, batch_bytes(task)) if frame.height else [frame]:
-                        yield output, piece
+                yield from results(*frames)
             except USER_ERRORS as error:
                 task.fail(f"a batch of {frames[0].height:,} rows", error)
 
@@ -104,19 +115,21 @@ class UserFunction:
         self, function: Callable[..., Any], rows: Iterator[LinedUp], task: Task
     ) -> Iterator[Emitted]:
         gathered, named = RecordBuffer(self.outputs, self.schemas), self.named
+        call = function
+        if task.may_skip:
+            call = retrying(partial(self._whole_result, function), task, _copies)
         for lined_up in (sifted for all_rows in rows for sifted in all_rows.sifted(function)):
             yield from gathered.expect(function, [frame.schema for frame in lined_up.frames])
             calls = gathered.watching(lined_up.calls(function))
-            for arguments, result in _results(function, calls, len(lined_up.frames), task):
+            for arguments, result in _results(call, calls, len(lined_up.frames), task):
                 try:
                     if type(result) is dict and not named:  # The usual case, in fewer steps.
                         record, size = snapshot(result)
                         if gathered.add("", record, size, arguments):
                             yield from gathered.take()
                         continue
-                    emitted = map(self._snapshot, self._items(result))
-                    # Where it may be skipped, a call that fails halfway must leave nothing.
-                    for output, record, size in list(emitted) if task.may_skip else emitted:
+                    emitted = result if task.may_skip else map(self._snapshot, self._items(result))
+                    for output, record, size in emitted:
                         if gathered.add(output, record, size, arguments):
                             yield from gathered.take()
                 except USER_ERRORS as error:
@@ -124,6 +137,10 @@ class UserFunction:
                         raise
                     task.reject(_shown(arguments), error)
         yield from gathered.finish()
+
+    def _whole_result(self, function: Callable[..., Any], *arguments: Any) -> object:
+        """Where it may be skipped, a call that fails halfway must leave nothing."""
+        return list(map(self._snapshot, self._items(function(*arguments)))) or None
 
     def _items(self, result: Any) -> Iterable[Any]:
         if result is None:
@@ -149,6 +166,29 @@ class UserFunction:
 
     def _wrong_kind(self, item: Any, wanted: str) -> UsageError:
         return UsageError(f"{self.captured.name} emitted {show(item)}. It must emit {wanted}.")
+
+
+def _without_bad_rows(
+    results: Callable[..., Iterator[Named]], frames: Sequence[pl.DataFrame], task: Task
+) -> Iterator[Named]:
+    """A batch that fails is halved until each bad row stands alone."""
+    rows = max(frame.height for frame in frames)
+    call = retrying(lambda *given: list(results(*given)), task, repeat, alone=rows == 1)
+    try:
+        yield from call(*frames)
+        return
+    except USER_ERRORS as error:
+        first = _shown(tuple(next(records_of(frame.head(1)), None) for frame in frames))
+        if rows == 1 or blame(error, frames) is Blame.SERVICE or isinstance(error, UsageError):
+            return task.reject(first if rows == 1 else f"a batch of {rows:,} rows", error)
+    for half in (slice(rows // 2), slice(rows // 2, None)):
+        yield from _without_bad_rows(results, [frame[half] for frame in frames], task)
+
+
+def _copies(arguments: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    """They share their scalars with the originals, which is how passed-on values are known."""
+    while True:
+        yield tuple(record and snapshot(record)[0] for record in arguments)
 
 
 def _results(

@@ -12,11 +12,11 @@ from itertools import chain
 import polars as pl
 
 from cmr.dataflow.builder import Builder, Demand, Node, Stream
-from cmr.dataflow.chunks import Chunks, write
+from cmr.dataflow.chunks import Chunks, read_files, write
 from cmr.dataflow.flows import Flow
 from cmr.frames.batches import decode
 from cmr.frames.chunks import Emitted, FrameChunks, to_pieces
-from cmr.services.interfaces import Span
+from cmr.protocol.records import File
 from cmr.task.context import Part, Task
 from gridbatch_ops.operators.base import Frames
 from gridbatch_ops.operators.calling import Calling
@@ -76,19 +76,19 @@ class Seams(Flow[pl.DataFrame]):
 
     def plan(self, task: Task) -> list[Part]:
         parts: list[Part] = []
-        following: list[tuple[str, int]] = []
+        following: list[File] = []
         for number, result in reversed(list(enumerate(task.results(self.stage)))):
-            tail = [file.url for file in result.files if file.output == _TAIL]
-            urls = [*tail, *(url for url, _ in following)] if tail and following else []
-            parts.append(Part(urls, f"the end of chunk {number} of stage {self.stage + 1}"))
-            following[:0] = [(file.url, file.rows) for file in result.files if file.output == _HEAD]
-            while sum(rows for _, rows in following[:-1]) >= self.k - 1:
+            tail = [file for file in result.files if file.output == _TAIL]
+            files = [*tail, *following] if tail and following else []
+            parts.append(Part(files, f"the end of chunk {number} of stage {self.stage + 1}"))
+            following[:0] = [file for file in result.files if file.output == _HEAD]
+            while sum(file.rows for file in following[:-1]) >= self.k - 1:
                 following.pop()
         return parts[::-1]
 
-    def read(self, detail: list[str], task: Task) -> Frames:
+    def read(self, detail: list[File], task: Task) -> Frames:
         if detail:
-            tail, *heads = map(decode, task.store.get_all(map(Span, detail)))
+            tail, *heads = map(decode, read_files(task.store, detail))
             yield pl.concat(chain([tail], heads)).head(tail.height + self.k - 1)
 
     def explain(self) -> list[str]:

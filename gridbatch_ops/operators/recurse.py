@@ -42,7 +42,9 @@ class Recurse(Calling):
         name = f"recurse {function.captured.name}"
         # Between levels, records stay Python objects: a frame would change their types.
         store = self.store if function.batch else store_records
-        merge = partial(_shrink if function.batch else _fold, replace(function, schemas={}))
+        merge = partial(
+            _shrink if function.batch else _fold, replace(function, schemas={}, merges=True)
+        )
         merged = (stream if function.batch else stream.then("", _as_runs)).then(name, merge)
         if stream.parts != 1:
             parts = stream.parts or stream.size_bytes // builder.split_bytes(stream.size_bytes)

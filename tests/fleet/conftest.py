@@ -1,6 +1,6 @@
 import os
 import zipfile
-from collections import Counter
+from collections import defaultdict
 
 import pytest
 from typer.testing import CliRunner
@@ -11,7 +11,7 @@ from cmr.client import detaching, naming
 
 @pytest.fixture(autouse=True)
 def _a_fresh_process(monkeypatch, tmp_path):
-    monkeypatch.setattr(naming, "_started", Counter())
+    monkeypatch.setattr(naming, "_runs", defaultdict(list))
     monkeypatch.setattr(detaching, "_let_go", [])
     # Environments are built in the test's own folder, from uv's usual cache.
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")

@@ -18,7 +18,7 @@ from tests.fleet.conftest import cli
 
 
 def rerun():
-    naming._started.clear()
+    naming._runs.clear()
 
 
 def job_count():

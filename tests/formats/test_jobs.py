@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -94,7 +95,7 @@ def test_old_output_stays_until_the_new_is_whole(root):
         cmr.from_items(["new", "\n"]).write_text(out, overwrite=True)
     assert contents(out) == before
     cmr.from_items(["new"]).write_text(out, overwrite=True)
-    assert [data for name, data in sorted(contents(out).items())][1:] == [b"mine", b"new\n"]
+    assert [data for name, data in sorted(contents(out).items())][1:] == [b"", b"mine", b"new\n"]
     assert cmr.read_text(out).collect() == ["new"]
 
 
@@ -110,25 +111,22 @@ def test_a_worker_that_dies_after_writing_or_writes_late_adds_no_rows(root):
 
     def prepare(job, text):
         staged = File("", put(f"{root}/{job}/chunk", text), len(text), 1)
-        return destination.prepare(store, job, [staged], f"{root}/{job}/marker")
+        access = SimpleNamespace(store=store)
+        return destination.prepare(access, job, [staged], f"{root}/{job}/marker")
 
-    def publish(job, publication):
+    def publish(publication):
         for _ in range(2):  # The first attempt died before it could commit.
-            destination.copy(store, publication.copies, publication.old_marker)
-            store.delete([staged for staged, _ in publication.copies])
+            destination.copy(store, publication)
+            store.delete([move.staged for move in publication.moves])
         for _ in range(2):
-            destination.seal(store, job, publication)
+            destination.seal(store, publication)
 
-    first, second = "270101-000000-aaaaaaaaaa", "270101-000001-bbbbbbbbbb"
-    publish(first, late := prepare(first, "old\n"))
-    publish(second, prepare(second, "new\n"))
-    with pytest.raises(MissingError):
-        destination.copy(store, late.copies, late.old_marker)
-    with pytest.raises(MissingError):
-        destination.seal(store, first, late)
-    assert [data for name, data in contents(f"{root}/out").items() if name != "_SUCCESS"] == [
-        b"new\n"
-    ]
+    publish(late := prepare("270101-000000-aaaaaaaaaa", "old\n"))
+    publish(prepare("270101-000001-bbbbbbbbbb", "new\n"))
+    for step in (destination.copy, destination.seal):
+        with pytest.raises(MissingError):
+            step(store, late)
+    assert sorted(contents(f"{root}/out").values()) == [b"", b"", b"new\n"]
     assert Direct().lines(f"{root}/out") == ["new"]
 
 

@@ -1,10 +1,10 @@
+import json
 import os
 
 import pytest
 
 import cmr
 import gridbatch_ops as gb
-from cmr.dataflow.publish import Success
 from cmr.errors import DataError, MissingError, UsageError
 from cmr.formats import files, listing
 from cmr.formats.listing import list_files, patterns
@@ -47,18 +47,28 @@ def test_a_folder_from_spark(root):
     assert names(root, "") == names(root, "*") == ["_k=1/part-1.csv", "part-0.csv"]
 
 
-def test_our_own_folder_is_read_by_its_marker(root):
-    first, second, stray = (PART.format(number) for number in range(3))
+@pytest.mark.parametrize("version", [1, 2])
+def test_our_own_folder_is_read_by_its_marker(root, version):
+    job = "270101-000000-aaaaaaaaaa"
+    first, second, stray = (f"part-0000{number}-{job}.txt" for number in range(3))
     fill(f"{root}/out", first, second, stray, "notes.md")
     for pattern in ("out", "out/part-*", "*/*.txt"):
         with pytest.raises(DataError, match="unfinished output"):
             names(root, pattern)
-    put(f"{root}/out/_SUCCESS", Success(job="job", files=[first, second]).dump())
+    if version == 1:
+        listed = {"format": 1, "job": job, "files": [first, second]}
+        put(f"{root}/out/_SUCCESS", json.dumps(listed))
+    else:
+        put(f"{root}/out/_SUCCESS", "")
+        put(f"{root}/out/_cmr.2_{job}_2_txt", "")
     for pattern in ("out", "out/*", "out/part-*", "*/*.txt"):
         assert names(root, pattern) == [f"out/{first}", f"out/{second}"]
     assert names(root, "out/*.md") == ["out/notes.md"]
     RoutingStore().delete([f"{root}/out/{second}"])
-    with pytest.raises(MissingError, match="_SUCCESS lists it"):
+    with pytest.raises(MissingError, match="marker lists it"):
+        names(root, "out")
+    put(f"{root}/out/_cmr.3_whatever", "")
+    with pytest.raises(DataError, match="newer cmr"):
         names(root, "out")
 
 
@@ -110,7 +120,7 @@ def test_files_that_are_passed_over_are_counted(root, capsys):
     RoutingStore().put_all((f"{root}/{name}", b"") for name in MARKERS)
     assert said("") == []
     fill(root, "_b.csv", "_old/c.csv", "sub/.d.csv", f"out/{PART.format(0)}", "out/notes.md")
-    put(f"{root}/out/_SUCCESS", Success(job="job", files=[PART.format(0)]).dump())
+    put(f"{root}/out/_SUCCESS", json.dumps({"job": "job", "files": [PART.format(0)]}))
     (line,) = said("")
     assert f"Passed over 4 files, such as {root}/_b.csv." in line
     assert "Passed over 3 files" in said("", "/_b.csv")[0]

@@ -1,12 +1,10 @@
 """What must be true after every write, whatever has gone wrong."""
 
 import asyncio
-import json
 
-from cmr.dataflow.publish import MARKER
+from cmr.dataflow.output_folders import OUR_PART, SUCCESS, files_in, finished_output
 from cmr.protocol import names
 from cmr.protocol.records import JobRow
-from cmr.services.interfaces import Span
 
 OUTPUT = "s3://simulated/output"
 
@@ -49,13 +47,17 @@ class Audit:
         if not url.startswith(OUTPUT):
             return
         store, (folder, _, name) = self._world.store, url.rpartition("/")
-        if store.stat(url) and name != MARKER:
-            job = self.jobs[name.split("-", 2)[2].partition(".")[0]]
+        if store.stat(url) and (part := OUR_PART.fullmatch(name)):
+            job = self.jobs[part["job"]]
             self._require(job.state != "cancelled", f"the cancelled job {job.id} wrote {url}")
-        if store.stat(f"{folder}/{MARKER}"):
-            listed = json.loads(store.get(Span(f"{folder}/{MARKER}")))["files"]
-            found = sorted(entry.url.rpartition("/")[2] for entry in store.walk(folder))
-            self._require(found == [MARKER, *listed], f"{MARKER} lists {listed} beside {found}")
+        files = files_in(store, folder)
+        output = finished_output(store, files)
+        if output:
+            self._require(files.keys() >= set(output.files), f"{output} is not in {list(files)}")
+        if SUCCESS in files:
+            found = sorted(name for name in files if not name.startswith("_"))
+            whole = output and found == output.files and len(files) == len(found) + 2
+            self._require(whole, f"{SUCCESS} vouches for {list(files)}")
 
     def _require(self, holds, problem):
         # Not raised here, where the code under test could catch it.

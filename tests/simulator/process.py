@@ -203,7 +203,10 @@ class ProcessStore(Store):
         return self._call("walk", folder, folder)
 
     def copy(self, source, target):
-        self._call("copy", target, source, target, writes=True)
+        if self._process.world.weather.strikes("copy lost"):  # As when S3 fails inside a 200.
+            self._call("stat", target, target)
+        else:
+            self._call("copy", target, source, target, writes=True)
 
     def delete(self, urls):
         for batch in filter(None, (urls[1::2], urls[::2])):

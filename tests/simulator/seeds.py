@@ -49,6 +49,7 @@ def run_seed(seed, scenario=None, rates=None, worlds=None):
                 world.patch.setattr(module, name, value)
         # Nudges would hide a step that forgets a message, so they are off unless some are lost.
         world.nudges = "message lost" in world.weather.rates or world.random.random() < 0.3
+        world.one_machine = world.random.random() < 0.5
         world.start(world.storm())
         await asyncio.sleep(0.1)
         check = await (scenario or scenario_of(seed))(world)

@@ -40,8 +40,10 @@ def test_a_seed_replays_exactly_in_any_process():
 
 def test_each_rule_quotes_the_source_as_it_stands():
     """Or `scripts/mutate.py` could not remove it."""
+    stale = []
     for name, rule in tomllib.loads((ROOT / "tests/simulator/rules.toml").read_text()).items():
         source = (ROOT / rule["file"]).read_text()
         for old, new in rule["edits"]:
-            assert source.count(old) == 1, name
+            stale += [(name, old)] * (source.count(old) != 1)
             source = source.replace(old, new)
+    assert not stale

@@ -22,6 +22,7 @@ OTHER_FAULTS = {
     "message late": 0.4,
     "false empty": 0.5,
     "stale handle": 0.4,
+    "copy lost": 0.15,
     "clock skew": 1,
     "child dies": 0.3,
     "slow task": 0.3,

@@ -13,9 +13,10 @@ import cmr
 from cmr import settings
 from cmr.client import session, submit
 from cmr.client.job import Job
-from cmr.errors import DataError, ServiceError, UsageError
+from cmr.errors import DataError, MissingError, ServiceError, UsageError
 from cmr.protocol import cleanup, jobs, names, stalls
 from cmr.protocol.records import Environment
+from cmr.protocol.view import JobView
 from cmr.services.interfaces import TASK_QUEUES
 from cmr.worker.attempt import Host
 from cmr.worker.supervisor import Worker
@@ -113,13 +114,19 @@ class World:
         self.processes.append(Process(self, f"{kind}-{len(self.processes)}"))
         return self.processes[-1]
 
-    def add_worker(self, slots=2, slowness=1):
+    def add_worker(self, slots=2, slowness=1, only=None):
+        """With `only`, it is the worker of the script that waits for that job."""
         process = self.process("worker")
         host = Host(process.name, Runner(process, slowness), slots, LEASE_SECONDS, 1 << 30)
-        self.workers[process] = worker = Worker(process.workspace, host, poll_seconds=20)
+        self.workers[process] = worker = Worker(
+            process.workspace, host, shared=not only, poll_seconds=20
+        )
 
         async def work():
             try:
+                if only:
+                    with suppress(MissingError):  # gc has removed it.
+                        worker.expect(await JobView.open(process.workspace, only))
                 await worker.run()
             except ServiceError as error:
                 self.exits[process] = error
@@ -174,7 +181,8 @@ class World:
                     if self.audit.jobs[job].epoch == row.epoch:
                         return None
                     continue
-                if row.failure and row.failure.kind != "lost" and PLANTED not in str(row.failure):
+                planted = any(words in str(row.failure) for words in (PLANTED, "but not made"))
+                if row.failure and row.failure.kind != "lost" and not planted:
                     # gc may take a table's version before a submitter that then dies can see so.
                     assert not vouched, row.failure
                     assert "/tables/" in row.failure.message, row.failure
@@ -234,7 +242,8 @@ class World:
 
     async def _keep_a_worker(self):
         while True:
-            process = self.add_worker(slots=self.random.randint(1, 3))
+            only = self.random.random() < 0.25 and self.random.choice([None, *self.audit.jobs])
+            process = self.add_worker(slots=self.random.randint(1, 3), only=only)
             patience = self.weather.strikes("sigterm") and self.weather.seconds(0.05, 30)
             await asyncio.wait([process.death], timeout=patience or None)
             self.workers[process].stop()
