@@ -4,7 +4,8 @@
     python scripts/soak.py straggler [--runs 3]
 
 `kills` runs jobs while workers, task processes and submitters are killed, frozen and added at
-random, and checks every record and counter. `straggler` times a job on three workers, and again
+random, and checks every record and counter. Several scripts run at once, and their functions fork.
+`straggler` times a job on three workers, and again
 with a fourth that is ten times slower. Its tasks sleep, so the number of cores does not matter.
 """
 
@@ -26,6 +27,7 @@ from emulators import EMULATORS
 
 import cmr
 from cmr.client.session import close_sessions, session
+from cmr.dataflow.output_folders import files_in, finished_output, writer_of
 from cmr.protocol import jobs, presence
 from cmr.services.interfaces import Span
 
@@ -37,9 +39,16 @@ WORKER = ("-m", "cmr", "worker", "--slots", "1")
 
 def soak_job(is_random):
     """Two rounds. Each copy of each record must come out once, with the mark that was counted."""
+    script = os.environ["SOAK_SCRIPT"]
 
     def spread(number):
         time.sleep(0.001)
+        # Only a shared worker has no such variable.
+        assert os.environ.get("SOAK_SCRIPT", script) == script, "It ran in another script's slot."
+        if number % 150 == 7 and not os.fork():
+            if number % 300 == 7:
+                sys.exit()
+            return  # This copy goes on with the task, one record short.
         dice = SystemRandom() if is_random else Random(number)
         for copy in range(COPIES):
             mark = dice.randrange(1 << 40)
@@ -65,9 +74,9 @@ def soak_job(is_random):
 def check(job, folder, is_random):
     store = session().store
     parts = [entry.url for entry in store.walk(folder) if "/part-" in entry.url]
-    listed = json.loads(store.get(Span(f"{folder}/_SUCCESS")))
-    assert sorted(parts) == [f"{folder}/{name}" for name in listed["files"]]
-    assert listed["job"] == job.id
+    listed = finished_output(store, files_in(store, folder))
+    assert sorted(parts) == [f"{folder}/{name}" for name in listed.files]
+    assert writer_of(store, folder) == job.id
     records = sorted(
         json.loads(line) for url in parts for line in store.get(Span(url)).splitlines()
     )
@@ -81,6 +90,10 @@ def check(job, folder, is_random):
             assert [m for _, m in values] == [
                 (dice.randrange(1 << 40), dice.randrange(50))[0] for _ in values
             ]
+
+
+def task_processes(worker):
+    return [process for server in worker.children() for process in server.children()]
 
 
 class Processes:
@@ -102,7 +115,7 @@ class Processes:
         return self.started
 
     def freeze(self, process, seconds):
-        for member in (process, *process.children()):
+        for member in (process, *process.children(recursive=True)):
             member.suspend()
             self.frozen[member] = time.monotonic() + seconds
 
@@ -137,6 +150,7 @@ class Chaos:
     def _strike(self, victims):
         victim = self._random.choice(victims)
         kinds = {"kill": 12, "kill all": 1, "kill a task process": 2, "terminate": 2, "freeze": 3}
+        kinds["kill a fork server"] = 1
         (kind,) = self._random.choices(list(kinds), list(kinds.values()))
         with suppress(psutil.NoSuchProcess):
             if kind == "freeze":
@@ -146,7 +160,9 @@ class Chaos:
                 victim.terminate()
                 self.done["SIGTERM"] += 1
             elif kind == "kill a task process":
-                self._kill(victim.children(), "task processes")
+                self._kill(task_processes(victim), "task processes")
+            elif kind == "kill a fork server":
+                self._kill(victim.children(), "fork servers")
             else:
                 for process in victims if kind == "kill all" else [victim]:
                     self._kill([process], "workers" if "worker" in process.args else "submitters")
@@ -154,8 +170,9 @@ class Chaos:
     def _kill(self, processes, what):
         for process in (p for p in processes if p.status() != psutil.STATUS_ZOMBIE):
             process.send_signal(signal.SIGKILL)
-            while process.status() != psutil.STATUS_ZOMBIE:  # So that none is counted twice.
-                time.sleep(0.005)
+            with suppress(psutil.NoSuchProcess):
+                while process.status() != psutil.STATUS_ZOMBIE:  # So that none is counted twice.
+                    time.sleep(0.005)
             self.done[f"SIGKILL of {what}"] += 1
 
     @property
@@ -178,7 +195,9 @@ def see_through(folders, processes, chaos, kills_wanted):
     """Run one job for each folder, striking as they make progress. Returns them by folder."""
     earlier = {row.id for row in session().call(jobs.all_jobs)}
     for folder, is_random in folders.items():
-        processes.start(__file__, "submit", folder, str(is_random), CMR_SLOTS="1")
+        processes.start(
+            __file__, "submit", folder, str(is_random), CMR_SLOTS="1", SOAK_SCRIPT=folder
+        )
     deadline, kills_before = time.monotonic() + PATIENCE_SECONDS, chaos.kills
     while time.monotonic() < deadline:
         time.sleep(0.1)

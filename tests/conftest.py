@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -91,3 +92,10 @@ def until(condition, seconds=60):
         assert time.monotonic() < deadline, "It never happened."
         time.sleep(0.02)
     return found
+
+
+def script(code, name="job.py"):
+    """Saves a user's script in the test's folder."""
+    prelude = "import os, sys, time\nimport cmr, gridbatch_ops as gb, polars as pl\n"
+    Path(name).write_text(prelude + textwrap.dedent(code))
+    return name

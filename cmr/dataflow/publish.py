@@ -5,8 +5,7 @@ the job succeeds or another takes its folder, and deletes only what a committed 
 """
 
 import os
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from cmr.dataflow import chunks, output_folders
 from cmr.dataflow.builder import Builder, Output
 from cmr.dataflow.flows import Flow
 from cmr.dataflow.output_folders import MARKER, OUR_PART, SUCCESS
-from cmr.dataflow.table_formats import find_table
+from cmr.dataflow.overwriting import old_output
 from cmr.errors import MissingError, ServiceError, UsageError
 from cmr.protocol import jobs
 from cmr.protocol.records import File
@@ -29,7 +28,6 @@ from cmr.task.request import Access
 
 COPIES_PER_TASK = 8
 _TRIES_OF_A_COPY = 3
-_DATA_FILE = re.compile(r"part-.*|\d+_\d+.*|.*\.(parquet|orc|avro|[ct]sv|jsonl|ndjson)(\.\w+)?")
 
 
 class Move(NamedTuple):
@@ -53,33 +51,8 @@ class Destination:
     suffix: str
     overwrite: bool
 
-    def old_output(self, access: Access, job: str) -> dict[str, Entry]:
-        """What that job would replace. Raises if it may not."""
-        store, folder = access.store, self.folder
-        if (entry := store.stat(folder)) and (entry.size or not is_remote(folder)):
-            raise UsageError(f"{folder} is a file. Output goes to a folder of part files.")
-        found = output_folders.files_in(store, folder)
-        if table := find_table(store, folder, [entry.url for entry in found.values()]):
-            raise UsageError(
-                f"{folder} is part of {table}, or holds it. Its readers would never see files "
-                "that were put there. Choose another folder."
-            )
-        visible = [name for name in found if not name.startswith(".") and job not in name]
-        if not self.overwrite and visible and not _are_leftovers(access, job, found, visible):
-            raise UsageError(
-                f"{folder} already holds files, such as {min(visible)}. "
-                "Choose another folder, or pass overwrite=True."
-            )
-        if foreign := [name for name in visible if _would_mix(name)]:
-            raise UsageError(
-                f"{folder} holds {min(foreign)}, which cmr did not write as that folder's output "
-                "and so will not delete. It would be mixed with the new output. Move it, or "
-                "choose another folder."
-            )
-        return {name: found[name] for name in visible}
-
     def prepare(self, access: Access, job: str, files: Sequence[File], staged: str) -> Publication:
-        old = self.old_output(access, job)
+        old = old_output(access, self.folder, job, overwrite=self.overwrite)
         markers, parts = (
             [old[name].url for name in filter(kind.fullmatch, old)] for kind in (MARKER, OUR_PART)
         )
@@ -124,23 +97,6 @@ class Destination:
         _copy_whole(store, marker._replace(final=success), success)
         store.sync([marker.final, success])
         store.delete([marker.staged])
-
-
-def _would_mix(name: str) -> bool:
-    """Whether a reader of the folder would take it for data."""
-    *folders, file = name.split("/")
-    if any(part.startswith((".", "_")) and "=" not in part for part in (*folders, file)):
-        return False
-    return bool(folders or (_DATA_FILE.fullmatch(file) and not OUR_PART.fullmatch(file)))
-
-
-def _are_leftovers(access: Access, job: str, found: Iterable[str], visible: list[str]) -> bool:
-    """Whether they are all of jobs that never finished, or stand beside this very job's marker."""
-    if visible == [SUCCESS]:
-        return any(MARKER.fullmatch(name) and job in name for name in found)
-    parts = list(map(OUR_PART.fullmatch, visible))
-    rows = (access.call(jobs.find, writer) for writer in {part["job"] for part in parts if part})
-    return all(parts) and all(row and row.state != "succeeded" for row in rows)
 
 
 def _withdraw_success(store: Store, publication: Publication) -> None:
@@ -219,7 +175,11 @@ def publish(
     destination = Destination(absolute(folder), suffix, overwrite)
     _refuse_overlap(builder, destination)
     builder.declared.append(destination.folder)
-    builder.checks.append(lambda: destination.old_output(builder.access, builder.job))
+    builder.checks.append(
+        lambda: old_output(
+            builder.access, destination.folder, builder.job, overwrite=overwrite, look_above=True
+        )
+    )
     line = f"write {suffix.lstrip('.')} files"
     if is_remote(builder.access.url) and not is_remote(destination.folder):
         stage = chunks.write(builder, pieces, line, chunks.outliving_the_job)

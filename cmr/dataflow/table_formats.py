@@ -3,12 +3,9 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
-from contextvars import copy_context
-from itertools import chain, islice
+from itertools import chain
 from typing import NamedTuple
 
-from cmr.errors import AccessError
 from cmr.services.interfaces import Store, is_remote
 
 _LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata": "Iceberg"}
@@ -20,7 +17,6 @@ _ICEBERG_FILE = (
 )
 _IN_A_LOG = re.compile(rf"/(_delta_log|\.hoodie|metadata(?=/\.?(?:{_ICEBERG_FILE})))/")
 _FILES_PROBED = 200  # Within one page of a listing.
-_PROBES_AT_ONCE = 24
 
 
 class Table(NamedTuple):
@@ -65,6 +61,11 @@ def find_table(
     return None
 
 
+def listings_above(folders: Iterable[str]) -> int:
+    """What `find_table` asks of S3 for these."""
+    return len(_LOGS) * len(parents(filter(is_remote, folders)))
+
+
 def parents(urls: Iterable[str]) -> set[str]:
     """Every folder above any of these, up to the bucket. The local root is the empty string."""
     found: set[str] = set()
@@ -77,19 +78,6 @@ def parents(urls: Iterable[str]) -> set[str]:
 
 def _probe(store: Store, folders: list[str]) -> Iterator[str]:
     """Some files from wherever those folders would keep a log."""
-
-    def some_files(log: str) -> list[str]:
-        with suppress(AccessError):  # A role is often allowed to list only its own prefix.
-            return [entry.url for entry in islice(store.walk(log), _FILES_PROBED)]
-        return []
-
-    logs = [f"{folder}/{name}" for folder in folders for name in _LOGS]
-    if not any(map(is_remote, logs)):
-        yield from chain.from_iterable(map(some_files, filter(os.path.isdir, logs)))
-        return
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
-        # The context says whose meter counts the request.
-        for probe in [pool.submit(copy_context().run, some_files, log) for log in logs]:
-            yield from probe.result()
+    logs = (f"{folder}/{name}" for folder in folders for name in _LOGS)
+    there = [log for log in logs if is_remote(log) or os.path.isdir(log)]
+    return (entry.url for entry in store.peek_all(there, _FILES_PROBED))

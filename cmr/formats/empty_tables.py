@@ -7,7 +7,6 @@ borrowed from the output that is replaced, or from a neighbouring partition.
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 
 import polars as pl
 
@@ -41,7 +40,7 @@ def _stand_in(store: Store, folder: str) -> pl.Schema:
 def _borrowed(store: Store, folder: str, start: str) -> pl.Schema | None:
     wanted = re.compile(rf"{re.escape(folder)}/{start}.*\.parquet")
     with suppress(Error):
-        for entry in islice(store.walk(folder), _FILES_LOOKED_AT):
+        for entry in store.peek(folder, _FILES_LOOKED_AT):
             if wanted.fullmatch(entry.url) and entry.size:
                 ((footer, _),) = open_files([InputFile.of(entry)], store.get_all, 0)
                 with parsing(entry.url):

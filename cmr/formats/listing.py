@@ -6,16 +6,15 @@ import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import TypeVar
 
 from cmr.dataflow.builder import Builder
 from cmr.dataflow.output_folders import MARKER, OUR_PART, SUCCESS, files_in, finished_output
 from cmr.dataflow.table_formats import find_table, parents
-from cmr.errors import AccessError, DataError, MissingError, UsageError
+from cmr.errors import DataError, MissingError, UsageError
 from cmr.formats.globs import Search, Skips, is_hidden_in_hadoop
 from cmr.services.interfaces import Entry, Store, is_remote
 from cmr.services.routing import absolute
@@ -78,9 +77,7 @@ def list_files(
 
 def _stands_for_a_folder(store: Store, entry: Entry) -> bool:
     """Some tools mark a folder on S3 with an empty object of the same name."""
-    with suppress(AccessError):  # Reading may be allowed where listing is not.
-        return is_remote(entry.url) and not entry.size and any(store.walk(entry.url))
-    return False
+    return is_remote(entry.url) and not entry.size and bool(store.peek(entry.url, 1))
 
 
 def _without_folder_markers(entries: list[Entry]) -> list[Entry]:
@@ -108,9 +105,8 @@ def _list_neighbours(store: Store, wanted: Sequence[str]) -> dict[str, Entry]:
     counts = Counter(path.rpartition("/")[0] for path in wanted if is_remote(path))
     for folder, count in counts.items():
         if count >= _MANY_NEIGHBOURS:
-            with suppress(AccessError):  # Reading may be allowed where listing is not.
-                some = islice(store.walk(folder), count * _LISTED_IN_THE_TIME_OF_A_REQUEST)
-                listed |= {entry.url: entry for entry in some}
+            some = store.peek(folder, count * _LISTED_IN_THE_TIME_OF_A_REQUEST)
+            listed |= {entry.url: entry for entry in some}
     return listed
 
 

@@ -8,6 +8,7 @@ from cmr.dataflow.builder import Builder, Stream
 from cmr.dataflow.chunks import Chunks, Write, piece_bytes_within
 from cmr.dataflow.flows import Chained, Flow, Gathered
 from cmr.dataflow.publish import COPIES_PER_TASK, Copy
+from cmr.dataflow.table_formats import listings_above
 from cmr.formats.blocks import request_bytes
 from cmr.formats.splits import Survey
 from cmr.frames.chunks import FrameChunks
@@ -23,6 +24,7 @@ BYTES_PER_SECOND = 20e6
 """What a slot is supposed to get through. The user's functions decide what it really does."""
 _SHORTEST_TASK_SECONDS = 0.1
 _SLOTS_PER_WORKER = 4
+_PUBLISHING_REQUESTS = 5  # Two listings, a staged marker and its two copies.
 _ANY_WORKSPACE_ON_AWS = "s3://bucket"
 
 
@@ -45,6 +47,8 @@ class _Shaper:
         self.shapes: list[StageShape] = []
         for stage in range(len(builder.stages)):
             self.shapes.append(self._shape(stage, self._stage_load(stage)))
+        if self.shapes:
+            self.shapes[0] = replace(self.shapes[0], upkeep=listings_above(builder.input_patterns))
 
     def _stage_load(self, stage: int) -> _Load:
         flow, program = self._builder.flows[stage], self._builder.programs[stage]
@@ -67,7 +71,9 @@ class _Shaper:
         if isinstance(program, Write):
             return replace(shape, writes=_pieces(load, piece_bytes_within(self._budget_bytes)))
         if isinstance(program, Copy):
-            return replace(shape, writes=self.shapes[program.stage].writes)
+            files, folder = self.shapes[program.stage].writes, program.destination.folder
+            upkeep = _PUBLISHING_REQUESTS + listings_above([folder])
+            return replace(shape, reads=files + 4, writes=files, upkeep=upkeep)
         return shape
 
     def _load(self, flow: Flow[Any], stream: Stream | None) -> _Load:

@@ -53,6 +53,8 @@ class StageShape:
     """Files that it puts or copies."""
     drains: tuple[Shuffle, ...] = ()
     feeds: Shuffle | None = None
+    upkeep: int = 0
+    """Listings and markers, which cost what a write does."""
 
     def seconds(self, slots: int) -> float:
         return math.ceil(self.tasks / slots) * self.task_seconds
@@ -74,7 +76,7 @@ def job_usage(stages: Sequence[StageShape], crew: Crew) -> Usage:
 
 
 def stage_usage(stage: StageShape, crew: Crew) -> Usage:
-    own = Usage(store_reads=stage.reads, store_writes=stage.writes)
+    own = Usage(store_reads=stage.reads, store_writes=stage.writes + stage.upkeep)
     sides = [*map(_draining, stage.drains), *([_feeding(stage.feeds)] if stage.feeds else [])]
     return total([own, *sides, _planning(stage, crew), _tasks(stage, crew)])
 

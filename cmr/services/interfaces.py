@@ -6,7 +6,11 @@ Any call may raise `UnavailableError`, after which it may or may not have been a
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple, Protocol
+
+from cmr.errors import AccessError
 
 INPUT_QUEUE = "input"
 MASTER_REDUCE_QUEUE = "reduce"
@@ -159,6 +163,16 @@ class Store(ABC):
 
     def delete_folder(self, folder: str) -> None:
         self.delete([entry.url for entry in self.walk(folder)])
+
+    def peek(self, folder: str, most_files: int) -> list[Entry]:
+        """Some of the files below a folder. None if it may not be listed."""
+        with suppress(AccessError):  # A role is often allowed to list only its own prefix.
+            return list(islice(self.walk(folder), most_files))
+        return []
+
+    def peek_all(self, folders: Iterable[str], most_files: int) -> Iterator[Entry]:
+        """A remote store lists several at once."""
+        return (entry for folder in folders for entry in self.peek(folder, most_files))
 
     def get_all(self, spans: Iterable[Span]) -> Iterator[bytes]:
         """Each span's bytes, in order. A remote store fetches a bounded amount ahead."""

@@ -66,6 +66,10 @@ class RoutingStore(Store):
     def delete_folder(self, folder: str) -> None:
         self._of(folder).delete_folder(folder)
 
+    def peek_all(self, folders: Iterable[str], most_files: int) -> Iterator[Entry]:
+        runs = groupby(folders, self._of)
+        return chain.from_iterable(store.peek_all(run, most_files) for store, run in runs)
+
     def get_all(self, spans: Iterable[Span]) -> Iterator[bytes]:
         runs = groupby(spans, lambda span: self._of(span.url))
         return chain.from_iterable(store.get_all(run) for store, run in runs)

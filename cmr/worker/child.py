@@ -13,6 +13,7 @@ import socket
 import sys
 import time
 import traceback
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -85,7 +86,8 @@ class Child:
         environment = request.environment
         if environment.modules and not self._importable:
             try:
-                archive = self.store.get(Span(names.modules_url(self.url, environment.modules)))
+                span = Span(names.modules_url(self.url, environment.modules))
+                (archive,) = self.cache.get_all([span], Counter())
             except Error as error:
                 return failures.describe(error)
             make_importable(environment, archive, self._modules)

@@ -67,9 +67,7 @@ def scheduled(aws, group):
 
 def texts_in(folder):
     store = S3Store()
-    return [
-        store.get(Span(e.url)).decode() for e in sorted(store.walk(folder)) if "_SUC" not in e.url
-    ]
+    return [store.get(Span(e.url)).decode() for e in sorted(store.walk(folder)) if e.size]
 
 
 def test_a_spot_instance_builds_the_job_works_and_hands_back(aws, url, tmp_path):

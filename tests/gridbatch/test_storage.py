@@ -239,3 +239,20 @@ def test_gc_leaves_the_users_own_files_in_a_workspace(workspace):
     command("gc", "--older-than-days", 0)
     assert [file for file in (*theirs, orphan) if file.exists()] == theirs
     assert not Path(workspace, "tables/sales/manifests").exists()
+
+
+def test_a_table_saved_over_itself_keeps_appends_and_tokens_or_says_why_not():
+    def rows(*numbers):
+        return pl.DataFrame({"n": numbers})
+
+    gb.create_table("t", {"n": pl.Int64}, by="n").append(rows(1, 2), token="monday")
+    begun = gb.table("t").filter(pl.col("n") != 2)
+    gb.table("t").append(rows(3), token="tuesday")
+    with pytest.raises(cmr.JobFailedError, match=r"Conflict.*schema or index"):
+        begun.with_columns(m=1).save("t", overwrite=True)
+    begun.save("t", overwrite=True)
+    for token in ("monday", "tuesday"):
+        gb.table("t").append(rows(9), token=token)
+    with pytest.raises(cmr.UsageError, match=r"Conflict.*version 2"):
+        begun.save("t", overwrite=True)
+    assert sorted(gb.table("t").collect()["n"]) == [1, 3]

@@ -86,12 +86,12 @@ def test_the_requests_and_time_of_attempts_that_died_are_counted():
 
 def test_each_job_has_its_own_bill_until_gc_removes_it():
     jobs = []
-    for size in (1_000_000, 10):
+    for size in (5_000_000, 10):
         Path("in.txt").write_text("x" * size)
         cmr.read_text("in.txt").count()
         jobs.append(cmr.last_job())
     large, small = (facts_of(job)["cost"]["usage"]["bytes_read"] for job in jobs)
-    assert small < 20_000 < 1_000_000 < large
+    assert small < 1_000_000 < 5_000_000 < large  # Each job reads the tests' own modules.
     session().call(cleanup.collect_garbage, 0)
     assert [session().call(usage.usage_rows, job.id) for job in jobs] == [[], []]
 

@@ -72,3 +72,17 @@ def test_a_link_to_a_parent_is_not_followed_for_ever(tmp_path):
     (tmp_path / "file").touch()
     (tmp_path / "loop").symlink_to(tmp_path)
     assert [entry.url for entry in FolderStore().walk(str(tmp_path))] == [f"{tmp_path}/file"]
+
+
+def test_groups_take_turns_and_unwanted_ones_are_passed_over(tmp_path):
+    async def received():
+        async with open_workspace(str(tmp_path / "w")) as workspace:
+            for group, count in (("large", 50), ("small", 2), ("theirs", 3)):
+                await workspace.queues.send(INPUT_QUEUE, [group] * count, group)
+            options = {"wait_seconds": 0, "hide_seconds": 60, "unwanted": {"theirs"}}
+            return [
+                (await workspace.queues.receive(INPUT_QUEUE, 1, **options))[0] for _ in range(6)
+            ]
+
+    bodies = [message.body for message in asyncio.run(received())]
+    assert bodies == ["large", "small", "large", "small", "large", "large"]

@@ -30,6 +30,12 @@ def batches(server, field="MessageBody"):
     return [[entry[field] for entry in request.json["Entries"]] for request in server.requests]
 
 
+def test_a_group_is_a_tenant_of_a_fair_queue(queues, server, run):
+    server.answer({})
+    run(queues.send("q", ["a", "b"], "job"))
+    assert batches(server, "MessageGroupId") == [["job", "job"]]
+
+
 def test_batches_fit_by_count_and_by_bytes(queues, server, run):
     bodies = [f"{n}" for n in range(25)] + ["é" * 300_000] * 2 + ["x" * MAX_MESSAGE_BYTES]
     server.answer({})

@@ -8,7 +8,8 @@ import pytest
 import cmr
 import gridbatch_ops as gb
 from cmr.client.session import session
-from cmr.dataflow.publish import Destination, Publication
+from cmr.dataflow.output_folders import marker_name
+from cmr.dataflow.publish import Destination, Move, Publication
 from cmr.errors import UsageError
 from cmr.protocol import jobs, names, outputs
 from cmr.services.interfaces import INPUT_QUEUE
@@ -260,9 +261,10 @@ async def test_a_late_seal_deletes_none_of_its_successors_files(world):
     world.add_worker()
     first = await world.run(writing(cmr.from_items(["a"])))
     await world.run(writing(cmr.from_items(["b"])))
-    seal, frozen = Destination(OUTPUT, ".jsonl", True).seal, Publication([], [], None, "gone")
+    marker = Move("gone", f"{OUTPUT}/{marker_name(first, 1, '.jsonl')}", 0)
+    seal, frozen = Destination(OUTPUT, ".jsonl", True).seal, Publication([], marker, [], [], None)
     with pytest.raises(cmr.DataError, match="is gone"):
-        await world.script(lambda: seal(session().store, first, frozen))
+        await world.script(lambda: seal(session().store, frozen))
     assert records_in(world) == ["b"]
 
 

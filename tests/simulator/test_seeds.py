@@ -24,7 +24,7 @@ def test_the_answer_is_exact_in_any_weather(scenario):
 
 
 def test_every_kind_of_fault_strikes():
-    struck = {fault for seed in SEEDS[:60] for fault in run_seed(seed).weather.struck}
+    struck = {fault for seed in SEEDS[:120] for fault in run_seed(seed).weather.struck}
     assert struck == {*CALL_FAULTS, *OTHER_FAULTS}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
+from math import ceil
 from typing import IO, TypeVar
 
 from cmr.errors import MissingError, UsageError
@@ -88,6 +89,10 @@ class S3Store(Store):
                 return
             yield from self._access.boto().walk(folder, after=bucket_and_key(last_url)[1])
 
+    def peek_all(self, folders: Iterable[str], most_files: int) -> Iterator[Entry]:
+        for entries in _ahead(lambda folder: self.peek(folder, most_files), folders, lambda _: 0):
+            yield from entries
+
     def copy(self, source: str, target: str) -> None:
         """Either side may also be a local path."""
         if not is_remote(source):
@@ -134,7 +139,8 @@ class S3Store(Store):
     def delete_version(self, entry: Entry) -> None:
         # S3 checks the version as it deletes. Some compatible stores do not, so look first too.
         found = self.stat(entry.url)
-        if found and found.version == entry.version:
+        # Files with the same bytes have the same version, and only their times tell them apart.
+        if found and found.version == entry.version and found.modified <= ceil(entry.modified):
             self._access.boto().delete_version(entry)
 
 
