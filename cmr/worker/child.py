@@ -42,6 +42,11 @@ _OUR_PACKAGES = ("cmr.", "gridbatch_ops.")
 _LIBRARIES = ("boto3", "numpy", "pandas", "polars_hash", "pyarrow")
 
 
+def packages_in_use() -> list[str]:
+    """In a script: those of ours that its tasks will need too."""
+    return [name for name in ("cmr.mapreduce.dataset", "gridbatch_ops") if name in sys.modules]
+
+
 class _OriginalsStore(RoutingStore):
     """A forked copy would write under the same attempt's names."""
 
@@ -73,8 +78,9 @@ class Child:
 
     def _enter(self, surroundings: wire.Surroundings) -> None:
         os.chdir(surroundings.directory)
-        os.environ.clear()
-        os.environ.update(surroundings.variables)
+        for name in os.environ.keys() - surroundings.variables.keys():
+            del os.environ[name]
+        os.environ.update(surroundings.variables.items() - os.environ.items())
         time.tzset()
         if random := sys.modules.get("numpy.random"):  # Or all forks would draw the same numbers.
             random.seed()
@@ -114,9 +120,10 @@ class Child:
         return pickle.loads(self._incoming.read(*wire.HEADER.unpack(header))) if header else None
 
 
-def preload() -> None:
+def preload(packages: Sequence[str]) -> None:
     """What every task process would do first. It must not run Polars, whose threads no fork has."""
-    __import__("polars")
+    for name in ("polars", *packages):
+        __import__(name)
     for model in (Assignment, Page, Plan, Result, Want):
         model.model_rebuild()
 

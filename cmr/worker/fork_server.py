@@ -41,9 +41,10 @@ class ForkServer:
     def __init__(self, python: str, variables: Mapping[str, str], *arguments: object) -> None:
         """The arguments are the last of `child.main`."""
         self._control, theirs = socket.socketpair()
+        packages = " ".join(child.packages_in_use())
         with theirs:
             self._process = subprocess.Popen(
-                _command(python, __name__, theirs.fileno(), os.getpid(), *arguments),
+                _command(python, __name__, theirs.fileno(), os.getpid(), packages, *arguments),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -132,14 +133,14 @@ def _kill_group(pid: int) -> None:
             os.killpg(pid, signal.SIGKILL)
 
 
-def main(descriptor: str, supervisor: str, *arguments: str) -> None:
+def main(descriptor: str, supervisor: str, packages: str, *arguments: str) -> None:
     control = socket.socket(fileno=int(descriptor))
     exits, on_exit = os.pipe()
     imports, on_import = os.pipe()
     os.set_blocking(on_exit, False)
     signal.set_wakeup_fd(on_exit)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    child.preload()
+    child.preload(packages.split())
     statuses: dict[int, int] = {}
     # A fork of the supervisor may hold the socket open after its death.
     while os.getppid() == int(supervisor):
