@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from cmr.client import submit
+from cmr.client import naming, submit
 from cmr.client.job import Job
 from cmr.client.session import session
 from cmr.dataflow.builder import check_partitions
@@ -14,6 +14,7 @@ from cmr.errors import UsageError
 from cmr.protocol import jobs
 from cmr.protocol.cleanup import Swept
 from cmr.services.interfaces import Span
+from cmr.settings import current_settings
 from cmr.shuffle.hashing import buckets
 from gridbatch_ops.lazy_table import Columns, Schema, Table
 from gridbatch_ops.operators import saving
@@ -61,7 +62,9 @@ class StoredTable(Table):
                 f"append takes a Polars DataFrame or a table, not a {type(rows).__name__}."
             )
         token, latest, job = None if token is None else str(token), self._latest(), None
-        index = latest.manifest.index
+        index, run = latest.manifest.index, current_settings().name
+        if isinstance(rows, pl.DataFrame) and run and token is None:
+            token = naming.token_for_append(session(), run, self.name, rows, latest.manifest.tokens)
         if isinstance(rows, pl.DataFrame) and index and may_call_hash(index):
             rows = Table(FromFrame(rows))  # Only in tasks is `hash` the same every time.
         if isinstance(rows, Table):

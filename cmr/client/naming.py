@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from pydantic import Field
@@ -16,12 +16,15 @@ from cmr.report.words import duration
 from cmr.services.interfaces import Key
 from cmr.services.records import Record
 from cmr.shipping.digests import digest
+from cmr.shipping.module_globals import changed_globals
 from cmr.shipping.modules import main_script
 from cmr.task.request import Access
 
 NAMES = "names"
+_TOKEN_PREFIX = "cmr-run/"
 
 _runs: defaultdict[tuple[str, str], list["Place"]] = defaultdict(list)
+_appends: Counter[tuple[str, str, str]] = Counter()
 
 
 class NameRow(Record):
@@ -108,6 +111,21 @@ def next_place(access: Access, name: str) -> Place:
     return place
 
 
+def token_for_append(access: Access, name: str, table: str, rows: object, used: list[str]) -> str:
+    """A frame is appended with no job, so a token stands for its place in the run."""
+    _appends[access.url, name, table] += 1
+    place = f"{_TOKEN_PREFIX}{name}/{_appends[access.url, name, table]}/"
+    token = place + digest([rows])[:16]
+    if token in used:
+        say(f"The run {name} has appended these rows to {table} before. Reusing its result.")
+    elif any(other.startswith(place) for other in used):
+        raise UsageError(
+            f"At this point the run {name} appended other rows to {table}. "
+            "To start afresh, choose another name."
+        )
+    return token
+
+
 def describe(builder: Builder, modules: str | None) -> NameRow:
     script, settings = main_script(), builder.settings
     variables = {name: os.environ.get(name) for name in settings.env}
@@ -115,6 +133,7 @@ def describe(builder: Builder, modules: str | None) -> NameRow:
         "code": [script and script.read_bytes(), modules],
         "arguments": [script and sys.argv[1:]],
         "steps, paths, captured values or variables": [*builder.declared, variables],
+        "globals of its modules": [changed_globals()],
         "outputs": list(builder.outputs),
         "max_bad_records": [settings.max_bad_records],
     }

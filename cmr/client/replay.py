@@ -11,16 +11,16 @@ from typing import Any, NamedTuple, TypeVar
 from cmr import __version__
 from cmr.client.session import Session, in_background
 from cmr.errors import UsageError
-from cmr.protocol import jobs, names
+from cmr.protocol import jobs
 from cmr.protocol.records import Environment, Failure, JobRow, TaskId
 from cmr.protocol.segments import Parcel
 from cmr.protocol.view import JobView, stage_commits
 from cmr.services.cache import CachingReader
-from cmr.services.interfaces import Span
 from cmr.services.routing import RoutingStore
 from cmr.settings import current_settings
 from cmr.shipping.capture import python_version
-from cmr.shipping.modules import local_modules, make_importable
+from cmr.shipping.entering import set_up_modules
+from cmr.shipping.modules import local_modules
 from cmr.shipping.variables import fetch_variables
 from cmr.task import execute, failures
 from cmr.task.context import USER_ERRORS, Task
@@ -102,9 +102,7 @@ def replayed(session: Session, request: Request) -> Iterator[Relapse | None]:
 
 def _enter(environment: Environment, link: _Link, folder: Path) -> None:
     os.environ.update(fetch_variables(link.store, environment.variables))
-    if environment.modules:
-        archive = link.store.get(Span(names.modules_url(link.url, environment.modules)))
-        make_importable(environment, archive, folder / "modules")
+    set_up_modules(environment, link.url, link.store, link.cache, folder / "modules")
 
 
 def _run(task: Task) -> Relapse | None:

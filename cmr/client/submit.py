@@ -24,6 +24,7 @@ from cmr.services import meter
 from cmr.services.interfaces import is_remote
 from cmr.settings import Settings, current_settings
 from cmr.shipping.capture import Captured
+from cmr.shipping.module_globals import changed_globals
 from cmr.shipping.modules import describe_environment
 from cmr.shipping.variables import ship_variables
 
@@ -207,6 +208,9 @@ def _environment(builder: Builder, sources: list[str]) -> tuple[Environment, dic
 
         recipe = ship_recipe(store, url, environment.imports, settings.requirements)
         environment = environment.changed(recipe=recipe)
+    if changes := changed_globals():
+        modules[builder.paths.changed_globals] = pickle.dumps(changes)
+        environment = environment.changed(changed_globals=builder.paths.changed_globals)
     variables = ship_variables(store, builder.paths.variables, settings.env)
     return environment.changed(variables=variables), modules
 

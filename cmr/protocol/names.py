@@ -69,6 +69,7 @@ class JobPaths:
         self.collected = f"{self.kept}/collected"
         self.programs = f"{self.scratch}/programs"
         self.variables = f"{self.scratch}/variables.json"
+        self.changed_globals = f"{self.scratch}/globals"
 
     def attachment(self, name: str) -> str:
         return f"{self.scratch}/attached/{name}"

@@ -64,6 +64,8 @@ class Environment(Model):
     recipe: Recipe | None = None
     variables: str | None = None
     """The URL of its environment variables, which go with its scratch data."""
+    changed_globals: str | None = None
+    """The URL of what the script has changed in its modules. That is scratch data too."""
 
 
 class Limits(Model):

@@ -29,6 +29,7 @@ _tokens: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 _carriers: dict[str, "Captured[Any]"] = {}
 
+after_each_load: list[Callable[[], None]] = []
 _LRU_CACHE: Any = type(functools.cache(len))
 _ARGUMENTS = {
     "mapper": ("record",),
@@ -39,9 +40,9 @@ _ARGUMENTS = {
 
 
 class Captured(Generic[T]):
-    def __init__(self, value: T, name: str | None = None) -> None:
+    def __init__(self, value: T, name: str | None = None, into: io.BytesIO | None = None) -> None:
         self.name = name or str(getattr(value, "__name__", type(value).__name__))
-        buffer = io.BytesIO()
+        buffer = into or io.BytesIO()
         pickler = _Capturer(buffer)
         try:
             pickler.dump(value)
@@ -57,7 +58,7 @@ class Captured(Generic[T]):
         self._loaded: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_loaded": []}
+        return self.__dict__ | {"_loaded": [], "_classes": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -70,11 +71,18 @@ class Captured(Generic[T]):
 
     def load(self) -> T:
         if not self._loaded:
-            unpickler = pickle.Unpickler(io.BytesIO(self.data))
-            self._loaded = [unpickler.load(), unpickler.load()]
-            for token, kind in self._loaded[1].items():
-                _tokens[kind], _classes[token] = token, kind
+            self._loaded = [self.copy()]
+            for action in after_each_load:
+                action()
         value: T = self._loaded[0]
+        return value
+
+    def copy(self) -> T:
+        unpickler = pickle.Unpickler(io.BytesIO(self.data))
+        value: T = unpickler.load()
+        self._classes = unpickler.load()  # Held here, since the registers are weak.
+        for token, kind in self._classes.items():
+            _tokens[kind], _classes[token] = token, kind
         return value
 
 

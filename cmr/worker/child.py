@@ -13,22 +13,20 @@ import socket
 import sys
 import time
 import traceback
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from cmr.errors import Error
-from cmr.protocol import names
 from cmr.protocol.records import Assignment, Page, Plan, Result, Want
 from cmr.protocol.segments import Parcel
 from cmr.services import meter
 from cmr.services.cache import CachingReader
-from cmr.services.interfaces import Span, Store
+from cmr.services.interfaces import Store
 from cmr.services.routing import RoutingStore
 from cmr.shipping.capture import unload_per_process
-from cmr.shipping.modules import make_importable
+from cmr.shipping.entering import set_up_modules
 from cmr.task import failures, forks
 from cmr.task.execute import execute
 from cmr.task.request import Answer, Request
@@ -89,14 +87,11 @@ class Child:
         self.cache = CachingReader(self.store, self._folder / "cache", self._cache_bytes)
 
     def _answer(self, request: Request) -> Answer:
-        environment = request.environment
-        if environment.modules and not self._importable:
+        if not self._importable:
             try:
-                span = Span(names.modules_url(self.url, environment.modules))
-                (archive,) = self.cache.get_all([span], Counter())
+                set_up_modules(request.environment, self.url, self.store, self.cache, self._modules)
             except Error as error:
                 return failures.describe(error)
-            make_importable(environment, archive, self._modules)
             self._importable = True
         return execute(request, self)
 

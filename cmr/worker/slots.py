@@ -201,7 +201,12 @@ def _without_secrets(answer: Answer, variables: dict[str, str]) -> Answer:
         texts = {name: getattr(answer, name) for name in ("message", "traceback", "record")}
         return answer.changed(**{name: redacted(text, variables) for name, text in texts.items()})
     if isinstance(answer, Result):
-        skipped = [one.changed(error=redacted(one.error, variables)) for one in answer.skipped]
+        skipped = [
+            one.changed(
+                error=redacted(one.error, variables), record=redacted(one.record, variables)
+            )
+            for one in answer.skipped
+        ]
         return answer.changed(skipped=skipped)
     return answer
 

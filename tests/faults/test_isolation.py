@@ -254,3 +254,38 @@ def test_a_frame_is_appended_by_the_same_hash_as_tasks_use():
     table = gb.create_table("t", words.schema, by="w", partitioner=lambda w, n: hash(w) % n)
     table.append(words)
     assert table.join(gb.from_frame(words).distribute(like=table)).count() == 40
+
+
+def test_what_a_script_changes_in_its_modules_travels_and_what_is_the_hosts_does_not():
+    script(
+        """
+        import threading, types
+        RATE, PID = 1, os.getpid()
+        LIMITS = {"a": 1}
+        NAMES = []
+        mode = "plain"
+        settings = types.SimpleNamespace(depth=1)
+        _lock = None
+
+        def set_up(name):
+            global mode, _lock
+            mode, _lock = name, threading.Lock()
+
+        def look(_):
+            return RATE, LIMITS, NAMES, mode, settings.depth, _lock, PID == os.getpid()
+        """,
+        "config.py",
+    )
+    script(
+        "from config import NAMES, look\nNAMES.append('x')\nsee = lambda n: look(n)", "plugin.py"
+    )
+    name = script("""
+        import config, plugin
+        from config import settings
+        config.RATE = 2
+        config.LIMITS.update(b=2)
+        config.set_up("fancy")
+        settings.depth = 3
+        print(cmr.from_items([0]).map(plugin.see).collect())
+    """)
+    assert python(name).stdout == "[(2, {'a': 1, 'b': 2}, ['x'], 'fancy', 3, None, True)]\n"

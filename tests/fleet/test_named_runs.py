@@ -15,6 +15,7 @@ from tests.conftest import python, script
 def rerun(action, *arguments):
     cmr.configure(name="nightly")
     naming._runs.clear()
+    naming._appends.clear()
     return action(*arguments)
 
 
@@ -143,3 +144,16 @@ def test_a_run_may_replace_its_own_output_and_others_may_add_to_its_table(capsys
     rerun(run)
     assert capsys.readouterr().err.count("Reusing") == 3
     assert gb.table("t").preview().rows() == [(2,)]
+
+
+def test_a_frame_is_appended_once_in_a_run():
+    def run(number):
+        for _ in range(2):
+            gb.table("t").append(pl.DataFrame({"n": [number]}))
+
+    gb.create_table("t", {"n": pl.Int64})
+    rerun(run, 1)
+    rerun(run, 1)
+    with pytest.raises(cmr.UsageError, match="other rows"):
+        rerun(run, 2)
+    assert len(gb.table("t").files) == 2
