@@ -1,6 +1,7 @@
 """Named runs. The nth job of a script under a name is the nth job of its last run under it."""
 
 import os
+import re
 import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from cmr.client.progress import say
 from cmr.dataflow.builder import Builder
 from cmr.errors import UsageError
 from cmr.protocol import jobs, rows
+from cmr.protocol.names import JOB_ID
 from cmr.protocol.records import JobRow
 from cmr.report.words import duration
 from cmr.services.interfaces import Key
@@ -32,6 +34,10 @@ class NameRow(Record):
     plan: dict[str, str] = Field(default_factory=dict)
     """A digest of each thing that decides the answer, by what a user would call it."""
     inputs: str = ""
+    """A digest of the versions of all that it reads."""
+    pins: tuple[str, ...] = ()
+    upstream: tuple[str, ...] = ()
+    """The earlier jobs of the run whose outputs it reads."""
     fetched: tuple[int, ...] = ()
     writers: dict[str, str | None] = Field(default_factory=dict)
     """For each output, whose it is once the job has succeeded."""
@@ -44,6 +50,7 @@ class Place:
     access: Access
     name: str
     job: str | None = None
+    outputs: tuple[str, ...] = ()
     _seen: str | None = None
 
     @property
@@ -54,6 +61,37 @@ class Place:
     def _number(self) -> int:
         return self._run.index(self) + 1
 
+    def describe(self, builder: Builder, sources: list[str], modules: str | None) -> NameRow:
+        self.outputs = tuple(builder.outputs)
+        script, settings = main_script(), builder.settings
+        plan: dict[str, list[object]] = {
+            "code": [script and script.read_bytes(), modules],
+            "arguments": [script and sys.argv[1:]],
+            "steps, paths, captured values or variables": [
+                *builder.declared,
+                {name: os.environ.get(name) for name in settings.env},
+            ],
+            "globals of its modules": [changed_globals()],
+            "outputs": list(builder.outputs),
+            "max_bad_records": [settings.max_bad_records],
+        }
+        # A variable that the code names may be a key that has been renewed, so it is no refusal.
+        words = {word for source in sources for word in re.findall(r"""["'](\w+)["']""", source)}
+        variables = [(name, os.environ[name]) for name in sorted(words & os.environ.keys())]
+        versions = (f"{entry.url} {entry.version}" for entry in builder.inputs)
+        return NameRow(
+            job=builder.job,
+            plan={part: digest(values) for part, values in plan.items()},
+            inputs=digest([*versions, *builder.pins, *variables]),
+            pins=tuple(builder.pins),
+            upstream=tuple(p.job for p in self._run if p.job and p._feeds(builder)),
+            fetched=tuple(builder.fetched),
+            writers={
+                name: builder.job if output.replaced else output.writer()
+                for name, output in builder.outputs.items()
+            },
+        )
+
     def earlier_job(self, builder: Builder, new: NameRow) -> JobRow | None:
         """The job of an earlier run that serves in this one's place. The builder is given to it."""
         self._seen = self.access.call(rows.get, self._key)
@@ -62,16 +100,18 @@ class Place:
         if old is None or job is None or job.expired:
             return None
         which = f"Job {self._number} of the run {self.name}, {job.id},"
+        if not old.plan:
+            raise _refusal(f"{which} was started by cmr 0.1.0, and only that can go on with it.")
         if changed := [part for part, value in new.plan.items() if old.plan.get(part) != value]:
-            raise UsageError(
-                f"{which} had other {'; other '.join(changed)}. "
-                "To start afresh, choose another name."
-            )
+            raise _refusal(f"{which} had other {'; other '.join(changed)}.")
+        if why := self._why_stale(builder, old, new, job):
+            if job.state == "succeeded" and (hazard := self._hazard(builder, old, new, job)):
+                raise _refusal(f"{which} {why}. It cannot run again, since {hazard}.")
+            anew = ", on input that has changed since" * (new.inputs != old.inputs)
+            say(f"{which} {why}. Running it again{anew}.")
+            return None
         if job.state != "succeeded":
             say(f"{which} is not finished. Going on with it.")
-        elif gone := self._lost_output(builder, old, job):
-            say(f"{which} wrote {gone}, which has been deleted or replaced. Running it again.")
-            return None
         else:
             age = duration(max(self.access.call(rows.now) - (job.ended or 0), 0))
             say(f"{which} succeeded {age} ago. Reusing its result.")
@@ -91,19 +131,45 @@ class Place:
     def _key(self) -> Key:
         return Key(NAMES, f"{self.name}/{self._number}")
 
-    def _lost_output(self, builder: Builder, old: NameRow, job: JobRow) -> str | None:
-        for name, output in builder.outputs.items():
+    def _feeds(self, reader: Builder) -> bool:
+        folders = tuple(f"{output}/" for output in self.outputs)
+        return not reader.sources.isdisjoint(self.outputs) or any(
+            entry.url.startswith(folders) for entry in reader.inputs
+        )
+
+    def _why_stale(self, builder: Builder, old: NameRow, new: NameRow, job: JobRow) -> str | None:
+        if not set(new.upstream) <= set(old.upstream) and old.upstream:
+            return "read the output of a job that has run again since"
+        for name, output in builder.outputs.items() if job.state == "succeeded" else ():
             writer = output.writer()
             if writer is None or not (writer == old.writers[name] or self._is_later(writer, job)):
-                return name
+                return f"wrote {name}, which has been deleted or replaced"
         return None
+
+    def _hazard(self, builder: Builder, old: NameRow, new: NameRow, job: JobRow) -> str | None:
+        """Why a second run of a job that succeeded would not give what the first did."""
+        for name, output in builder.outputs.items():
+            afresh = new.writers[name] != old.writers[name] and self._is_earlier(new.writers[name])
+            if not (output.replaced or afresh):
+                return f"{name} may still hold its change, and would get it twice"
+        writers = {id for entry in builder.inputs for id in re.findall(JOB_ID, entry.url)}
+        moved_on = new.pins != old.pins and set(new.upstream) <= set(old.upstream)
+        if moved_on or any(self._is_later(writer, job) for writer in writers):
+            return "what it read has been changed, perhaps by a later step of the run"
+        return None
+
+    def _is_earlier(self, writer: str | None) -> bool:
+        return writer is not None and writer in [place.job for place in self._run]
 
     def _is_later(self, writer: str, job: JobRow) -> bool:
         """A run may replace its own output."""
-        if not writer or writer in [place.job for place in self._run]:
-            return False
-        other = self.access.call(jobs.find, writer)
-        return other is not None and other.name == self.name and other.created > job.created
+        other = self.access.call(jobs.find, writer) if writer else None
+        ours = other is not None and other.name == self.name and other.created > job.created
+        return ours and not self._is_earlier(writer)
+
+
+def _refusal(why: str) -> UsageError:
+    return UsageError(f"{why} To start afresh, choose another name.")
 
 
 def next_place(access: Access, name: str) -> Place:
@@ -119,31 +185,5 @@ def token_for_append(access: Access, name: str, table: str, rows: object, used: 
     if token in used:
         say(f"The run {name} has appended these rows to {table} before. Reusing its result.")
     elif any(other.startswith(place) for other in used):
-        raise UsageError(
-            f"At this point the run {name} appended other rows to {table}. "
-            "To start afresh, choose another name."
-        )
+        raise _refusal(f"At this point the run {name} appended other rows to {table}.")
     return token
-
-
-def describe(builder: Builder, modules: str | None) -> NameRow:
-    script, settings = main_script(), builder.settings
-    variables = {name: os.environ.get(name) for name in settings.env}
-    plan: dict[str, list[object]] = {
-        "code": [script and script.read_bytes(), modules],
-        "arguments": [script and sys.argv[1:]],
-        "steps, paths, captured values or variables": [*builder.declared, variables],
-        "globals of its modules": [changed_globals()],
-        "outputs": list(builder.outputs),
-        "max_bad_records": [settings.max_bad_records],
-    }
-    return NameRow(
-        job=builder.job,
-        plan={part: digest(values) for part, values in plan.items()},
-        inputs=digest([*(f"{e.url} {e.version}" for e in builder.inputs), *builder.pins]),
-        fetched=tuple(builder.fetched),
-        writers={
-            name: builder.job if output.replaced else output.writer()
-            for name, output in builder.outputs.items()
-        },
-    )

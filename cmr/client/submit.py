@@ -135,8 +135,9 @@ def _start_named(builder: NamedBuilder) -> Job:
     """Go on with the job that an earlier run started, if one did, from wherever it has got to."""
     session = sessions.session(builder.access.url)
     builder.finish()
-    modules = describe_environment(_pickled(builder)[1], builder.settings.include)[0].modules
-    named = naming.describe(builder, modules)
+    sources = _pickled(builder)[1]
+    modules = describe_environment(sources, builder.settings.include)[0].modules
+    named = builder.place.describe(builder, sources, modules)
     row = builder.place.earlier_job(builder, named)
     if row is None:
         return _start(builder, lambda: builder.place.take(named))
@@ -183,7 +184,7 @@ def collected(
 
 
 def _pickled(builder: Builder) -> tuple[bytes, list[str]]:
-    """The stages' programs, and the source code of the user's functions in them."""
+    """The script's arguments and the stages' programs, and the source code of its functions."""
     sources: dict[str, str] = {}
 
     class Pickler(pickle.Pickler):
@@ -193,7 +194,7 @@ def _pickled(builder: Builder) -> tuple[bytes, list[str]]:
             return NotImplemented
 
     buffer = io.BytesIO()
-    Pickler(buffer, 5).dump(builder.programs)
+    Pickler(buffer, 5).dump((sys.argv, builder.programs))
     return buffer.getvalue(), list(sources.values())
 
 

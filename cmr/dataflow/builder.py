@@ -140,6 +140,8 @@ class Builder:
     input_patterns: dict[str, Callable[[str], bool]] = field(default_factory=dict)
     """Each path or glob that was given, and whether it would match a new file at some URL."""
     outputs: dict[str, Output] = field(default_factory=dict)
+    sources: set[str] = field(default_factory=set)
+    """The tables and queues that the job reads, named as outputs are."""
     fetched: list[int] = field(default_factory=list)
     """The stages whose results the script reads."""
     destinations: list[str] = field(default_factory=list)

@@ -7,6 +7,7 @@ from cmr.dataflow.output_folders import MARKER, OUR_PART, SUCCESS, files_in
 from cmr.dataflow.table_formats import find_table
 from cmr.errors import UsageError
 from cmr.protocol import jobs
+from cmr.protocol.names import JOB_ID
 from cmr.services.interfaces import Entry, is_remote
 from cmr.task.request import Access
 
@@ -27,7 +28,7 @@ def old_output(
             "were put there. Choose another folder."
         )
     visible = [name for name in found if not name.startswith(".") and job not in name]
-    if not overwrite and visible and not _are_leftovers(access, job, found, visible):
+    if not overwrite and visible and not _are_leftovers(access, found, visible):
         raise UsageError(
             f"{folder} already holds files, such as {min(visible, key=_marker_last)}. "
             "Choose another folder, or pass overwrite=True."
@@ -53,10 +54,17 @@ def _would_mix(name: str) -> bool:
     return bool(folders or (_DATA_FILE.fullmatch(file) and not OUR_PART.fullmatch(file)))
 
 
-def _are_leftovers(access: Access, job: str, found: Iterable[str], visible: list[str]) -> bool:
-    """Whether they are all of jobs that never finished, or stand beside this very job's marker."""
-    if visible == [SUCCESS]:
-        return any(MARKER.fullmatch(name) and job in name for name in found)
-    parts = list(map(OUR_PART.fullmatch, visible))
-    rows = (access.call(jobs.find, writer) for writer in {part["job"] for part in parts if part})
-    return all(parts) and all(row and row.state != "succeeded" for row in rows)
+def _are_leftovers(access: Access, found: Iterable[str], visible: list[str]) -> bool:
+    """Whether they are all of this job, or of jobs that were cut off as they published."""
+    markers = [name for name in found if MARKER.fullmatch(name)]
+    if not all(name in markers or OUR_PART.fullmatch(name) for name in {*visible} - {SUCCESS}):
+        return False
+    if SUCCESS in visible and not markers:
+        return False
+    for writer in {id for name in visible for id in re.findall(JOB_ID, name)}:
+        row = access.call(jobs.find, writer)
+        whole = any(writer in name for name in markers)
+        taken_over = row and row.failure and row.failure.kind == "lost"
+        if row is None or row.state == "succeeded" or (whole and not taken_over):
+            return False
+    return True

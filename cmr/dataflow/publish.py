@@ -52,6 +52,8 @@ class Destination:
     overwrite: bool
 
     def prepare(self, access: Access, job: str, files: Sequence[File], staged: str) -> Publication:
+        if not is_remote(self.folder):
+            remove_drafts(self.folder)  # Or a zombie could give them names after we have looked.
         old = old_output(access, self.folder, job, overwrite=self.overwrite)
         markers, parts = (
             [old[name].url for name in filter(kind.fullmatch, old)] for kind in (MARKER, OUR_PART)

@@ -28,12 +28,16 @@ def without_nanoseconds(value: Any) -> Any:
 
 def _rebuilt(value: Any, datetime: Any, time: Any, timedelta: Any) -> Any:
     if isinstance(value, dt.datetime):
-        return datetime.combine(value.date(), value.timetz())
+        return datetime(value.year, value.month, value.day, *_clock(value), fold=value.fold)
     if isinstance(value, dt.time):
-        return time(value.hour, value.minute, value.second, value.microsecond, value.tzinfo)
+        return time(*_clock(value), fold=value.fold)
     if isinstance(value, dt.timedelta):
         return timedelta(value.days, value.seconds, value.microseconds)
     return value
+
+
+def _clock(value: dt.datetime | dt.time) -> tuple[Any, ...]:
+    return value.hour, value.minute, value.second, value.microsecond, value.tzinfo
 
 
 def _comparison(compare: Callable[[Any, Any], bool]) -> Any:

@@ -107,7 +107,13 @@ def _scalars(name: str, values: list[Any], kind: type, depth: int) -> pl.Series:
         if not all(value.is_finite() for value in present):
             raise DataError(f"Column {name!r} holds a Decimal that is not finite. Use a float.")
         scale = max(0, *(-value.as_tuple().exponent for value in present))
-        return pl.Series(name, values, pl.Decimal(38, scale))
+        column = pl.Series(name, values, pl.Decimal(38, scale))
+        if column.count() < len(present):  # Polars makes a null of what does not fit.
+            raise OverflowError(
+                f"{max(present, key=abs)} with {scale} decimal places, as another has, is over "
+                "38 digits. Round them, with quantize for example"
+            )
+        return column
     if base is dt.time and not any(value.tzinfo for value in present):
         return pl.Series(name, values, pl.Time)
     if base in (str, bytes, dt.date):

@@ -15,6 +15,7 @@ from typing import Any
 from uuid import UUID
 
 from cmr.errors import UsageError
+from cmr.frames.nanoseconds import nanoseconds_of
 from cmr.mapreduce.ordering import Tagged, sort_key
 from cmr.shipping.capture import token_of
 from cmr.shuffle.hashing import ticks
@@ -46,9 +47,9 @@ def _converter(kind: type) -> Callable[[Any], Any]:
     package = owner.__module__.partition(".")[0]
     if owner in _CONVERTERS:
         return _CONVERTERS[owner]
-    if package in ("numpy", "pandas"):
-        if issubclass(kind, dt.datetime | dt.timedelta):
-            return _pandas_time
+    if package in ("cmr", "pandas") and issubclass(kind, dt.datetime | dt.time | dt.timedelta):
+        return _nanosecond_time
+    if package == "numpy":
         if kind.__name__ in ("datetime64", "timedelta64"):
             return _numpy_time
         if kind.__name__ in ("bool", "bool_"):
@@ -119,10 +120,10 @@ def _time(key: dt.datetime | dt.time | dt.timedelta, nanoseconds: int = 0) -> Ta
     return Tagged(tag if key.utcoffset() is None else f"aware {tag}", microseconds)
 
 
-def _pandas_time(key: Any) -> Tagged:
+def _nanosecond_time(key: Any) -> Tagged:
     if key != key:
         return _NOT_A_TIME
-    return _time(key, key.nanosecond if hasattr(key, "nanosecond") else key.nanoseconds)
+    return _time(key, nanoseconds_of(key))
 
 
 def _numpy_time(key: Any) -> Any:

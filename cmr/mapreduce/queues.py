@@ -158,6 +158,7 @@ class QueueSource(RecordNode):
     def compile(self, builder: Builder, inputs: list[Stream], demand: Demand) -> Stream:
         access, name = builder.access, self._name
         builder.input_patterns[f"queue {name}"] = lambda url: url.startswith(f"queue {name}/")
+        builder.sources.add(f"the queue {name}")
         output = self._output or access.call(outputs.find, name)
         if output is None:
             raise UsageError(f"No finished job has written the queue {name} in {access.url}.")

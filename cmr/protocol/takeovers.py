@@ -42,6 +42,8 @@ async def take_over(workspace: Workspace, destination: str, successor: str) -> s
     row = await jobs.find(workspace, holder) if holder else None
     if row is None or row.state != "running" or not await _is_abandoned(workspace, row):
         return None
+    if row.publishing and destination.startswith("queue "):
+        return None  # Outside readers may have its messages, and would get ours under other ids.
     message = f"Its script was gone and no worker had it, so job {successor} took its place."
     await jobs.end(workspace, row, "failed", Failure(kind="lost", message=message))
     return row.id
@@ -51,9 +53,11 @@ async def _is_abandoned(workspace: Workspace, row: JobRow) -> bool:
     waiter = await _waiter(workspace, row)
     if waiter is None or row.detached:
         return False
+    if workspace.processes.is_alive(waiter.process):  # Even if it is suspended.
+        return False
     while not workspace.is_gone(waiter.process, waiter.until):
         # Of a script on another machine, only its next renewal or its silence tells.
-        if workspace.processes.is_alive(waiter.process) or await _waiter(workspace, row) != waiter:
+        if await _waiter(workspace, row) != waiter:
             return False
         await asyncio.sleep(_LOOK_SECONDS)
     workers = await presence.live_workers(workspace, row.id)

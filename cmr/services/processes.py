@@ -10,20 +10,27 @@ from pathlib import Path
 
 class Processes:
     def mine(self) -> str:
-        return f"{_machine()}/{os.getpid()}"
+        return f"{_machine()}/{os.getpid()}/{_birth(os.getpid())}"
 
     def is_alive(self, process: str) -> bool | None:
         """`None` for one on another machine."""
-        machine, _, pid = process.partition("/")
-        if machine != _machine():
-            return None
-        with suppress(OSError):  # One that its parent has not waited for still takes signals.
-            return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
-        try:
-            os.kill(int(pid), 0)
-        except OSError as error:
-            return isinstance(error, PermissionError)
-        return True
+        machine, _, rest = process.partition("/")
+        pid, _, birth = rest.partition("/")
+        return _birth(int(pid)) == birth if machine == _machine() else None
+
+
+def _birth(pid: int) -> str | None:
+    """What tells a process from a later one with its id. `None` if it is dead."""
+    with suppress(OSError):
+        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return None if state == b"Z" else fields[18].decode()
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return None
+    except PermissionError:
+        pass
+    return ""
 
 
 @cache

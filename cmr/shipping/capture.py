@@ -20,6 +20,7 @@ import cloudpickle
 
 from cmr.errors import UsageError
 from cmr.shipping.digests import Pickled
+from cmr.shipping.generators import generator_of, global_generators
 
 T = TypeVar("T")
 
@@ -179,10 +180,13 @@ class _Capturer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, 5)
         self.classes: dict[str, type] = {}
         self.files: set[str] = set()
+        self._generators = {id(held): module for module, held in global_generators().items()}
 
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle would blank out its file's name.
             return marshal.loads, (marshal.dumps(value),)
+        if module := self._generators.get(id(value)):
+            return generator_of, (module,)
         reduced = _without_cache(value, super().reducer_override) or super().reducer_override(value)
         if reduced is not NotImplemented:  # It travels by value.
             if isinstance(value, types.FunctionType):

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from cmr.shipping.generators import global_generators
+
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _CODE_PARTS = ("co_code", "co_consts", "co_names", "co_varnames", "co_exceptiontable")
 _CLASS_MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")
@@ -72,6 +74,8 @@ class _Digester:
             if self._pickler.reducer_override(value) is NotImplemented:  # It is imported.
                 return value.__module__, value.__qualname__
             return _class_parts(value) if isinstance(value, type) else _function_parts(value)
+        if any(value is generator for generator in global_generators().values()):
+            return []
         if hasattr(kind, "__cmr_digest__"):
             return [value.__cmr_digest__()]
         if kind.__module__.startswith("polars.") and hasattr(kind, "rechunk"):

@@ -17,13 +17,18 @@ _BUSY_NAME = re.compile(
     "RateLimit|Throttl|TooMany|LimitExceeded|ThroughputExceeded|Exhausted|Quota|Overload|Timeout"
     "|Unavailable|Connect|InternalServer|Operational|Expired|Authenticat|Unauthori|Credential"
 )
-_BUSY_TEXT = re.compile(
-    r"(?i)rate.?limit|throttl|too many requests|timed out|temporarily|service unavailable"
-    r"|\b(http|status|code)\W+(429|5\d\d)\b"
+_BUSY_TEXT = re.compile(r"(?i)rate.?limit|throttl|timed out|temporarily|overloaded")
+_BUSY_STATUS = re.compile(
+    r"(?i)\b(http|https|status|status.code|code|returned|responded|response)\W+(with )?(429|50\d)\b"
+    r"|\b(429\W+too many|50\d\W+(internal server|bad gateway|service unavail|gateway time))"
 )
+_BAD_ADDRESS = re.compile("InvalidURL|InvalidSchema|MissingSchema|UnsupportedProtocol|Redirects")
 _NOT_ABOUT_THE_REQUEST = {401, 402, 403, 407, 408, 409, 423, 425, 429}
 _BAD_PATH = {errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG}
-_OF_THE_JOB = (UsageError, MemoryError, ImportError, SystemExit, StopIteration, ServiceError)
+_OF_THE_JOB = (
+    *(UsageError, ServiceError, MemoryError, SystemExit),
+    *(ImportError, NameError, StopIteration),
+)
 _OF_VALUES = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
@@ -62,11 +67,13 @@ def _causes(error: BaseException | None, depth: int = 20) -> Iterator[BaseExcept
 
 
 def _of_a_service(error: BaseException) -> Blame | None:
-    status = _http_status(error)
+    status = http_status(error)
     names = " ".join(kind.__name__ for kind in type(error).__mro__)
     if isinstance(response := getattr(error, "response", None), dict):  # As botocore has it.
         names += str(response.get("Error", {}).get("Code"))
-    if _BUSY_NAME.search(names):
+    if _BAD_ADDRESS.search(names):
+        return Blame.RECORD
+    if _BUSY_NAME.search(names) or (not status and _BUSY_STATUS.search(str(error))):
         return Blame.SERVICE
     if status:
         return Blame.SERVICE if status >= 500 or status in _NOT_ABOUT_THE_REQUEST else Blame.RECORD
@@ -76,7 +83,7 @@ def _of_a_service(error: BaseException) -> Blame | None:
     return Blame.SERVICE if busy else None
 
 
-def _http_status(error: BaseException) -> int | None:
+def http_status(error: BaseException) -> int | None:
     response = getattr(error, "response", None)
     names = ("status_code", "status", "http_status", "code")
     found = [getattr(holder, name, None) for holder in (error, response) for name in names]

@@ -1,6 +1,7 @@
 """Running one attempt at a task: plan a stage, or do one part of it."""
 
 import pickle
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -50,7 +51,8 @@ def run(task: Task) -> Result:
 
 @lru_cache(maxsize=2)
 def _programs(store: Store, url: str) -> list[Program]:
-    programs: list[Program] = pickle.loads(store.get(Span(url)))
+    stored: tuple[list[str], list[Program]] = pickle.loads(store.get(Span(url)))
+    sys.argv, programs = stored  # A function may read its script's arguments.
     return programs
 
 

@@ -1,6 +1,7 @@
 """Calling a function again before its record is skipped, since only a failure that lasts counts."""
 
 import pickle
+import resource
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 from cmr.errors import UsageError
 from cmr.shipping.capture import freeze
 from cmr.task import forks
-from cmr.task.blame import Blame, blame, is_about_a_value
+from cmr.task.blame import Blame, blame, http_status, is_about_a_value
 from cmr.task.context import Task
 
 T = TypeVar("T")
@@ -18,9 +19,8 @@ Arguments = tuple[Any, ...]
 Copies = Callable[[Arguments], Iterator[Arguments]]
 """Gives the arguments of each try, since a try may change them or use them up."""
 
-_PAUSES_SECONDS = (0.05, 0.25, 1)
-_NO_WAITING_SECONDS = 0.001
-_FREE_PAUSE_SECONDS = 5
+_PAUSES_SECONDS: tuple[float, ...] = (0.05, 0.25, 1, 4)
+_FREE_PAUSE_SECONDS = 10
 _SHARE_OF_TIME_IN_PAUSES = 0.2
 
 
@@ -60,24 +60,39 @@ def retrying(
     repeated = (Blame.SERVICE, Blame.RECORD) if alone else (Blame.SERVICE,)
 
     def call(*arguments: Any) -> T:
-        counted, pauses = dict(task.counters), iter(_PAUSES_SECONDS)
-        for given in copies(arguments):
-            began = time.monotonic()
+        counted = dict(task.counters)
+        for tries, given in enumerate(copies(arguments)):
+            waits = _waits() if tries else 0
             try:
                 return function(*given)
             except Exception as error:
                 forks.exit_if_copy(error)
-                may_have_waited = time.monotonic() - began > _NO_WAITING_SECONDS
-                verdict, seconds = blame(error, arguments), next(pauses, None)
+                verdict = blame(error, arguments)
+                seconds = _pause(error, verdict, tries, waited=_waits() > waits > 0)
                 if seconds is None and alone:  # A skipped record's counts stand, once.
                     raise
                 task.counters = Counter(counted)
                 if seconds is None or verdict not in repeated:
                     raise
-                if verdict is Blame.SERVICE:
-                    time.sleep(seconds)
-                elif may_have_waited or not is_about_a_value(error):
-                    time.sleep(_allowance.take(seconds))
+                time.sleep(seconds if verdict is Blame.SERVICE else _allowance.take(seconds))
         raise AssertionError("Copies never end.")
 
     return call if task.may_skip else function
+
+
+def _pause(error: Exception, verdict: Blame, tries: int, *, waited: bool) -> float | None:
+    """Before the next try, or `None` to give up. Longest where a call may have met an outage."""
+    if verdict is Blame.RECORD and http_status(error):
+        pauses = _PAUSES_SECONDS[:2]
+    elif verdict is Blame.RECORD and waited and "polars" not in type(error).__module__:
+        pauses = _PAUSES_SECONDS
+    elif verdict is Blame.RECORD and is_about_a_value(error):
+        pauses = (0, 0)
+    else:
+        pauses = _PAUSES_SECONDS[:3]
+    return pauses[tries] if tries < len(pauses) else None
+
+
+def _waits() -> int:
+    """How often this thread has given up the processor, as it does to wait for a reply."""
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_nvcsw + 1

@@ -27,6 +27,7 @@ from cmr.services.interfaces import Store
 from cmr.services.routing import RoutingStore
 from cmr.shipping.capture import unload_per_process
 from cmr.shipping.entering import set_up_modules
+from cmr.shipping.generators import global_generators
 from cmr.task import failures, forks
 from cmr.task.execute import execute
 from cmr.task.request import Answer, Request
@@ -80,8 +81,8 @@ class Child:
             del os.environ[name]
         os.environ.update(surroundings.variables.items() - os.environ.items())
         time.tzset()
-        if random := sys.modules.get("numpy.random"):  # Or all forks would draw the same numbers.
-            random.seed()
+        for generator in global_generators().values():  # Or all forks would draw the same numbers.
+            generator.seed()
         self.url = surroundings.workspace
         self.store = _OriginalsStore(self.url)
         self.cache = CachingReader(self.store, self._folder / "cache", self._cache_bytes)
@@ -134,7 +135,9 @@ def main(descriptor: str, shared_meter: str, imports: str, folder: str, cache_by
         Path("/proc/self/oom_score_adj").write_text("1000")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(all_threads=False)
-    sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    sys.stdout.reconfigure(  # type: ignore[union-attr]
+        line_buffering=True, write_through=False, errors="backslashreplace"
+    )
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")
     logging.getLogger("botocore").setLevel(logging.WARNING)
     # Batches hold many objects and few cycles. Collect rarely, but not never.

@@ -123,7 +123,7 @@ class Fork:
             self.poll(_WAIT_SECONDS * wait)
 
     def close(self) -> None:
-        self.code = self.code or 0
+        self.code = -signal.SIGKILL if self.code is None else self.code
         self._status.close()
 
 
@@ -142,9 +142,12 @@ def main(descriptor: str, supervisor: str, packages: str, *arguments: str) -> No
     signal.signal(signal.SIGCHLD, lambda *_: None)
     child.preload(packages.split())
     statuses: dict[int, int] = {}
+    events = select.poll()
+    for source in (control.fileno(), exits, imports):
+        events.register(source, select.POLLIN)
     # A fork of the supervisor may hold the socket open after its death.
     while os.getppid() == int(supervisor):
-        ready = select.select([control.fileno(), exits, imports], [], [], 1)[0]
+        ready = dict(events.poll(1000))
         if exits in ready:
             os.read(exits, 4096)
             _reap(statuses)

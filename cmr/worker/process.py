@@ -40,6 +40,7 @@ class TaskProcess:
         self._socket.setblocking(False)
         os.set_blocking(self._output, False)
         self._unsent = self._tail = b""
+        self._hanging_up: asyncio.TimerHandle | None = None
 
     @property
     def alive(self) -> bool:
@@ -81,6 +82,8 @@ class TaskProcess:
             self.close(wait=False)
 
     def close(self, *, wait: bool = True) -> None:
+        if self._hanging_up:
+            self._hanging_up.cancel()
         self._fork.kill(wait=wait)
         self._fork.close()
         self._socket.close()
@@ -141,13 +144,13 @@ class TaskProcess:
             if seconds and time.monotonic() - started > seconds:
                 message = f"The task passed its time limit of {seconds:g} s (task_seconds)."
                 failure = Failure(kind="timeout", message=message)
-            elif budget and self._resident_bytes() > 2 * budget + _INTERPRETER_BYTES:
+            elif budget and self.resident_bytes() > 2 * budget + _INTERPRETER_BYTES:
                 message = (
                     f"The task ran out of memory: far more than its {budget:,} (memory_bytes)."
                 )
                 failure = Failure(kind="memory", message=message)
         self._fork.abort()
-        asyncio.get_running_loop().call_later(1, self._hang_up)
+        self._hanging_up = asyncio.get_running_loop().call_later(1, self._hang_up)
         return failure
 
     def _hang_up(self) -> None:
@@ -156,7 +159,7 @@ class TaskProcess:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _resident_bytes(self) -> int:
+    def resident_bytes(self) -> int:
         with suppress(OSError):
             pages = Path(f"/proc/{self._fork.pid}/statm").read_text().split()[1]
             return int(pages) * os.sysconf("SC_PAGE_SIZE")

@@ -29,7 +29,7 @@ from cmr.worker.wire import Surroundings
 _FOLDER_PREFIX = "cmr-worker-"
 _CACHE_BYTES = 20 << 30
 _ENVIRONMENTS_KEPT = 1024
-_MORE_IDLE_THAN_SLOTS = 3  # So that jobs which take turns keep what they have loaded.
+_MOST_WAITING_PROCESSES = 64
 
 
 class Runtime(NamedTuple):
@@ -88,13 +88,14 @@ class Slots:
         process = self._take(runtime, request)
         self._busy[process] = True
         try:
+            await self._make_room(request)
             answer = await process.run(request, listener)
         except BaseException:
             process.close()
             raise
         finally:
             wanted = self._busy.pop(process)
-        if wanted:
+        if wanted and process.alive:
             self._idle.append(process)
         else:
             await process.finish()
@@ -151,13 +152,21 @@ class Slots:
             self._idle.remove(process := suitable[-1])
         else:
             process = TaskProcess(server)
-        while len(self._idle) > self.count + _MORE_IDLE_THAN_SLOTS:
-            self._idle.pop(0).close()
         if process.job is None:
             there = self._surroundings.get(job) or Surroundings.here(request.workspace)
             variables = self._variables(there.variables, runtime)
             process.assign(job, there._replace(variables=variables))
         return process
+
+    async def _make_room(self, request: Request) -> None:
+        """Jobs that take turns keep what they have loaded, while that fits half of the budgets."""
+        room_bytes = self.count * request.budget_bytes // 2
+        while waiting := [p for p in self._idle if p.job not in (None, request.task.job)]:
+            few = len(waiting) <= _MOST_WAITING_PROCESSES + self.count
+            if few and sum(process.resident_bytes() for process in waiting) <= room_bytes:
+                return
+            self._idle.remove(waiting[-1])  # The latest to have had its turn has longest to wait.
+            await waiting[-1].finish()
 
     def _suitable(self, server: ForkServer, job: str | None) -> list[TaskProcess]:
         return [p for p in self._idle if p.server is server and p.job == job and p.alive]

@@ -12,7 +12,7 @@ from cmr.protocol.calls import for_each
 from cmr.protocol.records import Order
 from cmr.protocol.usage import Logbook
 from cmr.protocol.view import JobView
-from cmr.services.interfaces import TASK_QUEUES, Message, is_remote
+from cmr.services.interfaces import TASK_QUEUES, Message
 from cmr.services.workspace import Workspace
 from cmr.worker.attempt import RENEWALS_PER_LEASE, Host
 from cmr.worker.orders import PASS_ON_SECONDS, Orders
@@ -170,10 +170,11 @@ class Worker:
 
         queues = self._workspace.queues
         due_seconds: float | None = _PAUSE_SECONDS
-        unfit = foreign = False
+        unfit = foreign = met_before = False
         async with self._bearing_outages("tasks"):
             try:
                 order = Order.load(message.body)
+                met_before = order.job in self._orders.foreign
                 if self._orders.takes(order.job):
                     self._logbook.charge(order)
                 async with self._kept_hidden(queue, message, order):
@@ -194,7 +195,7 @@ class Worker:
                 await queues.hide(queue, message, due_seconds)
         if unfit:  # Stand back, or we would take it again before a fit worker could.
             await asyncio.sleep(PASS_ON_SECONDS)
-        elif foreign and is_remote(self._workspace.url):
+        elif foreign and met_before:
             await self._work_without_a_message(free_slot)
         free_slot()
 

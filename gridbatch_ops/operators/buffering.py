@@ -3,8 +3,11 @@
 import copy
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from enum import Enum
 from operator import length_hint
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 import polars as pl
 from pydantic import BaseModel
@@ -82,6 +85,10 @@ def _copy(value: Any, depth: int) -> tuple[Any, int]:
         return _copies(list(value), depth)
     if isinstance(value, BaseModel):  # A root model, of something other than fields.
         return _copy(value.model_dump(), depth)
+    if isinstance(value, Enum):
+        return _copy(value.value, depth)
+    if isinstance(value, UUID | PurePath):  # As in JSON.
+        value = str(value)
     return copy.deepcopy(finished(value)), getattr(value, "nbytes", None) or length_hint(value)
 
 

@@ -29,8 +29,8 @@ from gridbatch_ops.operators.distribute import (
 from gridbatch_ops.operators.stored import Stored, files_by_chunk, read_files, runs_of
 from gridbatch_ops.storage import catalog
 from gridbatch_ops.storage.catalog import Snapshot
-from gridbatch_ops.storage.changes import Append, Compact, Save
-from gridbatch_ops.storage.manifest import DataFile, Index, Manifest, TablePaths
+from gridbatch_ops.storage.changes import Append, Compact, Save, conflict
+from gridbatch_ops.storage.manifest import DataFile, Index, Manifest, TablePaths, output_name
 
 _FILE_BYTES = 128 << 20
 _WORTH_A_FILE_BYTES = 2 << 20
@@ -56,17 +56,25 @@ def save(builder: Builder, tables: Mapping[str, Node], overwrite: bool) -> None:
 def _save(
     builder: Builder, stream: Stream, index: Index | None, name: str, overwrite: bool
 ) -> None:
-    stored = (node.snapshot for node in builder.declared if isinstance(node, Stored))
-    versions = [snapshot.manifest for snapshot in stored if snapshot.paths.name == name]
-    read = max(versions, key=lambda manifest: manifest.version, default=None)
-    change = Save(name, index, overwrite, read)
-
-    def check() -> None:
-        existing = catalog.find(builder.access, name)
-        change.check(existing.manifest if existing else None)
-
-    builder.checks.append(check)
+    existing = catalog.find(builder.access, name)
+    change = Save(name, index, overwrite, existing and _version_read(builder, existing))
+    builder.checks.append(partial(change.check, existing.manifest if existing else None))
     _write_and_commit(builder, _files(builder, stream, index), name, change)
+
+
+def _version_read(builder: Builder, table: Snapshot) -> Manifest | None:
+    """The latest of that table that the job reads, as a table or as `table.files`."""
+    stored = (node.snapshot for node in builder.schemas if isinstance(node, Stored))
+    versions = [read.manifest for read in stored if read.paths.name == table.paths.name]
+    folder = table.paths.data("")
+    if names := {e.url.removeprefix(folder) for e in builder.inputs if e.url.startswith(folder)}:
+        places = {file.name: place for place, file in enumerate(table.manifest.files, 1)}
+        if not names <= places.keys():
+            raise conflict(table.paths.name, "replaced or compacted since those files were listed")
+        return table.manifest.changed(
+            files=table.manifest.files[: max(map(places.__getitem__, names))]
+        )
+    return max(versions, key=lambda manifest: manifest.version, default=None)
 
 
 def append(builder: Builder, rows: Node, snapshot: Snapshot, token: str | None) -> None:
@@ -171,7 +179,7 @@ def _write_and_commit(
     builder.updates.append(paths.pin(""))
     replaced = isinstance(change, Save) and not change.read
     origin = partial(catalog.origin, builder.access, name)
-    builder.outputs[f"the table {name}"] = Output(origin, replaced)
+    builder.outputs[output_name(name)] = Output(origin, replaced)
     line = f"write files for table {name}"
     stage = write(builder, files, line, partial(_file_url, paths))
     commit, line = Commit(stage, name, change), f"commit them to table {name}"

@@ -13,7 +13,7 @@ from cmr.task.context import Part, Task
 from gridbatch_ops.operators.base import Frames, Operator
 from gridbatch_ops.storage import catalog
 from gridbatch_ops.storage.catalog import Snapshot
-from gridbatch_ops.storage.manifest import DataFile, Manifest, TablePaths
+from gridbatch_ops.storage.manifest import DataFile, Manifest, TablePaths, output_name
 
 _COMPRESSION = 3
 _VALUE_BYTES = 16
@@ -51,6 +51,7 @@ def read_files(
     paths, pointer, manifest = snapshot
     paths.require_in(builder.access.url)
     builder.pins.append(paths.pin(pointer.manifest))
+    builder.sources.add(output_name(paths.name))
     builder.before_start.append(partial(catalog.check_not_retired, builder.access, snapshot))
     whole = manifest.polars_schema
     schema = pl.Schema({name: whole[name] for name in demand.pick(whole)})

@@ -21,7 +21,8 @@ class Save:
         if old and not old.dropped and not self.overwrite:
             raise UsageError(f"The table {self.name} exists. Pass overwrite=True to replace it.")
         if self.read and not (old and _only_appended_to(self.read, old)):
-            raise self._conflict(self.read, "replaced, compacted or dropped")
+            how = f"replaced, compacted or dropped since version {self.read.version} was read"
+            raise conflict(self.name, how)
 
     def apply(self, schema: pl.Schema, files: list[DataFile], old: Manifest | None) -> Manifest:
         self.check(old)
@@ -31,14 +32,15 @@ class Save:
         # As if the appends had come just after this save.
         appended = old.files[len(self.read.files) :]
         if appended and (schema, self.index) != (old.polars_schema, old.index):
-            raise self._conflict(self.read, "appended to, and this changes its schema or index,")
+            raise conflict(self.name, "appended to meanwhile, and this changes its schema or index")
         return old.changed(files=[*files, *appended], **shape)
 
-    def _conflict(self, read: Manifest, how: str) -> UsageError:
-        return UsageError(
-            f"Conflict: the table {self.name} has been {how} since version {read.version} was "
-            f"read. Nothing was saved. Call gb.table({self.name!r}) again, and repeat the steps."
-        )
+
+def conflict(name: str, how: str) -> UsageError:
+    return UsageError(
+        f"Conflict: the table {name} has been {how}. Nothing was saved. "
+        f"Call gb.table({name!r}) again, and repeat the steps."
+    )
 
 
 def _only_appended_to(earlier: Manifest, later: Manifest) -> bool:

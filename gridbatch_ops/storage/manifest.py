@@ -118,6 +118,10 @@ class TablePaths:
         return f"{TABLES}/{self.name}/{manifest}"
 
 
+def output_name(table: str) -> str:
+    return f"the table {table}"
+
+
 def writer_of(path: str) -> str | None:
     """Given a path within the folder of all tables. `None` for a file that is not ours."""
     ours = re.fullmatch(rf"[^/]+/(?:data|manifests)/({JOB_ID})\.[^/]+", path)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import pickle
+import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -75,7 +76,7 @@ class Model:
         self._relay = getattr(builder.programs[0].route, "relay", None)
         publish(builder, shuffled, OUTPUT, ".jsonl", overwrite=False)
         builder.finish()
-        builder.access.store.put(builder.paths.programs, pickle.dumps(builder.programs))
+        builder.access.store.put(builder.paths.programs, pickle.dumps((sys.argv, builder.programs)))
         self.work_seconds, self.segments = {}, Counter()
         self.spans = defaultdict(lambda: [math.inf, 0])
 

@@ -289,3 +289,25 @@ def test_what_a_script_changes_in_its_modules_travels_and_what_is_the_hosts_does
         print(cmr.from_items([0]).map(plugin.see).collect())
     """)
     assert python(name).stdout == "[(2, {'a': 1, 'b': 2}, ['x'], 'fancy', 3, None, True)]\n"
+
+
+def test_a_function_has_its_scripts_arguments_but_not_its_random_numbers():
+    name = script("""
+        import resource
+        from random import random
+        from numpy.random import rand
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+        many = [open(os.devnull) for _ in range(1100)]
+        drawn = cmr.from_items([0]).map(lambda _: (sys.argv[1], random(), rand()))
+        print(*(len(set(values)) for values in zip(*drawn.collect(), *drawn.collect())))
+        print(drawn.collect()[0][0])
+    """)
+    assert python(name, "given").stdout == "1 2 2\ngiven\n"
+
+
+def test_jobs_that_take_turns_keep_what_they_have_loaded():
+    model = cmr.per_process(lambda: cmr.increment("loads"))
+    cmr.configure(slots=1, split_bytes=1)
+    numbers = cmr.from_items(range(4)).map(lambda _: model() or time.sleep(0.02))
+    started = [numbers.write_text(str(number), wait=False) for number in range(8)]
+    assert [job.wait().counters for job in started] == [{"loads": 1}] * 8

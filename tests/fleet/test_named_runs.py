@@ -157,3 +157,35 @@ def test_a_frame_is_appended_once_in_a_run():
     with pytest.raises(cmr.UsageError, match="other rows"):
         rerun(run, 2)
     assert len(gb.table("t").files) == 2
+
+
+def test_the_jobs_that_read_a_redone_output_are_redone():
+    def run():
+        cmr.read_text("in.txt").write_text("middle", overwrite=True)
+        return cmr.read_text("middle").collect()
+
+    for text in "12":
+        Path("in.txt").write_text(text)
+        shutil.rmtree("middle", ignore_errors=True)
+        assert rerun(run) == rerun(run) == [text]
+
+
+def test_a_redo_is_refused_where_it_would_not_give_the_same():
+    def twice():
+        gb.save({"t": gb.table("t").with_columns(pl.col("n") + 1), "u": frame(0)}, overwrite=True)
+
+    def too_late():
+        gb.table("t").write_csv("before")
+        gb.table("t").append(frame(5))
+
+    frame(1).save("t")
+    rerun(twice)
+    gb.drop_table("u")
+    with pytest.raises(cmr.UsageError, match="would get it twice"):
+        rerun(twice)
+    cmr.configure(workspace="other", name=None)
+    frame(1).save("t")
+    rerun(too_late)
+    shutil.rmtree("before")
+    with pytest.raises(cmr.UsageError, match="later step"):
+        rerun(too_late)

@@ -256,3 +256,8 @@ def test_a_table_saved_over_itself_keeps_appends_and_tokens_or_says_why_not():
     with pytest.raises(cmr.UsageError, match=r"Conflict.*version 2"):
         begun.save("t", overwrite=True)
     assert sorted(gb.table("t").collect()["n"]) == [1, 3]
+    by_files = gb.read_parquet(gb.table("t").files).distribute(like=gb.table("t"))
+    gb.table("t").append(rows(4), token="wednesday")
+    by_files.save("t", overwrite=True)
+    gb.table("t").append(rows(9), token="wednesday")
+    assert sorted(gb.table("t").collect()["n"]) == [1, 3, 4]

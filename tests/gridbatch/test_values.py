@@ -2,9 +2,11 @@
 
 import copy
 import datetime as dt
+import enum
 import json
 import pickle
 import random
+import uuid
 from dataclasses import dataclass
 from decimal import Decimal
 from operator import itemgetter
@@ -315,3 +317,23 @@ def test_types_do_not_depend_on_the_cuts(seed):
     assert_frame_equal(
         emitted_table(function, frame.iter_slices(1)), emitted_table(function, [frame])
     )
+
+
+def test_a_decimal_that_does_not_fit_is_an_error_and_not_a_null():
+    amounts = gb.from_frame(pl.DataFrame({"v": [Decimal("0.01"), Decimal("5000000000.00")]}))
+    with pytest.raises(cmr.JobFailedError, match="38 digits"):
+        amounts.map(lambda row: {"third": row["v"] / 3}).collect()
+
+
+def test_nanoseconds_keep_their_hour_when_the_clocks_go_back_and_are_keys():
+    ticks = [1699165800000000001, 1699165800000000002, 1699162200000000001]
+    frame = pl.DataFrame({"t": ticks}).cast(pl.Datetime("ns", "America/New_York"))
+    assert gb.from_frame(frame).map(lambda row: row).collect().equals(frame)
+    counts = gb.from_frame(frame).to_dataset().map_reduce(lambda r: [(r["t"], 1)], combiner=sum)
+    assert counts.count() == 3
+
+
+def test_enums_and_uuids_are_stored_as_in_json():
+    row = {"id": uuid.UUID(int=1), "kind": enum.Enum("Kind", {"A": "a"}).A}
+    found = gb.from_dataset(cmr.from_items([row])).collect()
+    assert found.rows() == [(str(row["id"]), "a")]

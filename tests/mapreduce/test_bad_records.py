@@ -4,6 +4,7 @@ import errno
 import os
 import time
 import urllib.error
+from http.client import InvalidURL
 from types import SimpleNamespace
 
 import polars as pl
@@ -48,6 +49,10 @@ def from_urllib(status):
         (ExceptionGroup("", [from_urllib(502)]), Blame.SERVICE),
         (RuntimeError("Rate limit reached"), Blame.SERVICE),
         (from_aws("ThrottlingException", 400), Blame.SERVICE),
+        (RuntimeError("API returned 503: try later"), Blame.SERVICE),
+        (ValueError("HTTP 429 Too Many Requests"), Blame.SERVICE),
+        (InvalidURL("a b"), Blame.RECORD),
+        (NameError("typo"), Blame.JOB),
         (from_aws("NoSuchKey", 404), Blame.RECORD),
         (from_urllib(404), Blame.RECORD),
         (failing(status_code=422), Blame.RECORD),
@@ -125,6 +130,15 @@ def test_a_batch_function_of_a_join_skips_only_its_bad_pairs():
     )
     assert sorted(pairs.collect()["k"]) == [k for k in range(1000) if k not in (7, 900)]
     assert len(cmr.last_job().skipped) == 2
+
+
+def test_an_error_about_a_value_may_come_from_an_outage():
+    def look_up(n, began=[]):  # noqa: B006
+        began.append(time.monotonic())
+        time.sleep(0.001)
+        return ({"value": n} if began[-1] > began[0] + 2 else {"error": "down"})["value"]
+
+    assert cmr.from_items([1]).map(look_up).collect() == [1]
 
 
 def busy(_):

@@ -97,9 +97,36 @@ async def test_a_job_that_is_not_abandoned_is_never_taken_over(world, kept_by):
 
 
 @simulated
-async def test_a_rerun_replaces_what_a_killed_script_had_half_published(world):
+async def test_a_script_that_is_only_suspended_keeps_its_job(world):
+    _, script = await waited_for(world)
+    script.freeze(asyncio.sleep(10 * LEASE_SECONDS))
+    await asyncio.sleep(3 * LEASE_SECONDS)
+    with pytest.raises(UsageError, match="still writing"):
+        await rerun(world)
+
+
+@simulated
+async def test_a_job_that_has_sent_to_its_queue_is_never_taken_over(world):
+    def send():
+        return cmr.from_items(["a"]).write_queue("q", wait=False)
+
+    caught, _ = hold_at(world, "queue send", "out-q")
+    worker, script = world.add_worker(), world.process("script")
+    await world.script(send, script)
+    await caught.wait()
+    script.kill()
+    worker.kill()
+    with pytest.raises(UsageError, match="still writing"):
+        await world.script(send)
+
+
+@pytest.mark.parametrize(
+    "cut_off", [("store copy", f"{OUTPUT}/part-", 1), ("store delete", "_SUCCESS")]
+)
+@simulated
+async def test_a_rerun_replaces_what_a_killed_script_had_half_published(world, cut_off):
     world.patch.setattr("cmr.dataflow.publish.COPIES_PER_TASK", 1)
-    caught, _ = hold_at(world, "store copy", f"{OUTPUT}/part-", skip=1)
+    caught, _ = hold_at(world, *cut_off)
     worker = world.add_worker(slots=1)
     script = world.process("script")
     await world.script(writing(cmr.from_items(["a", "b"])), script)

@@ -29,6 +29,10 @@ CREATE TABLE IF NOT EXISTS rows (
 CREATE TABLE IF NOT EXISTS members (
     grp TEXT, name TEXT, member INTEGER, PRIMARY KEY (grp, name, member)) WITHOUT ROWID;
 """
+_GROUP_OLD_MESSAGES = """
+UPDATE messages SET grp = coalesce(json_extract(body, '$.job'), '')
+WHERE queue IN (?, ?) AND json_valid(body)
+"""
 
 
 class Database:
@@ -44,6 +48,8 @@ class Database:
                 self.run(statement)
             if not self.run("SELECT 1 FROM pragma_table_info('messages') WHERE name = 'grp'"):
                 self.run("ALTER TABLE messages ADD COLUMN grp TEXT NOT NULL DEFAULT ''")
+                self.run(_GROUP_OLD_MESSAGES, *TASK_QUEUES)
+                self.run("DROP INDEX IF EXISTS due")
             self.run("CREATE INDEX IF NOT EXISTS due_by_group ON messages (queue, grp, visible_at)")
             self.run_many("INSERT OR IGNORE INTO queues VALUES (?)", [(q,) for q in TASK_QUEUES])
 
