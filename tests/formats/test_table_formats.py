@@ -4,6 +4,7 @@ import pytest
 
 from cmr.dataflow.table_formats import find_table
 from cmr.errors import AccessError, DataError
+from cmr.services.aws.s3 import S3Store
 from cmr.services.routing import RoutingStore
 from tests.formats.test_listing import fill, names
 
@@ -60,7 +61,7 @@ def test_a_folder_that_is_empty_or_holds_only_a_log(root):
 def test_parents_are_probed_once_and_may_refuse(aws_bucket, monkeypatch):
     days = [f"in/day={day}" for day in range(5)]
     fill(aws_bucket, *(f"{day}/a" for day in days))
-    refused, walk = [], RoutingStore.walk
+    refused, walk = [], S3Store.walk
 
     def only_the_days(store, folder):
         if "day=" not in folder:
@@ -68,6 +69,6 @@ def test_parents_are_probed_once_and_may_refuse(aws_bucket, monkeypatch):
             raise AccessError("s3:ListBucket was denied.")
         return walk(store, folder)
 
-    monkeypatch.setattr(RoutingStore, "walk", only_the_days)
+    monkeypatch.setattr(S3Store, "walk", only_the_days)
     assert len(names(aws_bucket, *days)) == 5
     assert len(refused) == 6

@@ -161,9 +161,15 @@ def test_a_key_that_a_bulk_delete_leaves_is_not_passed_over(server, store):
 
 def test_a_file_replaced_at_the_last_moment_is_not_deleted(server, store):
     server.answer(FILE, xml_error("PreconditionFailed", 412))
-    store.delete_version(Entry(URL, 4, '"v1"', 0))
+    store.delete_version(Entry(URL, 4, '"v1"', 2**32))
     assert methods(server) == ["HEAD", "DELETE"]
     assert server.requests[1].headers["if-match"] == '"v1"'
+
+
+def test_a_later_file_with_the_same_bytes_is_not_deleted(server, store):
+    server.answer(FILE)
+    store.delete_version(Entry(URL, 4, '"v1"', 0))
+    assert methods(server) == ["HEAD"]
 
 
 @pytest.mark.parametrize("url", [URL, f"{URL}//odd"])

@@ -1,11 +1,11 @@
 """The store on a local file system."""
 
+import errno
 import os
 import re
 import shutil
 import stat
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePath
@@ -70,6 +70,8 @@ class FolderStore(Store):
             replace_file(target, link_or_copy)
 
     def sync(self, urls: Sequence[str]) -> None:
+        from concurrent.futures import ThreadPoolExecutor  # Late, for a script named queue.py.
+
         folders = {str(parent) for url in urls for parent in PurePath(url).parents}
         with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:  # Together they share the disk's flushes.
             for folder in folders:  # Not every one can be opened, so their errors are let go.
@@ -141,8 +143,13 @@ def local_errors(url: str) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError):
         raise MissingError(f"{url} does not exist.") from None
     except PermissionError as error:
-        path = _DRAFT.sub("", str(error.filename or url))
         advice = "Change its permissions, or use another path."
-        raise AccessError(f"{path}: permission denied. {advice}") from None
+        raise AccessError(f"{_path_of(error, url)}: permission denied. {advice}") from None
     except OSError as error:
-        raise ServiceError(f"{_DRAFT.sub('', url)}: {error.strerror}.") from None
+        raise ServiceError(f"{_path_of(error, url)}: {error.strerror}.") from None
+
+
+def _path_of(error: OSError, url: str) -> str:
+    """A copy that fills the disk names its source, which is not where room is wanted."""
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return _DRAFT.sub("", url if full else str(error.filename or url))
