@@ -58,6 +58,8 @@ def require_whole(url: str, size: int, committed_size: int) -> None:
 class Write:
     flow: Flow[Piece]
     url_of: Callable[[Task, int], str] = in_scratch
+    lasting: bool = False
+    """Its files will be synced to the disk, as an output or a table."""
 
     def plan(self, task: Task) -> Sequence[Part]:
         return self.flow.plan(task)
@@ -70,6 +72,8 @@ class Write:
             return url, piece.data
 
         task.store.put_all(map(named, self.flow.read(detail, task)))
+        if self.lasting:
+            task.store.start_sync([file.url for file in task.files])
 
 
 def write(
@@ -77,8 +81,10 @@ def write(
     pieces: Flow[Piece],
     line: str = "keep as chunks",
     url_of: Callable[[Task, int], str] = in_scratch,
+    *,
+    lasting: bool = False,
 ) -> int:
-    return builder.add_stage("map", Write(pieces, url_of), pieces, line)
+    return builder.add_stage("map", Write(pieces, url_of, lasting), pieces, line)
 
 
 @dataclass

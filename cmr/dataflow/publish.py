@@ -188,7 +188,7 @@ def publish(
         builder.after_success.append(partial(_download, builder, len(builder.fetched), destination))
         builder.fetched.append(stage)
         return
-    stage = chunks.write(builder, pieces, line)
+    stage = chunks.write(builder, pieces, line, lasting=True)
     builder.destinations.append(destination.folder)
     writer = partial(output_folders.writer_of, builder.access.store, destination.folder)
     builder.outputs[destination.folder] = Output(writer)

@@ -161,6 +161,9 @@ class Store(ABC):
     def sync(self, urls: Sequence[str]) -> None:  # noqa: B027
         """Have these files, and their names, survive a loss of power. On S3 they do already."""
 
+    def start_sync(self, urls: Sequence[str]) -> None:  # noqa: B027
+        """A hint, so that a later `sync` has less to wait for."""
+
     def delete_folder(self, folder: str) -> None:
         self.delete([entry.url for entry in self.walk(folder)])
 

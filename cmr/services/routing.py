@@ -63,6 +63,9 @@ class RoutingStore(Store):
     def sync(self, urls: Sequence[str]) -> None:
         self._folder.sync([url for url in urls if not is_remote(url)])
 
+    def start_sync(self, urls: Sequence[str]) -> None:
+        self._folder.start_sync([url for url in urls if not is_remote(url)])
+
     def delete_folder(self, folder: str) -> None:
         self._of(folder).delete_folder(folder)
 

@@ -181,7 +181,7 @@ def _write_and_commit(
     origin = partial(catalog.origin, builder.access, name)
     builder.outputs[output_name(name)] = Output(origin, replaced)
     line = f"write files for table {name}"
-    stage = write(builder, files, line, partial(_file_url, paths))
+    stage = write(builder, files, line, partial(_file_url, paths), lasting=True)
     commit, line = Commit(stage, name, change), f"commit them to table {name}"
     builder.last_stages.append(
         lambda: builder.add_stage("commit", commit, None, line, publishes=True)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -77,6 +78,12 @@ class FolderStore(Store):
             for folder in folders:  # Not every one can be opened, so their errors are let go.
                 pool.submit(_sync, folder)
             list(pool.map(_sync, urls))
+
+    def start_sync(self, urls: Sequence[str]) -> None:
+        # On this advice Linux begins to write out the dirty pages, and keeps them cached.
+        for url in urls if sys.platform == "linux" else ():
+            with suppress(OSError), open(url, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def delete(self, urls: Sequence[str]) -> None:
         for url in urls:
