@@ -14,8 +14,16 @@ from cmr.errors import (
 
 if TYPE_CHECKING:
     from cmr.client.job import Job, attach, last_job
+    from cmr.connectors.interfaces import Sink, Source
     from cmr.mapreduce.dataset import Dataset
-    from cmr.mapreduce.sources import from_items, read_files, read_jsonl, read_queue, read_text
+    from cmr.mapreduce.sources import (
+        from_items,
+        read,
+        read_files,
+        read_jsonl,
+        read_queue,
+        read_text,
+    )
     from cmr.settings import configure
     from cmr.shipping.capture import per_process
     from cmr.task.context import current_file, increment
@@ -29,6 +37,8 @@ __all__ = [
     "Job",
     "JobFailedError",
     "ServiceError",
+    "Sink",
+    "Source",
     "UsageError",
     "attach",
     "configure",
@@ -37,6 +47,7 @@ __all__ = [
     "increment",
     "last_job",
     "per_process",
+    "read",
     "read_files",
     "read_jsonl",
     "read_queue",
@@ -46,8 +57,16 @@ __all__ = [
 # Loaded on first use, so that `cmr --help` and task processes pay only for what they need.
 _HOMES = {
     "cmr.client.job": ("Job", "attach", "last_job"),
+    "cmr.connectors.interfaces": ("Sink", "Source"),
     "cmr.mapreduce.dataset": ("Dataset",),
-    "cmr.mapreduce.sources": ("from_items", "read_files", "read_jsonl", "read_queue", "read_text"),
+    "cmr.mapreduce.sources": (
+        "from_items",
+        "read",
+        "read_files",
+        "read_jsonl",
+        "read_queue",
+        "read_text",
+    ),
     "cmr.settings": ("configure",),
     "cmr.shipping.capture": ("per_process",),
     "cmr.task.context": ("current_file", "increment"),

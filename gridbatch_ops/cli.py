@@ -65,7 +65,7 @@ def drop(name: Name, workspace: Workspace = None, localstack: LocalStack = False
 
 
 def _facts(table: gb.StoredTable) -> dict[str, Any]:
-    manifest = table.node.snapshot.manifest
+    manifest = table.snapshot.manifest
     index = manifest.index
     return {
         "name": table.name,
@@ -78,7 +78,7 @@ def _facts(table: gb.StoredTable) -> dict[str, Any]:
 
 
 def _summary(table: gb.StoredTable) -> str:
-    facts, index = _facts(table), table.node.snapshot.manifest.index
+    facts, index = _facts(table), table.snapshot.manifest.index
     size = f"{facts['rows']:,} rows, {facts['bytes']:,} bytes in {len(table.files):,} files"
     return f"{table.name}  version {table.version}, {size}" + (
         f", indexed by {index}" if index else ""

@@ -7,28 +7,35 @@ from typing import Any, Literal, overload
 
 import polars as pl
 
-from cmr.client import notebook
+from cmr.client import actions, notebook, submit
 from cmr.client.job import Job
-from cmr.dataflow.builder import Node, check_partitions
-from cmr.dataflow.head import check_count
+from cmr.connectors.custom import CustomWriter, capture
+from cmr.connectors.folder import FolderWriter
+from cmr.connectors.interfaces import Sink
 from cmr.errors import UsageError
+from cmr.execute.frame_chunks import schema_of
 from cmr.formats.table_writing import csv_format, parquet_format, table_jsonl_format
+from cmr.formats.writing import Format
+from cmr.frames.batches import decode
+from cmr.frames.checks import names_of
+from cmr.frames.expressions import Expression
+from cmr.frames.records import all_records
+from cmr.frames.schemas import conform
 from cmr.frames.sorting import Order
+from cmr.lowering.compiler import resolve
 from cmr.mapreduce.dataset import Dataset, Folder
-from gridbatch_ops import actions
-from gridbatch_ops.operators import native, sequence
-from gridbatch_ops.operators.base import names_of
-from gridbatch_ops.operators.calling import Calling, Map, Output
-from gridbatch_ops.operators.cartesian import Cartesian
-from gridbatch_ops.operators.distribute import Distribute, new_index
-from gridbatch_ops.operators.expressions import parse
-from gridbatch_ops.operators.functions import user_function
-from gridbatch_ops.operators.group_by import group_by
-from gridbatch_ops.operators.join import Join, join_keys
+from cmr.plan.joins import JoinType
+from cmr.plan.nodes import Apply, Node, Write, limit, union
+from cmr.plan.projections import Filter, Rename, Select, WithColumns
+from cmr.plan.tables import Call, Output, Repartition, Sort, UserFunction
+from cmr.shuffle.index import Index
+from cmr.task.sizing import check_partitions
+from gridbatch_ops.operators import saving
+from gridbatch_ops.operators.distribute import new_index
+from gridbatch_ops.operators.functions import join_type, joined, optional_function, user_function
+from gridbatch_ops.operators.native import aggregated, parse, row_by_row
 from gridbatch_ops.operators.neighbor import Neighbor
 from gridbatch_ops.operators.recurse import Recurse
-from gridbatch_ops.operators.sort import Sort
-from gridbatch_ops.storage.manifest import Index
 
 Columns = str | Sequence[str]
 Fn = Callable[..., Any]
@@ -63,7 +70,8 @@ class Table:
         schema: Schema | None = None,
     ) -> Any:
         """`fn(record)` for each row, in order."""
-        return _tables(Map((self.node,), user_function(fn, batch, outputs, schema)))
+        function = user_function(fn, batch, outputs, schema)
+        return _tables(Call((self.node,), function), function)
 
     def distribute(
         self,
@@ -75,14 +83,14 @@ class Table:
         """An indexed table: rows with equal keys share a chunk, in their present order."""
         if like is None:
             check_partitions(chunks, "chunks")
-            return Table(Distribute((self.node,), new_index(by, chunks or 0, partitioner)))
+            return Table(Repartition((self.node,), new_index(by, chunks or 0, partitioner)))
         index = _table(like, "like=").index
         if index is None or chunks or partitioner:
             raise UsageError("like= takes an indexed table, in place of chunks= and partitioner=.")
         columns = index.columns if by is None else names_of(by, "by")
         if len(columns) != len(index.columns):
             raise UsageError(f"like= is indexed by {index}, which {columns} cannot stand for.")
-        return Table(Distribute((self.node,), index.changed(columns=columns)))
+        return Table(Repartition((self.node,), index.changed(columns=columns)))
 
     def join(
         self,
@@ -105,9 +113,9 @@ class Table:
         """
         if isinstance(fn, str | list):
             raise UsageError(f"join's second argument is a function. Did you mean on={fn!r}?")
-        inputs = (self.node, _table(other, "join").node)
-        function = _optional(fn, batch, outputs, schema)
-        return _tables(Join(inputs, function, join_keys(on, left_on, right_on, how), how, together))
+        right, function = _table(other, "join").node, optional_function(fn, batch, outputs, schema)
+        type = join_type(on, left_on, right_on, how)
+        return _tables(joined(self.node, right, type, function, bool(together)), function)
 
     def cartesian(
         self,
@@ -119,8 +127,9 @@ class Table:
         schema: Schema | None = None,
     ) -> Any:
         """`fn(x, y)` once for every pair, in no set order, or without `fn` the merged rows."""
-        inputs = (self.node, _table(other, "cartesian").node)
-        return _tables(Cartesian(inputs, _optional(fn, batch, outputs, schema)))
+        right = _table(other, "cartesian").node
+        function = optional_function(fn, batch, outputs, schema)
+        return _tables(joined(self.node, right, JoinType("cross"), function, False), function)
 
     def recurse(self, fn: Fn, *, batch: bool = False, schema: Schema | None = None) -> "Table":
         """One row, from an associative `fn(a, b)`. With `batch=True`, `fn(frame)` shrinks rows."""
@@ -137,47 +146,51 @@ class Table:
     ) -> Any:
         """`fn(r1, ..., rk)` for each window of k neighbouring rows, across chunk edges too."""
         check_partitions(0 if k is None else k, "k")
-        return _tables(Neighbor((self.node,), user_function(fn, batch, outputs, schema), k))
+        function = user_function(fn, batch, outputs, schema)
+        return _tables(Neighbor((self.node,), function, k), function)
 
     def select(self, *exprs: Any, **named_exprs: Any) -> "Table":
         """As on a LazyFrame, for expressions that work row by row."""
-        return Table(native.Select(self.node, parse(exprs, named_exprs)))
+        return Table(Select((self.node,), row_by_row("select", parse(exprs, named_exprs))))
 
     def with_columns(self, *exprs: Any, **named_exprs: Any) -> "Table":
         """As on a LazyFrame, for expressions that work row by row."""
-        return Table(native.WithColumns(self.node, parse(exprs, named_exprs)))
+        expressions = row_by_row("with_columns", parse(exprs, named_exprs))
+        return Table(WithColumns((self.node,), expressions))
 
     def filter(self, *predicates: Any, **constraints: Any) -> "Table":
         """As on a LazyFrame, for expressions that work row by row."""
         equalities = [pl.col(name) == value for name, value in constraints.items()]
-        return Table(native.Filter(self.node, [*parse(predicates, {}), *equalities]))
+        return Table(
+            Filter((self.node,), row_by_row("filter", [*parse(predicates, {}), *equalities]))
+        )
 
     def rename(self, mapping: Mapping[str, str]) -> "Table":
         """Rename columns, from each key to its value."""
         if not isinstance(mapping, Mapping):
             raise UsageError("rename takes a dict of old names to new ones.")
-        return Table(native.Rename((self.node,), dict(mapping)))
+        return Table(Rename((self.node,), tuple(mapping.items())))
 
     def drop(self, *columns: Columns | pl.Expr) -> "Table":
         """Without those columns."""
         selections = parse(columns, {})
-        if all(selection.meta.is_column() for selection in selections):
-            names = dict.fromkeys(selection.meta.output_name() for selection in selections)
-            return Table(native.Rename((self.node,), names))
+        names = [Expression.of(selection).copies for selection in selections]
+        if None not in names:
+            return Table(Rename((self.node,), tuple((name or "", None) for name in names)))
         return self.select(~reduce(or_, (selection.meta.as_selector() for selection in selections)))
 
     def union(self, *others: "Table") -> "Table":
         """These rows, and then the others'. Columns are matched by name."""
-        return Table(sequence.Union((self.node, *(_table(t, "union").node for t in others))))
+        return Table(union([self.node, *(_table(t, "union").node for t in others)]))
 
     def head(self, n: int = 5) -> "Table":
         """The first `n` rows."""
-        return Table(sequence.Head((self.node,), check_count(n)))
+        return Table(limit(self.node, n))
 
     def group_by(self, *keys: Any, **named_keys: Any) -> "Groups":
         """Follow with `agg`. With no keys, the whole table is one group."""
-        expressions = parse(keys, named_keys)
-        if any(expression.meta.has_multiple_outputs() for expression in expressions):
+        expressions = row_by_row("group_by", parse(keys, named_keys))
+        if any(expression.name is None for expression in expressions):
             raise UsageError("group_by takes each key by itself, not a selector of several.")
         return Groups(self.node, expressions)
 
@@ -193,33 +206,41 @@ class Table:
 
     def to_dataset(self) -> Dataset[dict[str, Any]]:
         """The rows as `cmr` records, within the same job."""
-        return Dataset(sequence.ToDataset((self.node,)))
+        return Dataset(Apply((self.node,), "turn rows into records", all_records))
 
     @property
     def schema(self) -> pl.Schema:
         """The column types. Where they depend on the data, this runs a job to find them."""
-        return actions.schema(self.node)
+        (resolved,) = resolve([self.node], submit.new_submission(to_run=False))
+        return pl.Schema(resolved.schema) if resolved.schema else self.head(0).collect().schema
 
     @property
     def index(self) -> Index | None:
         """How the rows are laid out in chunks, or `None` for a plain table."""
-        return actions.index(self.node)
+        return actions.rehearse(self.node).stages.index
 
     def collect(self) -> pl.DataFrame:
         """Run a job, and return the rows."""
-        return actions.collect(self.node)
+        with actions.collected(self.node) as (results, output, pieces):
+            schema = schema_of(results, output)
+            return pl.concat([schema.to_frame(), *(conform(decode(p), schema) for p in pieces)])
 
     def count(self) -> int:
         """Run a job, and return the number of rows."""
         return actions.count(self.node)
 
     def explain(self) -> str:
-        """The stages that `collect` would run, and what moves between them."""
+        """The plan after the rules, the stages that `collect` would run, and what moves."""
         return actions.explain(self.node)
 
     def save(self, name: str, *, overwrite: bool = False, wait: bool = True) -> Job:
         """Store it in the workspace, with its index, in one atomic step."""
-        return actions.save({name: self.node}, overwrite, wait)
+        return actions.write(*saving.saves({name: self.node}, overwrite), wait=wait)
+
+    def write(self, sink: Sink, *, wait: bool = True) -> Job:
+        """Give the rows, as frames, to a `cmr.Sink` of your own."""
+        writer = CustomWriter(capture(sink, Sink, "write"), tabular=True)
+        return actions.write(Write((self.node,), writer), wait=wait)
 
     def write_parquet(
         self,
@@ -230,7 +251,7 @@ class Table:
         compression: str | None = "zstd",
     ) -> Job:
         """Write a folder of ordered Parquet files."""
-        return actions.write({dest: self.node}, parquet_format(compression), overwrite, wait)
+        return _write({dest: self.node}, parquet_format(compression), overwrite, wait)
 
     def write_csv(
         self,
@@ -242,7 +263,7 @@ class Table:
         separator: str = ",",
     ) -> Job:
         """Write a folder of ordered CSV files, each with a header."""
-        return actions.write({dest: self.node}, csv_format(compression, separator), overwrite, wait)
+        return _write({dest: self.node}, csv_format(compression, separator), overwrite, wait)
 
     def write_jsonl(
         self,
@@ -253,7 +274,7 @@ class Table:
         compression: str | None = None,
     ) -> Job:
         """Write a folder of ordered JSON Lines files."""
-        return actions.write({dest: self.node}, table_jsonl_format(compression), overwrite, wait)
+        return _write({dest: self.node}, table_jsonl_format(compression), overwrite, wait)
 
     def _repr_html_(self) -> str:
         return notebook.plan_as_html("table", self.explain)
@@ -266,7 +287,7 @@ class Table:
 
 
 class Groups:
-    def __init__(self, node: Node, keys: list[pl.Expr]) -> None:
+    def __init__(self, node: Node, keys: Sequence[Expression]) -> None:
         self._node, self._keys = node, keys
 
     def agg(self, *aggs: Any, **named_aggs: Any) -> Table:
@@ -274,12 +295,12 @@ class Groups:
         expressions = parse(aggs, named_aggs)
         if not (expressions or self._keys):
             raise UsageError("group_by().agg() needs a key or an aggregation.")
-        return Table(group_by(self._node, self._keys, expressions))
+        return Table(aggregated(self._node, self._keys, expressions))
 
 
 def save(tables: Mapping[str, Table], *, overwrite: bool = False, wait: bool = True) -> Job:
     """Store several tables from one job. A step that they share runs once."""
-    return actions.save(_nodes(tables, "save"), overwrite, wait)
+    return actions.write(*saving.saves(_nodes(tables, "save"), overwrite), wait=wait)
 
 
 def write_parquet(
@@ -290,9 +311,7 @@ def write_parquet(
     compression: str | None = "zstd",
 ) -> Job:
     """Write several tables, each to its folder, from one job."""
-    return actions.write(
-        _nodes(tables, "write_parquet"), parquet_format(compression), overwrite, wait
-    )
+    return _write(_nodes(tables, "write_parquet"), parquet_format(compression), overwrite, wait)
 
 
 def _nodes(tables: Mapping[Any, Table], role: str) -> dict[Any, Node]:
@@ -307,13 +326,12 @@ def _table(value: object, role: str) -> Table:
     return value
 
 
-def _optional(fn: Fn | None, batch: bool, outputs: Sequence[str] | None, schema: Any) -> Any:
-    if fn is None and (batch or outputs or schema):
-        raise UsageError("batch=, outputs= and schema= describe fn, and there is none.")
-    return None if fn is None else user_function(fn, batch, outputs, schema)
+def _write(tables: Mapping[Any, Node], format: Format, overwrite: bool, wait: bool) -> Job:
+    writers = (FolderWriter.of(folder, format, overwrite=overwrite) for folder in tables)
+    return actions.write(*map(Write, zip(tables.values()), writers), wait=wait)
 
 
-def _tables(node: Calling) -> Table | tuple[Table, ...]:
-    if node.function and node.function.named:
-        return tuple(Table(Output((node,), name)) for name in node.function.outputs)
+def _tables(node: Node, function: UserFunction | None) -> Table | tuple[Table, ...]:
+    if function and function.named:
+        return tuple(Table(Output((node,), function, name)) for name in function.outputs)
     return Table(node)

@@ -1,19 +1,26 @@
 """Where tables begin. Nothing is listed or read until a job runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import polars as pl
 
+from cmr.connectors.csv import CsvReader
+from cmr.connectors.custom import CustomItems, CustomTable, capture
+from cmr.connectors.frame import FrameReader, HeldFrame
+from cmr.connectors.interfaces import Reader, Source
+from cmr.connectors.jsonl import JsonlReader
+from cmr.connectors.listing import Paths, patterns
+from cmr.connectors.parquet import ParquetReader
 from cmr.errors import UsageError
-from cmr.formats.csv import CsvSource
-from cmr.formats.jsonl_table import JsonlSource
-from cmr.formats.listing import Paths, patterns
-from cmr.formats.parquet import ParquetSource
+from cmr.formats.csv_options import CsvOptions
+from cmr.formats.encodings import Encoding
+from cmr.formats.json_survey import JsonParser
+from cmr.formats.stated_types import checked_schema
 from cmr.mapreduce.dataset import Dataset
+from cmr.plan.nodes import Read
+from cmr.plan.tables import FromRecords
 from gridbatch_ops.lazy_table import Table
-from gridbatch_ops.operators.memory import FromFrame
-from gridbatch_ops.operators.sequence import FromDataset
 
 
 def read_csv(
@@ -34,8 +41,7 @@ def read_csv(
     A column that `schema` does not name gets a type that holds all of its values unchanged. Where
     a file can be read in two ways, the error names the option that chooses.
     """
-    source = CsvSource(
-        patterns(paths),
+    options = CsvOptions.checked(
         schema=schema,
         null_values=null_values,
         separator=separator,
@@ -46,19 +52,20 @@ def read_csv(
         date_format=date_format,
         keep_blank_rows=keep_blank_rows,
     )
-    return Table(source)
+    return _table(CsvReader, patterns(paths), options)
 
 
 def read_jsonl(
     paths: Paths, *, schema: Mapping[str, Any] | None = None, encoding: str = "utf-8"
 ) -> Table:
     """One row for each JSON object. `schema` may name only some of the columns."""
-    return Table(JsonlSource(patterns(paths), schema, encoding))
+    parser = JsonParser(checked_schema(schema), Encoding.checked(encoding))
+    return _table(JsonlReader, patterns(paths), parser)
 
 
 def read_parquet(paths: Paths) -> Table:
     """The rows of Parquet files, by path and then by position."""
-    return Table(ParquetSource(patterns(paths)))
+    return _table(ParquetReader, patterns(paths))
 
 
 def from_frame(frame: pl.DataFrame) -> Table:
@@ -67,11 +74,23 @@ def from_frame(frame: pl.DataFrame) -> Table:
         raise UsageError(f"from_frame takes a Polars DataFrame, not a {type(frame).__name__}.")
     if objects := [column.name for column in frame if column.dtype == pl.Object]:
         raise UsageError(f"Column {objects[0]!r} holds Python objects, which a table cannot store.")
-    return Table(FromFrame(frame.clone()))
+    return _table(FrameReader, HeldFrame(frame.clone()))
 
 
 def from_dataset(dataset: Dataset[Any]) -> Table:
     """The records of a `cmr` dataset, such as dicts or dataclasses, within the same job."""
     if not isinstance(dataset, Dataset):
         raise UsageError(f"from_dataset takes a cmr dataset, not a {type(dataset).__name__}.")
-    return Table(FromDataset((dataset.node,)))
+    return Table(FromRecords((dataset.node,)))
+
+
+def read(source: Source) -> Table:
+    """The rows of a `cmr.Source` of your own. If it has no schema, the types come from them all."""
+    captured = capture(source, Source, "read")
+    if source.schema():
+        return _table(CustomTable, captured)
+    return Table(FromRecords((Read((), CustomItems, (captured,)),)))
+
+
+def _table(reader: Callable[..., Reader], *arguments: Hashable) -> Table:
+    return Table(Read((), reader, arguments, gives_frames=True))

@@ -6,26 +6,29 @@ from typing import Any
 
 import polars as pl
 
-from cmr.client import naming, submit
+from cmr.client import actions, naming, submit
 from cmr.client.job import Job
 from cmr.client.session import session
-from cmr.dataflow.builder import check_partitions
 from cmr.errors import UsageError
+from cmr.frames.checks import require, schema_from
+from cmr.plan.nodes import Read, Write
 from cmr.protocol import jobs
 from cmr.protocol.cleanup import Swept
 from cmr.services.interfaces import Span
 from cmr.settings import current_settings
 from cmr.shuffle.hashing import buckets
+from cmr.shuffle.index import may_call_hash
+from cmr.task.sizing import check_partitions
 from gridbatch_ops.lazy_table import Columns, Schema, Table
 from gridbatch_ops.operators import saving
-from gridbatch_ops.operators.base import require, schema_from
-from gridbatch_ops.operators.distribute import may_call_hash, new_index
-from gridbatch_ops.operators.memory import FromFrame
-from gridbatch_ops.operators.stored import Stored
+from gridbatch_ops.operators.distribute import new_index
+from gridbatch_ops.sources import from_frame
 from gridbatch_ops.storage import catalog, changes
 from gridbatch_ops.storage.catalog import Snapshot
 from gridbatch_ops.storage.manifest import Manifest
+from gridbatch_ops.storage.reading import SmallFilesReader, TableReader, TableVersion, runs_to_merge
 from gridbatch_ops.storage.sweep import sweep_table
+from gridbatch_ops.storage.writing import TableWriter, append_frame
 
 _DEFAULT_CHUNKS = 16
 
@@ -33,21 +36,19 @@ _DEFAULT_CHUNKS = 16
 class StoredTable(Table):
     """One version of a stored table. It moves on only when changed through this object."""
 
-    node: Stored
-
     def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__(Stored(snapshot))
+        self._open(snapshot)
         self.name = snapshot.paths.name
 
     @property
     def version(self) -> int:
         """Rises with every change, and never repeats."""
-        return self.node.snapshot.manifest.version
+        return self.snapshot.manifest.version
 
     @property
     def files(self) -> list[str]:
         """This version's Parquet files, for DuckDB, Spark or any other reader."""
-        paths, _, manifest = self.node.snapshot
+        paths, _, manifest = self.snapshot
         return [paths.data(file.name) for file in sorted(manifest.files, key=lambda f: f.chunk)]
 
     def append(
@@ -66,32 +67,37 @@ class StoredTable(Table):
         if isinstance(rows, pl.DataFrame) and run and token is None:
             token = naming.token_for_append(session(), run, self.name, rows, latest.manifest.tokens)
         if isinstance(rows, pl.DataFrame) and index and may_call_hash(index):
-            rows = Table(FromFrame(rows))  # Only in tasks is `hash` the same every time.
+            rows = from_frame(rows)  # Only in tasks is `hash` the same every time.
         if isinstance(rows, Table):
-            builder = submit.new_builder()  # Whatever the token: a named run counts its calls.
-            if token not in latest.manifest.tokens:
-                saving.append(builder, rows.node, latest, token)
-                job = submit.run(builder, wait=wait)
+            if token in latest.manifest.tokens:
+                submit.pass_over()
+            else:
+                job = actions.write(saving.append(rows.node, latest, token), wait=wait)
         elif token not in latest.manifest.tokens:
-            saving.append_frame(session(), rows, latest, token)
+            append_frame(session(), rows, latest, token)
         self._move_on()
         return job
 
     def compact(self, *, wait: bool = True) -> Job | None:
         """Merge small files, if there are any. Appends and reads may go on meanwhile."""
-        builder = submit.new_builder()
-        job = submit.run(builder, wait=wait) if saving.compact(builder, self._latest()) else None
+        latest, job = self._latest(), None
+        if runs := runs_to_merge(latest.manifest):
+            small = Read((), SmallFilesReader, (TableVersion(latest),), gives_frames=True)
+            writer = TableWriter(changes.Compact(self.name, runs))
+            job = actions.write(Write((small,), writer), wait=wait)
+        else:
+            submit.pass_over()
         self._move_on()
         return job
 
     def preview(self, n: int = 5) -> pl.DataFrame:
         """Up to `n` rows of its first file, read here with no job."""
         if not self.files:
-            return self.node.snapshot.manifest.polars_schema.to_frame()
+            return self.snapshot.manifest.polars_schema.to_frame()
         return pl.read_parquet(session().store.get(Span(self.files[0])), n_rows=n)
 
     def __repr__(self) -> str:
-        manifest = self.node.snapshot.manifest
+        manifest = self.snapshot.manifest
         indexed = f", indexed by {manifest.index}" if manifest.index else ""
         return f"<Table {self.name}, version {self.version}: {manifest.rows:,} rows{indexed}>"
 
@@ -100,13 +106,17 @@ class StoredTable(Table):
 
     def _latest(self) -> Snapshot:
         access = session()
-        self.node.snapshot.paths.require_in(access.url)
+        self.snapshot.paths.require_in(access.url)
         return catalog.get(access, self.name)
 
     def _move_on(self) -> None:
         latest = catalog.find(session(), self.name)
         if latest and not latest.manifest.dropped:
-            self.node = Stored(latest)
+            self._open(latest)
+
+    def _open(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.node = Read((), TableReader, (TableVersion(snapshot),), gives_frames=True)
 
 
 def table(name: str) -> StoredTable:

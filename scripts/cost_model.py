@@ -21,17 +21,18 @@ from unittest.mock import patch
 import cmr
 from cmr.client import submit
 from cmr.client.session import close_sessions, in_background, session
-from cmr.dataflow.builder import Builder, Demand
-from cmr.dataflow.publish import publish
+from cmr.connectors.folder import FolderWriter
+from cmr.connectors.submission import Submission
 from cmr.fleet.provision import create_workspace
 from cmr.formats.writing import text_format
+from cmr.lowering.compiler import compile_plan
+from cmr.plan.nodes import Write
 from cmr.protocol.usage import usage_rows
 from cmr.protocol.view import JobView
 from cmr.report import estimate, model, prices
-from cmr.report.words import columns, dollars
 from cmr.services.meter import total
 from cmr.settings import Settings
-from cmr.shuffle import rounds
+from cmr.words import columns, dollars
 from scripts.emulators import EMULATORS
 
 TOLERANCE = 0.10
@@ -57,7 +58,7 @@ TRIALS = [
 ]
 
 
-def compile_shuffle(builder, source, destination, partitions=None):
+def compile_shuffle(submission, source, destination, partitions=None):
     def by_prefix(line):
         yield line[:10], line[10:]
 
@@ -65,13 +66,12 @@ def compile_shuffle(builder, source, destination, partitions=None):
         return (prefix + rest for rest in rests)
 
     lines = cmr.read_text(source).map_reduce(by_prefix, rejoined, partitions=partitions)
-    (stream,) = builder.compile([(lines.node, Demand())])
-    text = text_format(None)
-    publish(builder, stream.flow.then("", text.step), destination, text.suffix, overwrite=False)
+    writer = FolderWriter.of(destination, text_format(None), overwrite=False)
+    return compile_plan([Write((lines.node,), writer)], submission)
 
 
 def run(trial, workspace):
-    """The job, and the builder that it came from."""
+    """The job, and what it was compiled to."""
     folder = f"{workspace}-data/{os.urandom(4).hex()}"
     draw, count = random.Random(0), int(trial.megabytes * 1e6 / LINE_BYTES)
     text = b"\n".join(b85encode(draw.randbytes(LINE_BYTES * 4 // 5)) for _ in range(count))
@@ -80,17 +80,20 @@ def run(trial, workspace):
         workspace=workspace, slots=2, split_bytes=split_bytes, memory_bytes=trial.memory_bytes
     )
     session().store.put(f"{folder}/in.txt", text)
-    builder = submit.new_builder()
-    with patch.object(rounds, "ONE_ROUND_SEGMENTS", 0 if trial.two_rounds else 10**9):
-        compile_shuffle(builder, f"{folder}/in.txt", f"{folder}/out", trial.partitions)
-    job = submit.run(builder)
+    submission = submit.new_submission()
+    sizing = replace(submission.sizing, one_round_segments=0 if trial.two_rounds else 10**9)
+    with patch.object(submission, "sizing", sizing):
+        compiled = compile_shuffle(
+            submission, f"{folder}/in.txt", f"{folder}/out", trial.partitions
+        )
+    job = submit.run(compiled)
     close_sessions(keep_processes=True)  # So that the last requests are written up.
-    return job, builder
+    return job, compiled
 
 
-def compare(job, builder):
+def compare(job, compiled):
     """The requests that the model gives, and those that were counted."""
-    shapes, crew = estimate.shapes(builder), estimate.crew_of(builder)
+    shapes, crew = estimate.shapes(compiled), estimate.crew_of(compiled.job)
     view = session().call(JobView.open, job.id)
     timed = [replace(shape, task_seconds=mean_seconds(view, n)) for n, shape in enumerate(shapes)]
     rows = session().call(usage_rows, job.id)
@@ -112,14 +115,14 @@ def errors(modelled, counted):
 def terabyte(workspace, slots, memory_bytes=None):
     """What the compiler plans for 1,000 files of 1 GB. They are sparse, and only listed."""
     settings = Settings(workspace=workspace, slots=0, memory_bytes=memory_bytes)
-    builder = Builder(session(workspace), settings, "job", slots)
+    submission = Submission(session(workspace), settings, "job", slots)
     with tempfile.TemporaryDirectory() as folder:
         for number in range(1000):
             with open(Path(folder, f"{number}.txt"), "wb") as file:
                 file.truncate(10**9)
-        compile_shuffle(builder, folder, f"{workspace}-data/terabyte")
-    shapes = estimate.shapes(builder)
-    return shapes, model.job_usage(shapes, estimate.crew_of(builder))
+        compiled = compile_shuffle(submission, folder, f"{workspace}-data/terabyte")
+    shapes = estimate.shapes(compiled)
+    return shapes, model.job_usage(shapes, estimate.crew_of(compiled.job))
 
 
 def check_trials(workspace):

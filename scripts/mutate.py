@@ -36,15 +36,32 @@ def first_failure(tree, *selection):
     return failed and failed[1]
 
 
+def edited(rule):
+    text = (ROOT / rule["file"]).read_text()
+    for old, new in rule["edits"]:
+        if text.count(old) != 1:
+            raise LookupError(f"{rule['file']} holds this {text.count(old)} times:\n{old}")
+        text = text.replace(old, new)
+    return text
+
+
+def check_quotes(rules):
+    """All at once, before any slow test, since each rule must quote the source as it stands."""
+    stale = []
+    for name, rule in rules.items():
+        try:
+            edited(rule)
+        except LookupError as error:
+            stale.append(f"{name}: {error}")
+    if stale:
+        raise SystemExit("\n\n".join(stale))
+
+
 def without(rule, tree):
     """The test that fails without the rule. The one that it names is tried first."""
     file = tree / rule["file"]
-    original = text = file.read_text()
-    for old, new in rule["edits"]:
-        if text.count(old) != 1:
-            raise SystemExit(f"{rule['file']} holds this {text.count(old)} times:\n{old}")
-        text = text.replace(old, new)
-    file.write_text(text)
+    original = file.read_text()
+    file.write_text(edited(rule))
     try:
         return first_failure(tree, "-k", rule["test"]) or first_failure(tree)
     finally:
@@ -53,6 +70,7 @@ def without(rule, tree):
 
 def main(words):
     rules = tomllib.loads((ROOT / "tests/simulator/rules.toml").read_text())
+    check_quotes(rules)
     rules = {name: r for name, r in rules.items() if not words or any(w in name for w in words)}
     with tempfile.TemporaryDirectory() as folder:
         tree = Path(folder)

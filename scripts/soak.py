@@ -27,7 +27,7 @@ from emulators import EMULATORS
 
 import cmr
 from cmr.client.session import close_sessions, session
-from cmr.dataflow.output_folders import files_in, finished_output, writer_of
+from cmr.formats.output_folders import files_in, finished_output, writer_of
 from cmr.protocol import jobs, presence
 from cmr.services.interfaces import Span
 

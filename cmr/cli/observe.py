@@ -32,7 +32,7 @@ def logs(
     from cmr.client.session import in_background, session
     from cmr.protocol.view import JobView
     from cmr.report.logs import Logs
-    from cmr.report.words import task_name
+    from cmr.words import task_name
 
     found = chosen(job)
     reader = Logs(session().call(JobView.open, found.id), stage and stage - 1, task)
@@ -90,6 +90,14 @@ def debug(
         elif use_pdb:
             say("None of your code was running, so pdb has nothing to show.")
     raise typer.Exit(1)
+
+
+@app.command()
+def explain(
+    job: JobOrLatest = None, workspace: Workspace = None, localstack: LocalStack = False
+) -> None:
+    """Show a job's plan and stages, and what was decided as it ran."""
+    echo(chosen(job).explain())
 
 
 @app.command()

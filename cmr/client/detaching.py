@@ -2,10 +2,10 @@
 
 from cmr.client.job import Job
 from cmr.client.progress import say
-from cmr.dataflow.builder import Builder
+from cmr.connectors.submission import Submission
 from cmr.errors import UsageError
 
-_let_go: list[Builder] = []
+_let_go: list[Submission] = []
 
 
 def cannot_wait(need: str) -> UsageError:
@@ -15,25 +15,25 @@ def cannot_wait(need: str) -> UsageError:
     )
 
 
-def check(builder: Builder) -> None:
-    if builder.after_success:
+def check(submission: Submission) -> None:
+    if submission.after_success:
         raise cannot_wait("only a waiting script can fill a local folder from a workspace on AWS")
     for earlier in _let_go:
-        if earlier.access.url == builder.access.url and _reads_output(builder, earlier):
-            raise cannot_wait(f"this job reads what job {earlier.job} is to write")
+        if earlier.access.url == submission.access.url and _reads_output(submission, earlier):
+            raise cannot_wait(f"this job reads what job {earlier.id} is to write")
 
 
-def let_go(builder: Builder, job: Job) -> Job:
-    _let_go.append(builder)
+def let_go(submission: Submission, job: Job) -> Job:
+    _let_go.append(submission)
     print(job.id, flush=True)
-    hint = "" if builder.settings.wants_fleet else " It needs a `cmr worker` or a fleet."
+    hint = "" if submission.settings.wants_fleet else " It needs a `cmr worker` or a fleet."
     say(f"Job {job.id} is in {job.workspace}.{hint} To follow it: cmr wait {job.id}")
     return job
 
 
-def _reads_output(reader: Builder, writer: Builder) -> bool:
+def _reads_output(reader: Submission, writer: Submission) -> bool:
     folders = tuple(f"{destination}/" for destination in writer.destinations)
-    parts = [f"{folder}part-00000-{writer.job}" for folder in folders]
+    parts = [f"{folder}part-00000-{writer.id}" for folder in folders]
     return (
         any(pin.startswith(tuple(writer.updates)) for pin in reader.pins)
         or any(entry.url.startswith(folders) for entry in reader.inputs)

@@ -19,9 +19,10 @@ from cmr.protocol.records import JobRow, Result, Skipped, State
 from cmr.protocol.usage import Account
 from cmr.protocol.view import JobView
 from cmr.protocol.watch import JobProgress, Watch
-from cmr.report.words import command
+from cmr.report.explain import decisions, explanation
 from cmr.services.interfaces import is_remote
 from cmr.settings import Settings, current_settings
+from cmr.words import command
 from cmr.worker.wire import Surroundings
 
 if TYPE_CHECKING:
@@ -81,6 +82,14 @@ class Job:
     def status(self) -> JobProgress:
         """Its progress, phase by phase."""
         return sessions.in_background(Watch(self._view).look()).result()
+
+    def explain(self) -> str:
+        """Its plan and stages, with what their planners have decided from measured sizes."""
+        graph = self._view.graph
+        return explanation(graph.logical_plan, graph.stages, self.decisions())
+
+    def decisions(self) -> list[tuple[str, ...]]:
+        return sessions.in_background(decisions(self._view)).result()
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write its report, one HTML file. The default is `report-<id>.html`."""

@@ -9,18 +9,19 @@ from dataclasses import dataclass
 from pydantic import Field
 
 from cmr.client.progress import say
-from cmr.dataflow.builder import Builder
+from cmr.connectors.submission import Submission
 from cmr.errors import UsageError
+from cmr.lowering.compiler import Compiled
 from cmr.protocol import jobs, rows
 from cmr.protocol.names import JOB_ID
 from cmr.protocol.records import JobRow
-from cmr.report.words import duration
 from cmr.services.interfaces import Key
 from cmr.services.records import Record
 from cmr.shipping.digests import digest
 from cmr.shipping.module_globals import changed_globals
-from cmr.shipping.modules import main_script
+from cmr.shipping.modules import main_script, without_layout
 from cmr.task.request import Access
+from cmr.words import duration
 
 NAMES = "names"
 _TOKEN_PREFIX = "cmr-run/"
@@ -61,39 +62,39 @@ class Place:
     def _number(self) -> int:
         return self._run.index(self) + 1
 
-    def describe(self, builder: Builder, sources: list[str], modules: str | None) -> NameRow:
-        self.outputs = tuple(builder.outputs)
-        script, settings = main_script(), builder.settings
+    def describe(self, compiled: Compiled, sources: list[str], code: str) -> NameRow:
+        submission, keys = compiled.job, compiled.result_keys()
+        self.outputs = tuple(submission.outputs)
+        script, settings = main_script(), submission.settings
         plan: dict[str, list[object]] = {
-            "code": [script and script.read_bytes(), modules],
+            "code": [script and without_layout(script.read_bytes()), code],
             "arguments": [script and sys.argv[1:]],
             "steps, paths, captured values or variables": [
-                *builder.declared,
+                [key.steps for key in keys],
                 {name: os.environ.get(name) for name in settings.env},
             ],
             "globals of its modules": [changed_globals()],
-            "outputs": list(builder.outputs),
+            "outputs": list(submission.outputs),
             "max_bad_records": [settings.max_bad_records],
         }
         # A variable that the code names may be a key that has been renewed, so it is no refusal.
         words = {word for source in sources for word in re.findall(r"""["'](\w+)["']""", source)}
         variables = [(name, os.environ[name]) for name in sorted(words & os.environ.keys())]
-        versions = (f"{entry.url} {entry.version}" for entry in builder.inputs)
         return NameRow(
-            job=builder.job,
+            job=submission.id,
             plan={part: digest(values) for part, values in plan.items()},
-            inputs=digest([*versions, *builder.pins, *variables]),
-            pins=tuple(builder.pins),
-            upstream=tuple(p.job for p in self._run if p.job and p._feeds(builder)),
-            fetched=tuple(builder.fetched),
+            inputs=digest([*(key.inputs for key in keys), *variables]),
+            pins=tuple(submission.pins),
+            upstream=tuple(p.job for p in self._run if p.job and p._feeds(submission)),
+            fetched=tuple(submission.fetched),
             writers={
-                name: builder.job if output.replaced else output.writer()
-                for name, output in builder.outputs.items()
+                name: submission.id if output.replaced else output.writer()
+                for name, output in submission.outputs.items()
             },
         )
 
-    def earlier_job(self, builder: Builder, new: NameRow) -> JobRow | None:
-        """The job of an earlier run that serves in this one's place. The builder is given to it."""
+    def earlier_job(self, submission: Submission, new: NameRow) -> JobRow | None:
+        """The job of an earlier run that serves in this one's place. It takes its id."""
         self._seen = self.access.call(rows.get, self._key)
         old = NameRow.load(self._seen) if self._seen else None
         job = self.access.call(jobs.find, old.job) if old else None
@@ -104,8 +105,8 @@ class Place:
             raise _refusal(f"{which} was started by cmr 0.1.0, and only that can go on with it.")
         if changed := [part for part, value in new.plan.items() if old.plan.get(part) != value]:
             raise _refusal(f"{which} had other {'; other '.join(changed)}.")
-        if why := self._why_stale(builder, old, new, job):
-            if job.state == "succeeded" and (hazard := self._hazard(builder, old, new, job)):
+        if why := self._why_stale(submission, old, new, job):
+            if job.state == "succeeded" and (hazard := self._hazard(submission, old, new, job)):
                 raise _refusal(f"{which} {why}. It cannot run again, since {hazard}.")
             anew = ", on input that has changed since" * (new.inputs != old.inputs)
             say(f"{which} {why}. Running it again{anew}.")
@@ -117,8 +118,8 @@ class Place:
             say(f"{which} succeeded {age} ago. Reusing its result.")
         if new.inputs != old.inputs:
             say("Its input has changed since, and is not read again. For that, use another name.")
-        self.job = builder.job = job.id
-        builder.fetched[:] = old.fetched
+        self.job = submission.id = job.id
+        submission.fetched[:] = old.fetched
         return job
 
     def take(self, row: NameRow) -> None:
@@ -131,28 +132,32 @@ class Place:
     def _key(self) -> Key:
         return Key(NAMES, f"{self.name}/{self._number}")
 
-    def _feeds(self, reader: Builder) -> bool:
+    def _feeds(self, reader: Submission) -> bool:
         folders = tuple(f"{output}/" for output in self.outputs)
         return not reader.sources.isdisjoint(self.outputs) or any(
             entry.url.startswith(folders) for entry in reader.inputs
         )
 
-    def _why_stale(self, builder: Builder, old: NameRow, new: NameRow, job: JobRow) -> str | None:
+    def _why_stale(
+        self, submission: Submission, old: NameRow, new: NameRow, job: JobRow
+    ) -> str | None:
         if not set(new.upstream) <= set(old.upstream) and old.upstream:
             return "read the output of a job that has run again since"
-        for name, output in builder.outputs.items() if job.state == "succeeded" else ():
+        for name, output in submission.outputs.items() if job.state == "succeeded" else ():
             writer = output.writer()
             if writer is None or not (writer == old.writers[name] or self._is_later(writer, job)):
                 return f"wrote {name}, which has been deleted or replaced"
         return None
 
-    def _hazard(self, builder: Builder, old: NameRow, new: NameRow, job: JobRow) -> str | None:
+    def _hazard(
+        self, submission: Submission, old: NameRow, new: NameRow, job: JobRow
+    ) -> str | None:
         """Why a second run of a job that succeeded would not give what the first did."""
-        for name, output in builder.outputs.items():
+        for name, output in submission.outputs.items():
             afresh = new.writers[name] != old.writers[name] and self._is_earlier(new.writers[name])
             if not (output.replaced or afresh):
                 return f"{name} may still hold its change, and would get it twice"
-        writers = {id for entry in builder.inputs for id in re.findall(JOB_ID, entry.url)}
+        writers = {id for entry in submission.inputs for id in re.findall(JOB_ID, entry.url)}
         moved_on = new.pins != old.pins and set(new.upstream) <= set(old.upstream)
         if moved_on or any(self._is_later(writer, job) for writer in writers):
             return "what it read has been changed, perhaps by a later step of the run"

@@ -13,7 +13,7 @@ from cmr.client.session import Session, in_background
 from cmr.errors import UsageError
 from cmr.protocol import jobs
 from cmr.protocol.records import Environment, Failure, JobRow, TaskId
-from cmr.protocol.segments import Parcel
+from cmr.protocol.segments import Segment
 from cmr.protocol.view import JobView, stage_commits
 from cmr.services.cache import CachingReader
 from cmr.services.routing import RoutingStore
@@ -53,7 +53,7 @@ class _Link:
         self.store = _Unwritten()
         self.cache = CachingReader(self.store, folder / "cache", 0)
 
-    def send(self, parcels: Sequence[Parcel]) -> None:
+    def send(self, segments: Sequence[Segment]) -> None:
         pass
 
     def call(self, function: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:

@@ -12,11 +12,10 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import NamedTuple
 
-from cmr.dataflow.builder import Builder
 from cmr.errors import DataError
 from cmr.formats.compression import TYPICAL_RATIO, codec_of, decompressed
 from cmr.formats.encodings import Encoding
-from cmr.formats.splits import Extent, InputFile, Shares, Split, share
+from cmr.formats.splits import Extent, InputFile, Split
 from cmr.services.interfaces import Entry, Span, Store, is_remote
 from cmr.task.context import Task
 
@@ -28,18 +27,10 @@ _LONGEST_RECOUNT_BYTES = 256 << 20
 _LINE_END = re.compile(rb"\r\n?|\n")
 
 
-def share_lines(
-    builder: Builder, wanted: Sequence[str], entries: Sequence[Entry], encoding: Encoding
-) -> tuple[Shares, int]:
-    """The shares, and about how many bytes of text they hold."""
-    splittable = encoding.splittable
-    extents = [
-        Extent(1, entry.size * TYPICAL_RATIO)
-        if codec_of(entry.url)
-        else Extent(entry.size if splittable else 1, entry.size)
-        for entry in entries
-    ]
-    return share(builder, wanted, entries, extents), sum(e.work_bytes for e in extents)
+def line_extent(entry: Entry, encoding: Encoding) -> Extent:
+    if codec_of(entry.url):
+        return Extent(1, entry.size * TYPICAL_RATIO)
+    return Extent(entry.size if encoding.splittable else 1, entry.size)
 
 
 def table_block_bytes(task: Task) -> int:

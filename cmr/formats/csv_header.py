@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from cmr.dataflow.output_folders import OUR_PART
 from cmr.errors import DataError
 from cmr.formats.blocks import Block, count_lines, line_at
 from cmr.formats.csv_grammar import grammar_of, is_blank, unquoted
 from cmr.formats.csv_options import CsvOptions
+from cmr.formats.output_folders import OUR_PART
 
 MAX_COLUMNS = 20_000
 _SEPARATORS = ",;\t|"

@@ -1,7 +1,7 @@
 """What a user may say about CSV files."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,8 +15,8 @@ from cmr.formats.stated_types import checked_schema, has_text_form
 
 @dataclass(frozen=True)
 class CsvOptions:
-    schema: pl.Schema
-    null_values: list[str]
+    schema: pl.Schema = field(hash=False)
+    null_values: list[str] = field(hash=False)
     separator: str | None
     has_header: bool
     skip_rows: int

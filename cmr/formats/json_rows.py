@@ -10,8 +10,8 @@ import polars as pl
 
 from cmr.errors import DataError
 from cmr.formats import jsonl
-from cmr.formats.framing import blank_rows
 from cmr.formats.stated_types import from_text
+from cmr.frames.framing import blank_rows
 from cmr.frames.nesting import items_of, lists_of
 from cmr.frames.rows import frame_of
 from cmr.frames.schemas import convert

@@ -2,22 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
-from cmr.dataflow.builder import Builder, Stream
 from cmr.errors import DataError
-from cmr.formats import text
 from cmr.task.context import Task
 
 MAX_NESTING = 200
 _ALL_BUT_BRACKETS = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[^\[\]{}"]+')
 _DECODER = json.JSONDecoder()
-
-
-def values(builder: Builder, patterns: Sequence[str], encoding: str) -> Stream:
-    return text.lines(builder, patterns, encoding, "strict", "JSON Lines").then("", parsed)
 
 
 def parsed(lines: Iterator[str], task: Task) -> Iterator[Any]:

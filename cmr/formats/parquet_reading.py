@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,11 +10,12 @@ import polars as pl
 
 from cmr.errors import DataError
 from cmr.formats import parquet_int96
-from cmr.formats.framing import blank_rows
 from cmr.formats.parquet_footer import MAGIC, Footer, RowGroup, footer_length, parsing
 from cmr.formats.pruning import groups_to_read
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.batches import batch_bytes, slices
+from cmr.frames.expressions import Expression
+from cmr.frames.framing import blank_rows
 from cmr.frames.schemas import conform, side_by_side
 from cmr.services.interfaces import Span, is_remote
 from cmr.task.context import Task
@@ -29,7 +30,7 @@ _FILES_AT_ONCE = 128
 _SAMPLED_ROWS = 100_000
 _ROW_GROUP_ALWAYS_ALLOWED_BYTES = 256 << 20
 
-_footer = lru_cache(maxsize=2)(Footer)  # A process often reads several splits of one file.
+_footer = lru_cache(maxsize=8)(Footer)  # A process often reads several splits of one file.
 
 
 class Opened(NamedTuple):
@@ -63,12 +64,13 @@ class _Batch(NamedTuple):
 
 
 @dataclass
-class ParquetReader:
+class RowGroupReader:
     schema: Mapping[str, pl.DataType]
     """The columns to read. One that a file lacks is null."""
     get_all: GetAll
     task: Task
-    filters: Sequence[pl.Expr] = ()
+    predicate: pl.Expr | None = None
+    """Row groups that fail it may be left out."""
 
     def read(self, splits: Sequence[Split]) -> Iterator[tuple[InputFile, int, pl.DataFrame]]:
         """Each frame, with its file and the number of its first row there."""
@@ -85,6 +87,10 @@ class ParquetReader:
                     yield batch.file, row, frame
                     row += frame.height
 
+    @cached_property
+    def _conditions(self) -> list[Expression]:
+        return [] if self.predicate is None else Expression.of(self.predicate).conjuncts()
+
     def _metered(self, spans: Iterable[Span]) -> Iterator[bytes]:
         for data in self.get_all(spans):
             self.task.metrics["input_bytes"] += len(data)
@@ -95,7 +101,7 @@ class ParquetReader:
         with parsing(split.file.name):
             groups = [footer.group(number) for number in range(footer.group_count)]
             names = [name for name in self.schema if name in footer.schema]
-            wanted = groups_to_read(footer, groups, self.schema, self.filters)
+            wanted = groups_to_read(footer, groups, self.schema, self._conditions)
         row = end_row = 0
         for number, group in enumerate(groups[: split.stop]):
             if number >= split.start and wanted[number] and group.rows:

@@ -4,12 +4,12 @@ import operator
 import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
 from typing import Any
 
 import polars as pl
 
 from cmr.formats.parquet_footer import Footer, RowGroup
+from cmr.frames.expressions import Expression, column
 
 _MOST_LISTED_VALUES = 100
 _SIGNED = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.Date)
@@ -19,12 +19,12 @@ def groups_to_read(
     footer: Footer,
     groups: Sequence[RowGroup],
     schema: Mapping[str, pl.DataType],
-    filters: Sequence[pl.Expr],
+    conditions: Sequence[Expression],
 ) -> list[bool]:
     wanted = [True] * len(groups)
-    for condition in filters:
+    for condition in conditions:
         # Bounds of one type say little about comparisons that are made in another.
-        names = [n for n in set(condition.meta.root_names()) if n in schema and n in footer.schema]
+        names = [n for n in condition.columns or () if n in schema and n in footer.schema]
         bounds = [
             side
             for n in names
@@ -39,50 +39,25 @@ def groups_to_read(
     return wanted
 
 
-def _may_hold(condition: pl.Expr, bounds: pl.Schema) -> pl.Expr:
-    """False where no row within the bounds can pass. Polars shows inputs, but not operators."""
-    inputs = condition.meta.pop()[::-1]
-    if len(inputs) == 2:
-        for join in (operator.and_, operator.or_):
-            if condition.meta.eq(join(*inputs)):
-                return reduce(join, (_may_hold(side, bounds) for side in inputs))
-    columns = [given for given in inputs if given.meta.is_column()]
-    values = [given for given in inputs if _is_constant(given)]
-    if len(columns) != 1 or not values or len(values) != len(inputs) - 1:
+def _may_hold(condition: Expression, bounds: pl.Schema) -> pl.Expr:
+    """False where no row within the bounds can pass."""
+    if 1 < len(terms := condition.conjuncts()) <= _MOST_LISTED_VALUES:
+        return pl.all_horizontal(_may_hold(term, bounds) for term in terms)
+    if 1 < len(terms := condition.disjuncts()) <= _MOST_LISTED_VALUES:
+        return pl.any_horizontal(_may_hold(term, bounds) for term in terms)
+    if not condition.comparison or f"least {condition.comparison.column}" not in bounds:
         return pl.lit(True)
-    name = columns[0].meta.output_name()
-    if f"least {name}" not in bounds:
-        return pl.lit(True)
-    return _compare(condition, columns[0], values, pl.col(f"least {name}"), pl.col(f"most {name}"))
-
-
-def _is_constant(expression: pl.Expr) -> bool:
-    inputs = expression.meta.pop()
-    return all(map(_is_constant, inputs)) if inputs else expression.meta.is_literal()
-
-
-def _compare(
-    condition: pl.Expr, column: pl.Expr, values: list[pl.Expr], least: pl.Expr, most: pl.Expr
-) -> pl.Expr:
+    name, relation, values = condition.comparison
+    least, most = column(f"least {name}").polars, column(f"most {name}").polars
+    if relation == "in":
+        listed = pl.select(values[0]).to_series().explode().drop_nulls()
+        if not 0 < len(listed) <= _MOST_LISTED_VALUES:
+            return pl.lit(True)
+        items = (pl.lit(listed.slice(n, 1)).first() for n in range(len(listed)))
+        return pl.any_horizontal((least <= item) & (most >= item) for item in items)
     first, last = values[0], values[-1]
-    forms = [
-        (column == first, (least <= first) & (most >= first)),
-        (column < first, least < first),
-        (column <= first, least <= first),
-        (column > first, most > first),
-        (column >= first, most >= first),
-    ]
-    for closed in ("both", "left", "right", "none"):
-        forms.append((column.is_between(first, last, closed), (least <= last) & (most >= first)))
-    for form, test in forms:
-        if condition.meta.eq(form):
-            return test
-    if condition.meta.eq(column.is_in(first)):
-        listed = pl.select(first).to_series().explode().drop_nulls()
-        if 0 < len(listed) <= _MOST_LISTED_VALUES:
-            items = (pl.lit(listed.slice(n, 1)).first() for n in range(len(listed)))
-            return pl.any_horizontal((least <= item) & (most >= item) for item in items)
-    return pl.lit(True)
+    tests = {"<": least < first, "<=": least <= first, ">": most > first, ">=": most >= first}
+    return tests.get(relation, (least <= last) & (most >= first))
 
 
 def _bounds(footer: Footer, groups: Sequence[RowGroup], name: str) -> list[pl.Series]:

@@ -1,13 +1,9 @@
 """Sharing files among tasks: large ones are cut, and small ones go together."""
 
-import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from cmr.dataflow.builder import Builder
 from cmr.services.interfaces import Entry, Span
-from cmr.task.context import Part, Task
 
 _COST_OF_OPENING_BYTES = 1 << 10
 _MOST_FILES_PER_TASK = 5000
@@ -45,50 +41,8 @@ class Split(NamedTuple):
     stop: int | None = None
 
 
-@dataclass(frozen=True)
-class Shares:
-    """Each task's splits. The list may be long, so it is kept where only a planner loads it."""
-
-    url: str
-    count: int
-    description: str
-
-    def load(self, task: Task) -> list[list[Split]]:
-        shares: list[list[Split]] = pickle.loads(task.store.get(Span(self.url)))
-        return shares
-
-    def parts(self, task: Task) -> list[Part]:
-        return [Part(splits, label(splits)) for splits in self.load(task)]
-
-
-@dataclass
-class Survey:
-    """A stage that looks at every share before any is read, and notes what it found."""
-
-    shares: Shares
-    look: Callable[[list[Split], Task], object]
-
-    def add_to(self, builder: Builder) -> int:
-        line = f"find the column types of {self.shares.description}"
-        return builder.add_stage("survey", self, None, line)
-
-    def plan(self, task: Task) -> list[Part]:
-        return self.shares.parts(task)
-
-    def run(self, detail: list[Split], task: Task) -> None:
-        task.note = self.look(detail, task)
-
-
-def share(
-    builder: Builder, wanted: Sequence[str], entries: Sequence[Entry], extents: Sequence[Extent]
-) -> Shares:
-    spans = builder.reachable(entries)
-    files = [InputFile(e.url, span, e.size) for e, span in zip(entries, spans, strict=True)]
-    total_bytes = sum(extent.work_bytes + _COST_OF_OPENING_BYTES for extent in extents)
-    shares = pack(zip(files, extents, strict=True), builder.split_bytes(total_bytes))
-    paths = wanted[0] + (f" and {len(wanted) - 1:,} more" if len(wanted) > 1 else "")
-    description = f"{paths} ({len(files):,} file{'' if len(files) == 1 else 's'})"
-    return Shares(builder.attach(lambda: pickle.dumps(shares)), len(shares), description)
+def work_bytes(extents: Iterable[Extent]) -> int:
+    return sum(extent.work_bytes + _COST_OF_OPENING_BYTES for extent in extents)
 
 
 def pack(files: Iterable[tuple[InputFile, Extent]], split_bytes: int) -> list[list[Split]]:
@@ -96,13 +50,13 @@ def pack(files: Iterable[tuple[InputFile, Extent]], split_bytes: int) -> list[li
     shares: list[list[Split]] = [[]]
     held_bytes = 0
     for file, extent in files:
-        for split, work_bytes in _cut(file, extent, split_bytes):
-            full = held_bytes + work_bytes > split_bytes or len(shares[-1]) == _MOST_FILES_PER_TASK
+        for split, size_bytes in _cut(file, extent, split_bytes):
+            full = held_bytes + size_bytes > split_bytes or len(shares[-1]) == _MOST_FILES_PER_TASK
             if (full or split.start) and shares[-1]:
                 shares.append([])
                 held_bytes = 0
             shares[-1].append(split)
-            held_bytes += work_bytes + _COST_OF_OPENING_BYTES
+            held_bytes += size_bytes + _COST_OF_OPENING_BYTES
     return shares
 
 

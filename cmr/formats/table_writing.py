@@ -7,7 +7,6 @@ from typing import Any
 
 import polars as pl
 
-from cmr.dataflow.chunks import Piece, piece_bytes
 from cmr.errors import DataError, UsageError
 from cmr.formats.compression import compressed, suffix_of
 from cmr.formats.csv_options import check_separator
@@ -16,6 +15,7 @@ from cmr.frames.batches import regrouped, size_of
 from cmr.frames.nesting import item_type, leaves, retyped
 from cmr.frames.schemas import side_by_side
 from cmr.task.context import Task
+from cmr.task.files import Piece, piece_bytes
 
 _ROW_GROUP_BYTES = 16 << 20
 _PAGE_BYTES = 128 << 10  # It is compressed while still in the processor's cache.

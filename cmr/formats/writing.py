@@ -9,24 +9,24 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 from enum import Enum
 from functools import partial
+from itertools import chain
 from pathlib import PurePath
 from types import CoroutineType
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from cmr.dataflow.chunks import Piece, piece_bytes
-from cmr.dataflow.flows import Step
 from cmr.errors import DataError, UsageError
 from cmr.formats.blocks import MAX_LINE_BYTES
 from cmr.formats.compression import compressed, suffix_of
 from cmr.task.context import Task
+from cmr.task.files import Piece, piece_bytes
 
 _MAY_HAVE_BEEN_NO_STRING = re.compile(r'"(?:-?\d[\d.e+-]*|true|false|null)":')
 
 
 class Format(NamedTuple):
     suffix: str
-    step: Step[Any, Piece]
+    step: Callable[[Iterator[Any], Task], Iterator[Piece]]
 
 
 def text_format(compression: str | None = None) -> Format:
@@ -40,11 +40,11 @@ def jsonl_format(compression: str | None = None) -> Format:
 
 
 def _pieces(
-    encode: Callable[[Any], bytes], suffix: str, records: Iterator[Any], task: Task
+    encode: Callable[[Any], bytes], suffix: str, batches: Iterator[Any], task: Task
 ) -> Iterator[Piece]:
     limit_bytes = piece_bytes(task)
     data, rows = bytearray(), 0
-    for record in records:
+    for record in chain.from_iterable(batches):
         try:
             line = encode(record)
             if len(line) >= MAX_LINE_BYTES:

@@ -8,6 +8,8 @@ import polars as pl
 from cmr.services.interfaces import is_remote
 from cmr.task.context import Task
 
+Frames = Iterator[pl.DataFrame]
+
 _NUMBER = "__cmr_number"
 _VIEW_BYTES = 16
 _BATCH_BYTES = 32 << 20

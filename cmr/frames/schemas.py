@@ -1,18 +1,29 @@
 """One schema that holds every value, and conversion to it that changes none."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
 import polars as pl
 
 from cmr.errors import DataError, UsageError
-from cmr.frames.nesting import SEQUENCES, item_type, items_of, lists_of, with_items
+from cmr.frames.nesting import SEQUENCES, item_type, items_of, lists_of, nested_types, with_items
 
 _TIME_UNITS = ("ms", "us", "ns")
 
 
 def unify(schemas: Iterable[Mapping[str, pl.DataType]]) -> pl.Schema:
     return pl.Schema(reduce(_unify_fields, schemas, dict[str, pl.DataType]()))
+
+
+def unify_by_types(schemas: Sequence[Mapping[str, pl.DataType]]) -> pl.Schema | None:
+    """`None` where only the values can tell whether 64 bits hold signed and unsigned integers."""
+    distinct = list({tuple(schema.items()): schema for schema in schemas}.values())
+    schema = unify(distinct)
+    return schema if _wide(schema) <= set().union(*map(_wide, distinct)) else None
+
+
+def _wide(schema: Mapping[str, pl.DataType]) -> set[object]:
+    return {path for path, dtype in nested_types(pl.Struct(schema)) if dtype == pl.Int128}
 
 
 def _unify_fields(

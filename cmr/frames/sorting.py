@@ -27,6 +27,10 @@ class Order:
     def by(cls, columns: Sequence[str]) -> "Order":
         return cls(tuple(columns), (False,) * len(columns))
 
+    def __str__(self) -> str:
+        pairs = zip(self.columns, self.descending, strict=True)
+        return ", ".join(name + " descending" * descending for name, descending in pairs)
+
     def then(self, column: str) -> "Order":
         return Order((*self.columns, column), (*self.descending, False))
 
@@ -38,6 +42,17 @@ class Order:
         frame = frame.rechunk()  # Gathering from one chunk is many times quicker.
         keys = frame[:, keys.columns]
         return frame[self._by_groups(keys) if _repeat_often(keys) else self._by_initials(keys)]
+
+    def first(self, frame: pl.DataFrame, k: int) -> pl.DataFrame:
+        """The first k in order, found from the keys alone."""
+        keys = frame[:, list(self.columns)]
+        keys.columns = names = [str(number) for number in range(keys.width)]
+        rows = (
+            keys.lazy()
+            .with_row_index(_PLACE)
+            .sort([*names, _PLACE], descending=[*self.descending, False])
+        )
+        return frame[rows.head(k).collect()[_PLACE]]
 
     def _compared(self, frame: pl.DataFrame) -> pl.DataFrame:
         ordered = frame.lazy().sort(self.columns, descending=self.descending, maintain_order=True)

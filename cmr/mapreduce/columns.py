@@ -9,7 +9,6 @@ import datetime as dt
 import pickle
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from decimal import Decimal
 from operator import itemgetter
 from types import NoneType
 from typing import Any
@@ -20,6 +19,7 @@ from cmr.mapreduce.keys import canonical
 from cmr.mapreduce.ordering import sort_key
 from cmr.shipping.capture import freeze
 from cmr.shuffle.hashing import buckets, key_bytes
+from cmr.task.results import IMMUTABLE
 
 KEY, VALUE, PICKLED_VALUE = "k", "v", "v!"
 _KEY_TYPES: dict[type, pl.DataType] = {
@@ -31,10 +31,6 @@ _KEY_TYPES: dict[type, pl.DataType] = {
 }
 _VALUE_TYPES = {**_KEY_TYPES, float: pl.Float64()}
 _MOST_FIELDS = 32
-
-IMMUTABLE = frozenset(
-    {*_VALUE_TYPES, NoneType, complex, Decimal, dt.datetime, dt.time, dt.timedelta}
-)
 
 
 class Frozen(bytes):

@@ -14,7 +14,7 @@ from cmr.mapreduce import columns
 from cmr.mapreduce.columns import KEY, VALUE, from_columns
 from cmr.mapreduce.grouping import key_groups
 from cmr.mapreduce.mapping import framed
-from cmr.mapreduce.steps import Function
+from cmr.shipping.capture import Function
 from cmr.task.context import USER_ERRORS, Task
 
 _COMBINE_EVERY_BYTES = 48 << 20

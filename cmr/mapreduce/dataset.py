@@ -2,20 +2,22 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any, Generic, TypeVar
 
-from cmr.client import notebook, submit
+from cmr.client import actions, notebook
 from cmr.client.job import Job
-from cmr.dataflow import chunks
-from cmr.dataflow.builder import Builder, Demand, Node, check_partitions
-from cmr.dataflow.flows import Flow
-from cmr.dataflow.head import check_count
-from cmr.dataflow.publish import publish
+from cmr.connectors.custom import CustomWriter, capture
+from cmr.connectors.folder import FolderWriter
+from cmr.connectors.interfaces import Sink, Writer
+from cmr.connectors.queue import QueueWriter, check_name
 from cmr.errors import UsageError
-from cmr.formats.writing import Format, jsonl_format, text_format
-from cmr.mapreduce import nodes, queues, steps
+from cmr.execute import records
+from cmr.formats.writing import jsonl_format, text_format
+from cmr.mapreduce.round import Round
+from cmr.plan.nodes import Apply, Node, Write, limit, union
 from cmr.shipping.capture import capture_function
+from cmr.task.results import from_pieces
+from cmr.task.sizing import check_partitions
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -30,21 +32,21 @@ class Dataset(Generic[T_co]):
 
     def map(self, fn: Callable[[T_co], U]) -> "Dataset[U]":
         """One record for each record."""
-        return self._apply("map", steps.mapped, fn)
+        return self._apply("map", records.mapped, fn)
 
     def flat_map(self, fn: Callable[[T_co], Iterable[U]]) -> "Dataset[U]":
         """Any number of records for each record."""
-        return self._apply("flat_map", steps.flat_mapped, fn)
+        return self._apply("flat_map", records.flat_mapped, fn)
 
     def filter(self, fn: Callable[[T_co], object]) -> "Dataset[T_co]":
         """The records for which `fn` is true."""
-        return self._apply("filter", steps.filtered, fn)
+        return self._apply("filter", records.filtered, fn)
 
     def union(self, other: "Dataset[U]") -> "Dataset[T_co | U]":
         """These records, and then the other's."""
         if not isinstance(other, Dataset):
             raise UsageError(f"union takes a dataset, not a {type(other).__name__}.")
-        return Dataset(nodes.Union((self.node, other.node)))
+        return Dataset(union([self.node, other.node]))
 
     def map_reduce(
         self,
@@ -72,30 +74,28 @@ class Dataset(Generic[T_co]):
             for role, function in optional.items()
         }
         mapping = capture_function(mapper, "mapper")
-        return Dataset(nodes.Round((self.node,), mapping, partitions=partitions, **captured))
+        return Dataset(Round((self.node,), mapping, partitions=partitions, **captured))
 
     def head(self, n: int) -> "Dataset[T_co]":
         """The first `n` records."""
-        return Dataset(nodes.Head((self.node,), check_count(n)))
+        return Dataset(limit(self.node, n))
 
     def collect(self) -> list[T_co]:
         """Run a job, and return its records."""
-        builder = submit.new_builder()
-        stage = self._write_for_collecting(builder)
-        with submit.collected(builder, stage) as (_, pieces):
-            return list(steps.from_pieces(pieces))
+        with actions.collected(self.node) as (_, _, pieces):
+            return list(from_pieces(pieces))
 
     def count(self) -> int:
         """Run a job, and return the number of its records."""
-        builder = submit.new_builder()
-        return submit.count(builder, self._flow(builder).then("", steps.counted))
+        return actions.count(self.node)
 
     def explain(self) -> str:
-        """The stages that `collect` would run."""
-        builder = submit.new_builder(to_run=False)
-        self._write_for_collecting(builder)
-        builder.finish()
-        return builder.explain()
+        """The plan and the stages that `collect` would run."""
+        return actions.explain(self.node)
+
+    def write(self, sink: Sink, *, wait: bool = True) -> Job:
+        """Give the records, in lists, to a `Sink` of your own."""
+        return self._write(CustomWriter(capture(sink, Sink, "write"), tabular=False), wait)
 
     def write_jsonl(
         self,
@@ -106,7 +106,9 @@ class Dataset(Generic[T_co]):
         compression: str | None = None,
     ) -> Job:
         """Write one JSON value to a line, in a folder of ordered part files."""
-        return self._write(dest, jsonl_format(compression), overwrite, wait)
+        return self._write(
+            FolderWriter.of(dest, jsonl_format(compression), overwrite=overwrite), wait
+        )
 
     def write_text(
         self,
@@ -117,14 +119,13 @@ class Dataset(Generic[T_co]):
         compression: str | None = None,
     ) -> Job:
         """Write one record to a line, with a tab between the items of a pair."""
-        return self._write(dest, text_format(compression), overwrite, wait)
+        return self._write(
+            FolderWriter.of(dest, text_format(compression), overwrite=overwrite), wait
+        )
 
     def write_queue(self, name: str, *, overwrite: bool = False, wait: bool = True) -> Job:
         """Send the records as JSON to an output queue, for `read_queue` or any SQS client."""
-        queues.check_name(name)
-        builder = submit.new_builder()
-        queues.write_queue(builder, self._flow(builder), name, overwrite=overwrite)
-        return submit.run(builder, wait=wait)
+        return self._write(QueueWriter(check_name(name), overwrite), wait)
 
     def _repr_html_(self) -> str:
         return notebook.plan_as_html("dataset", self.explain)
@@ -139,20 +140,7 @@ class Dataset(Generic[T_co]):
 
     def _apply(self, verb: str, step: Callable[..., Iterator[Any]], fn: Any) -> "Dataset[Any]":
         captured = capture_function(fn, f"{verb}'s argument")
-        return Dataset(
-            nodes.Apply((self.node,), f"{verb} {captured.name}", partial(step, captured))
-        )
+        return Dataset(Apply((self.node,), verb, step, captured))
 
-    def _flow(self, builder: Builder) -> Flow[Any]:
-        return builder.compile([(self.node, Demand())])[0].flow
-
-    def _write_for_collecting(self, builder: Builder) -> int:
-        pieces = self._flow(builder).then("", steps.to_pieces)
-        return chunks.write(builder, pieces, "collect", chunks.outliving_the_job)
-
-    def _write(self, dest: Folder, format: Format, overwrite: bool, wait: bool) -> Job:
-        builder = submit.new_builder()
-        pieces = self._flow(builder).then("", format.step)
-        builder.declared.append(format)
-        publish(builder, pieces, dest, format.suffix, overwrite=overwrite)
-        return submit.run(builder, wait=wait)
+    def _write(self, writer: Writer, wait: bool) -> Job:
+        return actions.write(Write((self.node,), writer), wait=wait)

@@ -7,11 +7,13 @@ from typing import Any
 import polars as pl
 
 from cmr.errors import UsageError
-from cmr.mapreduce.columns import IMMUTABLE, KEY, VALUE, snapshot, to_columns
+from cmr.execute.records import all_or_nothing
+from cmr.mapreduce.columns import KEY, VALUE, snapshot, to_columns
 from cmr.mapreduce.keys import canonical
-from cmr.mapreduce.steps import Function, all_or_nothing
+from cmr.shipping.capture import Function
 from cmr.task.context import USER_ERRORS, Task
 from cmr.task.failures import show
+from cmr.task.results import IMMUTABLE
 
 # Larger batches fall out of the processor's cache.
 _MOST_PAIRS = 16384

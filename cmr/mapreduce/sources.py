@@ -1,39 +1,39 @@
 """Where datasets begin. Nothing is listed or read until a job runs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
-from cmr.formats import files, jsonl, text
-from cmr.formats.listing import Paths, patterns
+from cmr.connectors.custom import CustomRecords, capture
+from cmr.connectors.files import WholeFiles
+from cmr.connectors.interfaces import Reader, Source
+from cmr.connectors.items import ItemReader, Items
+from cmr.connectors.listing import Paths, patterns
+from cmr.connectors.queue import QueueInput, QueueReader, check_name
+from cmr.connectors.text import JsonValues, Lines
 from cmr.mapreduce.dataset import Dataset
-from cmr.mapreduce.items import Items
-from cmr.mapreduce.nodes import Source
-from cmr.mapreduce.queues import QueueSource, check_name
+from cmr.plan.nodes import Read
 
 T = TypeVar("T")
 
 
 def read_text(paths: Paths, encoding: str = "utf-8", errors: str = "strict") -> Dataset[str]:
     """One string for each line, without its ending."""
-    wanted = patterns(paths)
-    return Dataset(Source(lambda builder: text.lines(builder, wanted, encoding, errors)))
+    return _dataset(Lines, patterns(paths), encoding, errors)
 
 
 def read_files(paths: Paths) -> Dataset[tuple[str, bytes]]:
     """One `(path, bytes)` for each file, as stored."""
-    wanted = patterns(paths)
-    return Dataset(Source(lambda builder: files.whole_files(builder, wanted)))
+    return _dataset(WholeFiles, patterns(paths))
 
 
 def read_jsonl(paths: Paths, encoding: str = "utf-8") -> Dataset[Any]:
     """One JSON value for each line."""
-    wanted = patterns(paths)
-    return Dataset(Source(lambda builder: jsonl.values(builder, wanted, encoding)))
+    return _dataset(JsonValues, patterns(paths), encoding, "strict")
 
 
 def from_items(items: Iterable[T]) -> Dataset[T]:
     """One record for each item, as it is now."""
-    return Dataset(Source(Items(items).open))
+    return _dataset(ItemReader, Items(items))
 
 
 def read_queue(name: str) -> Dataset[Any]:
@@ -41,4 +41,13 @@ def read_queue(name: str) -> Dataset[Any]:
 
     The queue is emptied as the last step of a job that has read all of it.
     """
-    return Dataset(QueueSource(check_name(name)))
+    return _dataset(QueueReader, QueueInput(check_name(name)))
+
+
+def read(source: Source) -> Dataset[Any]:
+    """The records of a `Source` of your own."""
+    return _dataset(CustomRecords, capture(source, Source, "read"))
+
+
+def _dataset(reader: Callable[..., Reader], *arguments: Hashable) -> Dataset[Any]:
+    return Dataset(Read((), reader, arguments))

@@ -53,6 +53,7 @@ async def commit(
         attempt=attempt.id,
         seconds=now - attempt.started,
         tasks=result.plan.tasks if result.plan else 0,
+        partitions=result.plan.partitions if result.plan else 0,
         skipped=len(result.skipped),
         metrics=result.metrics,
         result=result if inline else None,

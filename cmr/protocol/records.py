@@ -1,5 +1,6 @@
 """What jobs keep in the ledger and the store, and what travels in their messages."""
 
+from array import array
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
@@ -25,11 +26,11 @@ class Stage(Model):
     parents: tuple[int, ...] = ()
     reduces: bool = False
     """Its tasks drain reduce queues, and so come through the master reduce queue."""
-    partitions: int = 0
-    """The number of reduce queues that it feeds."""
     publishes: bool = False
     """It changes what the user sees, so the job can no longer be cancelled."""
     explanation: tuple[str, ...] = ()
+    key: str = ""
+    """In a named run, a digest of all that decides its result."""
 
 
 class Recipe(Model):
@@ -82,6 +83,8 @@ class Graph(Record):
 
     stages: tuple[Stage, ...]
     environment: Environment
+    logical_plan: tuple[str, ...] = ()
+    """As `explain` shows it."""
     limits: Limits = Field(default_factory=Limits)
     read_buckets: tuple[str, ...] = ()
     """Where its input lies outside the workspace, which cloud workers must be granted."""
@@ -155,23 +158,25 @@ class Order(Record):
     backup: bool = False
 
 
-class Segment(NamedTuple):
-    """One partition's piece of a spill."""
+class Spill(NamedTuple):
+    filled: bytes
+    """A bit for each partition of its task, set if the spill has a segment for it."""
+    cuts: int
+    """How many entries of its index each partition has."""
 
-    task: int
+
+class MapOutput(Model):
+    """What an attempt shuffled, into a run of partitions. It does not say where each segment is."""
+
     attempt: str
-    spill: int
-    start: int
-    size: int
-    rows: int
+    first: int
+    packed_sizes: bytes
+    spills: list[Spill]
 
-
-class Want(Model):
-    """The segments that the winning attempts of a stage made for one partition, in order."""
-
-    stage: int
-    partition: int
-    segments: list[Segment]
+    @property
+    def sizes(self) -> "array[float]":
+        """For each partition from `first`, the bytes of its rows in memory."""
+        return array("f", self.packed_sizes)
 
 
 class Assignment(Model):
@@ -180,7 +185,6 @@ class Assignment(Model):
     label: str
     part: bytes
     """Pickled, and read only by the task process."""
-    wants: tuple[Want, ...] = ()
 
 
 class Page(Record):
@@ -197,6 +201,10 @@ class Plan(Model):
     """For each task, the chunk number of a stored table that it reads."""
     offers: dict[str, list[int]] = Field(default_factory=dict)
     """For each worker, the tasks that it should try first."""
+    partitions: int = 0
+    """How many its tasks shuffle into."""
+    decisions: tuple[str, ...] = ()
+    """What the planner chose from the sizes that it found."""
 
 
 class File(NamedTuple):
@@ -204,6 +212,8 @@ class File(NamedTuple):
     url: str
     size: int
     rows: int
+    memory_bytes: int = 0
+    """Of a chunk, once it is decoded."""
 
 
 class Skipped(Model):
@@ -218,7 +228,7 @@ class Result(Record):
     """Everything that an attempt made. Readers see nothing but what a committed one names."""
 
     files: list[File] = Field(default_factory=list)
-    segments: dict[int, list[Segment]] = Field(default_factory=dict)
+    shuffled: MapOutput | None = None
     note: bytes = b""
     """Pickled by the stage's program, for the planners of later stages."""
     counters: dict[str, int] = Field(default_factory=dict)
@@ -232,6 +242,7 @@ class Commit(Model):
     seconds: float
     tasks: int = 0
     """How many tasks a plan lists."""
+    partitions: int = 0
     skipped: int = 0
     metrics: dict[str, int] = Field(default_factory=dict)
     result: Result | None = None

@@ -72,6 +72,11 @@ class JobView:
         commit = await self._plan_commit(stage)
         return commit.tasks if commit else None
 
+    async def partitions(self, stage: int) -> int:
+        """How many the stage shuffles into. 0 until it is planned."""
+        commit = await self._plan_commit(stage)
+        return commit.partitions if commit else 0
+
     async def plan(self, stage: int) -> Plan:
         if stage not in self._plans:
             commit = await self._plan_commit(stage)
@@ -155,11 +160,13 @@ async def task_rows(workspace: Workspace, tasks: Sequence[TaskId]) -> list[TaskR
     return [TaskRow.load(text) if text else TaskRow() for text in texts]
 
 
-async def stage_commits(workspace: Workspace, job: str, stage: int) -> list[Commit]:
-    """The commits of a finished stage: the planner's, and then each task's."""
+async def stage_commits(
+    workspace: Workspace, job: str, stage: int, start: int = 0, stop: int | None = None
+) -> list[Commit]:
+    """The commits of a finished stage: the planner's, and then those tasks'."""
     (planner,) = await task_rows(workspace, [TaskId(job, stage, PLAN)])
-    count = planner.commit.tasks if planner.commit else 0
-    rows = [planner, *await task_rows(workspace, [TaskId(job, stage, n) for n in range(count)])]
+    numbers = range(planner.commit.tasks if planner.commit else 0)[start:stop]
+    rows = [planner, *await task_rows(workspace, [TaskId(job, stage, n) for n in numbers])]
     commits = [row.commit for row in rows if row.commit]
     if len(commits) < len(rows):
         raise MissingError(f"The ledger has lost tasks of job {job}. Has gc removed it?")

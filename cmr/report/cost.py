@@ -9,9 +9,9 @@ from cmr.protocol.usage import BETWEEN_TASKS, UsageRow
 from cmr.protocol.view import JobView
 from cmr.report import prices
 from cmr.report.timeline import History
-from cmr.report.words import dollars, duration, size
 from cmr.services.interfaces import is_remote
 from cmr.services.meter import Usage, total
+from cmr.words import dollars, duration, size
 
 _HEADINGS = [
     *("Stage", "SQS", "DynamoDB", "S3", "S3 read", "S3 written", "Request cost"),

@@ -18,9 +18,9 @@ from cmr.protocol.status import JobStatus, job_status
 from cmr.protocol.view import JobView
 from cmr.report import page
 from cmr.report.facts import Reporter
-from cmr.report.words import duration
 from cmr.services.workspace import Workspace
 from cmr.task.request import Access
+from cmr.words import duration
 
 HOST = "127.0.0.1"
 # Any port, since a tunnel may change it. A rebinding attack cannot use these names.

@@ -8,7 +8,7 @@ from cmr.protocol.records import Commit, Failure, Result, Skipped, Stage, TaskId
 from cmr.protocol.view import JobView
 from cmr.protocol.watch import JobProgress, Watch
 from cmr.report import cost, summary, timeline
-from cmr.report.words import duration, several, size, task_name
+from cmr.words import duration, several, size, task_name
 
 _LISTED = 50
 _RESULTS_AT_ONCE = 500
@@ -78,8 +78,9 @@ class Reporter:
         self._metrics.update(result.metrics)
         self._skipped += result.skipped[: _LISTED - len(self._skipped)]
         self._skipped_count += len(result.skipped)
-        for partition, segments in result.segments.items():
-            self._partition_bytes[stage][partition] += sum(segment.size for segment in segments)
+        if (output := result.shuffled) and any(output.sizes):
+            for partition, size_bytes in enumerate(output.sizes, output.first):
+                self._partition_bytes[stage][partition] += int(size_bytes)
 
     def _figures(self, progress: JobProgress, history: timeline.History) -> list[tuple[str, str]]:
         deaths = sum(worker.fate == "died" for worker in history.workers)
@@ -116,7 +117,7 @@ class Reporter:
     def _skew(self, stage: int) -> dict[str, Any]:
         """Partitions from the largest down. Of very many, the page gets an even sample."""
         declared, counted = self._job.graph.stages[stage], self._partition_bytes[stage]
-        sizes = sorted((counted[number] for number in range(declared.partitions)), reverse=True)
+        sizes = sorted(counted.values(), reverse=True)
         mean = sum(sizes) / len(sizes)
         return {
             "stage": stage,

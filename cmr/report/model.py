@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cmr.protocol.attempts import INLINE_RESULT_BYTES
-from cmr.protocol.segments import INLINE_SEGMENT_BYTES, MAX_REDUCE_QUEUES
+from cmr.protocol.segments import INLINE_SEGMENT_BYTES, queue_count
 from cmr.protocol.stragglers import FIRST_LOOK_SECONDS
 from cmr.protocol.view import TASKS_PER_SHARD
 from cmr.services import meter
 from cmr.services.meter import Usage, total
-from cmr.task.execute import PAGE_BYTES, SEGMENT_JSON_BYTES
+from cmr.task.execute import PAGE_BYTES
+from cmr.task.shared import INLINE_SHARED_BYTES
 from cmr.worker.attempt import RENEWALS_PER_LEASE
 
 _BATCH_MESSAGES = 10
@@ -19,6 +20,8 @@ _PAGE_FILES = 1000
 _ROW_BYTES = 500
 _FILE_JSON_BYTES = 130
 _ASSIGNMENT_BYTES = 400
+_WINNER_BYTES = 40
+_SIZE_JSON_BYTES = 6
 _STRAGGLER_ROWS = 14
 _PROGRESS_ROWS = 64
 _IDLE_POLL_SECONDS = 2
@@ -33,7 +36,7 @@ class Shuffle:
 
     @property
     def queues(self) -> int:
-        return self.partitions if self.partitions <= MAX_REDUCE_QUEUES else 0
+        return queue_count(self.partitions)
 
     @property
     def inline_bytes(self) -> int:
@@ -128,8 +131,10 @@ def _tasks(stage: StageShape, crew: Crew) -> Usage:
 
 def _planning(stage: StageShape, crew: Crew) -> Usage:
     """The planner's own life, the reading of its plan, and the next planner's of the results."""
-    segments = sum(shuffle.segments for shuffle in stage.drains)
-    plan_bytes = stage.tasks * _ASSIGNMENT_BYTES + segments * SEGMENT_JSON_BYTES
+    lists = [shuffle.segments // shuffle.partitions * _WINNER_BYTES for shuffle in stage.drains]
+    inline_bytes = sum(size for size in lists if size <= INLINE_SHARED_BYTES)
+    stored_lists = sum(size > INLINE_SHARED_BYTES for size in lists)
+    plan_bytes = stage.tasks * (_ASSIGNMENT_BYTES + inline_bytes)
     pages = meter.units(plan_bytes, PAGE_BYTES) if plan_bytes > INLINE_RESULT_BYTES else 0
     stored = _result_bytes(stage) > INLINE_RESULT_BYTES
     shards = meter.units(stage.tasks, TASKS_PER_SHARD)
@@ -139,7 +144,7 @@ def _planning(stage: StageShape, crew: Crew) -> Usage:
             _ledger(reads=5 + crew.workers + 2 * shards, writes=3),
             _ledger(reads=meter.units(stage.tasks, _BATCH_ROWS), read_units=stage.tasks),
             Usage(store_writes=pages, store_reads=min(stage.tasks, pages * crew.workers)),
-            Usage(store_reads=stage.tasks * stored),
+            Usage(store_reads=stage.tasks * (stored + stored_lists)),
         ]
     )
 
@@ -156,14 +161,15 @@ def _draining(shuffle: Shuffle) -> Usage:
     return Usage(
         queue_requests=receives,
         queue_units=receives * meter.units(reply_bytes, meter.QUEUE_UNIT_BYTES),
-        store_reads=0 if shuffle.inline_bytes else shuffle.segments,
+        # With no queues, each segment is first found in its spill's index.
+        store_reads=0 if shuffle.inline_bytes else shuffle.segments * (1 if shuffle.queues else 2),
     )
 
 
 def _result_bytes(stage: StageShape) -> int:
-    segments = stage.feeds.segments if stage.feeds else 0
-    listed = segments * SEGMENT_JSON_BYTES + stage.writes * _FILE_JSON_BYTES
-    return _ROW_BYTES // 2 + listed // max(stage.tasks, 1)
+    reach = stage.feeds.segments // stage.feeds.spills if stage.feeds else 0
+    listed = stage.writes * _FILE_JSON_BYTES // max(stage.tasks, 1)
+    return _ROW_BYTES // 2 + listed + reach * _SIZE_JSON_BYTES
 
 
 def _pauses(seconds: float, shortest: float, share: int, longest: float = math.inf) -> int:

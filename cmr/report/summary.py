@@ -3,9 +3,9 @@
 from html import escape
 
 from cmr.protocol.watch import JobProgress, PhaseProgress
-from cmr.report.words import columns, command, duration, several, size, task_name
 from cmr.services.interfaces import is_remote
 from cmr.terminal import harmless
+from cmr.words import columns, command, duration, several, size, task_name
 
 _BAR_CHARACTERS = 12
 _HEADINGS = ["Stage", "State", "", "Tasks", "Read", "Wrote", "Left"]

@@ -8,8 +8,6 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from cmr.errors import DataError
 from cmr.services.interfaces import Key, Ledger
 
-FORMAT_VERSION = 1
-
 
 class Model(BaseModel):
     model_config = ConfigDict(
@@ -23,12 +21,12 @@ class Model(BaseModel):
 class Record(Model):
     """A model that stands alone as JSON, and so says which format it is in."""
 
-    format: int = FORMAT_VERSION
+    format: int = 1
 
     @field_validator("format")
     @classmethod
     def _is_known(cls, version: int) -> int:
-        if version > FORMAT_VERSION:
+        if version > cls.model_fields["format"].default:
             raise ValueError(f"a newer cmr wrote it, in format {version}. Upgrade this one")
         return version
 

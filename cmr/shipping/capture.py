@@ -87,6 +87,9 @@ class Captured(Generic[T]):
         return value
 
 
+Function = Captured[Callable[..., Any]]
+
+
 def capture_function(function: T, role: str) -> Captured[T]:
     if not callable(function):
         raise UsageError(f"{role} must be a function, not {type(function).__name__}.")

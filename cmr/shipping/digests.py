@@ -30,14 +30,17 @@ class Pickled(NamedTuple):
 
 def digest(values: list[Any]) -> str:
     """Each value is walked once, so a long chain is best given from its start."""
-    return _Digester().of(values).hex()
+    return Digester().of(values).hex()
 
 
-class _Digester:
+class Digester:
     def __init__(self) -> None:
         self._pickler = cloudpickle.Pickler(io.BytesIO())
         self._seen: dict[int, tuple[object, bytes]] = {}  # Holding each keeps its id from reuse.
         self._depth = 0
+
+    def short(self, value: Any) -> str:
+        return self.of(value).hex()[:32]
 
     def of(self, value: Any) -> bytes:
         kind = type(value)

@@ -18,6 +18,7 @@ from cmr import __version__
 from cmr.errors import UsageError
 from cmr.protocol.records import Environment
 from cmr.shipping.capture import python_version
+from cmr.shipping.digests import digest
 
 _OURS = ("cmr", "gridbatch_ops", "__main__", "__mp_main__")
 _INCLUDED_BYTES = 256 << 20  # Each task process holds the whole archive in memory.
@@ -59,6 +60,31 @@ def describe_environment(
         directory=roots.index(Path.cwd()) if include else None,
     )
     return environment, archive if files else None
+
+
+def code_digest(environment: Environment, archive: bytes | None) -> str:
+    """Of the local modules and included files, and of the versions of the packages they import."""
+    from importlib import metadata
+
+    owners = metadata.packages_distributions()
+    packages = sorted({name for module in environment.imports for name in owners.get(module, ())})
+    parts: list[object] = [
+        environment.engine,
+        [(name, metadata.version(name)) for name in packages],
+    ]
+    with zipfile.ZipFile(io.BytesIO(archive or _zip({}))) as files:
+        for name in files.namelist():
+            data = files.read(name)
+            parts += [name, without_layout(data) if name.endswith(".py") else data]
+    return digest(parts)
+
+
+def without_layout(source: bytes) -> str | bytes:
+    """The same, whatever its comments and line numbers."""
+    try:
+        return ast.dump(ast.parse(source))
+    except (SyntaxError, ValueError, RecursionError):
+        return source
 
 
 def main_script() -> Path | None:

@@ -1,168 +1,132 @@
-"""The two ends of a shuffle: cutting frames into spills, and reading a partition's segments."""
+"""Spills: the files of a shuffle. Each begins with its own index, and then holds its segments.
 
-import pickle
+A row belongs to a bucket, and a partition is `fan` neighbouring buckets. A task that makes far
+more than was planned cuts its segments between buckets, so that reducers can share a partition.
+"""
+
 import struct
+from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import polars as pl
 
-from cmr.dataflow.flows import Flow
 from cmr.errors import DataError
-from cmr.frames.batches import batch_bytes, decode, encode, partitioned, regrouped
-from cmr.protocol.records import Segment, Want
-from cmr.protocol.segments import INLINE_SEGMENT_BYTES, Parcel
-from cmr.services.interfaces import Span, is_remote
-from cmr.task.context import Part, Task
+from cmr.frames.batches import decode, encode, partitioned, size_of
+from cmr.protocol.records import MapOutput, Spill
+from cmr.protocol.segments import INLINE_SEGMENT_BYTES, Segment
+from cmr.task.context import Task
+from cmr.task.sizing import Sizing, spill_bytes
 
-Route = Callable[[pl.DataFrame, Task], tuple[pl.DataFrame, pl.Series]]
-"""Gives the frame to send, and the partition of each of its rows."""
-
+FAN = 256
+BUCKET = "__cmr_bucket"
+"""A row's bucket within its partition, where a partition has several."""
+ENTRY = struct.Struct("<QQ")
+"""Of an index: an offset in the spill, and how many rows come before it."""
+WORTH_SPLITTING_BYTES = 8 << 20
 _LENGTH = struct.Struct("<Q")
-_LOCAL_SPILL_BYTES = 64 << 20
-_REMOTE_SPILL_BYTES = 512 << 20
 
 
-def spill_bytes(budget_bytes: int, workspace: str) -> int:
-    """On AWS every segment costs requests, so spills are as large as memory allows."""
-    largest = _REMOTE_SPILL_BYTES if is_remote(workspace) else _LOCAL_SPILL_BYTES
-    return min(budget_bytes // 5, largest)
+class Target(NamedTuple):
+    """The run of partitions that one task writes to."""
+
+    first: int
+    partitions: int
+    fan: int = 1
 
 
-@dataclass
-class Scatter:
-    """The program of a stage that feeds reduce queues. Its note is the schemas that it saw."""
-
-    flow: Flow[pl.DataFrame]
-    route: Route
-    reach: int | None = None
-    """How many partitions one task sends to, if not all. Only a dry run reads it."""
-
-    def plan(self, task: Task) -> Sequence[Part]:
-        return self.flow.plan(task)
-
-    def run(self, detail: Any, task: Task) -> None:
-        task.store.put_all(self._spills(self.flow.read(detail, task), task))
-
-    def _spills(self, frames: Iterator[pl.DataFrame], task: Task) -> Iterator[tuple[str, bytes]]:
-        schemas: list[pl.Schema] = []
-        buffer = _Buffer(task)
-        for batch in regrouped(frames, batch_bytes(task)):
-            frame, partitions = self.route(batch, task) if batch.width else (batch, pl.Series())
-            if frame.width and frame.schema not in schemas:
-                schemas.append(frame.schema)
-            if frame.height:
-                buffer.add(frame, partitions)
-            if buffer.size_bytes >= spill_bytes(task.budget_bytes, task.request.workspace):
-                yield buffer.spill()
-        if buffer.size_bytes:
-            yield buffer.spill()
-        task.note = schemas
-
-
-class _Buffer:
-    def __init__(self, task: Task) -> None:
-        self._task = task
+class SpillWriter:
+    def __init__(self, task: Task, target: Target, sizing: Sizing, all_partitions: int) -> None:
+        self._task, self._target, self._sizing = task, target, sizing
+        self._all_partitions = all_partitions
         self._blocks: defaultdict[int, list[bytes]] = defaultdict(list)
         self._rows: defaultdict[int, int] = defaultdict(int)
-        self._spills = self.size_bytes = 0
+        self._sizes = [0] * target.partitions
+        self._spills: list[Spill] = []
+        self._cuts, self._held_bytes, self._seen_bytes = 1, 0, 0
 
-    def add(self, frame: pl.DataFrame, partitions: pl.Series) -> None:
-        for partition, piece in partitioned(frame, partitions):
+    def add(self, frame: pl.DataFrame, buckets: pl.Series) -> Iterator[tuple[str, bytes]]:
+        """Buckets count from the target's first. It yields the spills that are now due."""
+        fan = self._target.fan
+        self._seen_bytes += size_of(frame)
+        if (cuts := self._cuts_needed()) > self._cuts:
+            yield from self._spill()
+            self._cuts = cuts
+        if fan > 1:
+            frame = frame.with_columns((buckets % fan).cast(pl.UInt8).alias(BUCKET))
+            buckets //= fan // self._cuts
+        for cut, piece in partitioned(frame, buckets):
             block = encode(piece, self._task)
-            self._blocks[partition] += (_LENGTH.pack(len(block)), block)
-            self._rows[partition] += piece.height
-            self.size_bytes += len(block)
+            self._blocks[cut] += (_LENGTH.pack(len(block)), block)
+            self._rows[cut] += piece.height
+            self._sizes[cut // self._cuts] += size_of(piece)
+            self._held_bytes += len(block)
+        if self._held_bytes >= spill_bytes(self._task.budget_bytes, self._sizing.remote):
+            yield from self._spill()
 
-    def spill(self) -> tuple[str, bytes]:
-        """Segments may be sent before their spill is stored: only a commit makes anyone read it."""
-        task, attempt = self._task, self._task.request.attempt
-        parcels, start = [], 0
-        for partition, blocks in self._blocks.items():
-            size = sum(map(len, blocks))
-            rows = self._rows[partition]
-            segment = Segment(task.id.number, attempt, self._spills, start, size, rows)
-            task.segments.setdefault(partition, []).append(segment)
-            inline = b"".join(blocks) if size <= INLINE_SEGMENT_BYTES else None
-            parcels.append(Parcel(partition, segment, inline))
-            start += size
-        task.link.send(parcels)
-        rows = sum(self._rows.values())
-        task.metrics.update(shuffle_bytes=start, shuffle_records=rows, segments_sent=len(parcels))
-        url = task.paths.spill(attempt, self._spills)
-        data = b"".join(block for blocks in self._blocks.values() for block in blocks)
-        self._blocks.clear()
-        self._rows.clear()
-        self._spills, self.size_bytes = self._spills + 1, 0
-        return url, data
-
-
-class Share(NamedTuple):
-    partition: int
-    schemas: list[pl.Schema]
-
-
-@dataclass
-class Partitions(Flow[pl.DataFrame]):
-    """What a stage shuffled: one part for each partition, with its rows in input order.
-
-    A part begins with an empty frame of each schema that the stage saw, in any partition.
-    """
-
-    stage: int
-    count: int
-
-    def plan(self, task: Task) -> list[Part]:
-        segments: list[list[Segment]] = [[] for _ in range(self.count)]
-        for result in task.results(self.stage):
-            for partition, made in result.segments.items():
-                segments[partition] += made
-        schemas: list[pl.Schema] = []
-        for note in dict.fromkeys(result.note for result in task.results(self.stage)):
-            schemas += [schema for schema in pickle.loads(note) if schema not in schemas]
-        return [
-            Part(
-                Share(partition, schemas),
-                f"partition {partition} of stage {self.stage + 1}",
-                (Want(stage=self.stage, partition=partition, segments=wanted),),
-            )
-            for partition, wanted in enumerate(segments)
-        ]
-
-    def read(self, detail: Share, task: Task) -> Iterator[pl.DataFrame]:
-        task.file, task.place = None, lambda: task.request.label
-        wanted = task.request.wanted[self.stage, detail.partition]
-        delivered = task.request.delivered
-        queued = sum(segment in delivered for segment in wanted)
-        task.metrics.update(segments_from_queue=queued, segments_from_store=len(wanted) - queued)
-        yield from (schema.to_frame() for schema in detail.schemas or [pl.Schema()])
-        fetched = task.store.get_all(
-            Span(task.paths.spill(s.attempt, s.spill), s.start, s.start + s.size)
-            for s in wanted
-            if not delivered.get(s)
+    def close(self) -> Iterator[tuple[str, bytes]]:
+        yield from self._spill()
+        self._task.shuffled = MapOutput(
+            attempt=self._task.request.attempt,
+            first=self._target.first,
+            packed_sizes=array("f", self._sizes).tobytes(),
+            spills=self._spills,
         )
-        for segment in wanted:
-            yield from _frames_in(delivered.get(segment) or next(fetched), segment)
 
-    def explain(self) -> list[str]:
-        return [f"read the {self.count} reduce queues of stage {self.stage + 1}"]
+    def _cuts_needed(self) -> int:
+        """Supposing that the stage's other tasks make as much as this one has."""
+        total_bytes = self._seen_bytes * self._task.request.task_count
+        reducers = min(self._sizing.partitions(total_bytes), total_bytes // WORTH_SPLITTING_BYTES)
+        return min(power_of_two(reducers / self._all_partitions), self._target.fan)
 
-    def stages(self) -> set[int]:
-        return {self.stage}
+    def _spill(self) -> Iterator[tuple[str, bytes]]:
+        """Segments may be sent before their spill is stored: only a commit makes anyone read it."""
+        if not self._blocks:
+            return
+        task, cuts, partitions = self._task, self._cuts, self._target.partitions
+        spill = task.request.attempt, len(self._spills)
+        entries = [(ENTRY.size * (partitions * cuts + 1), 0)]
+        blocks: list[bytes] = []
+        for cut in range(partitions * cuts):
+            blocks += (own := self._blocks.pop(cut, []))
+            offset, rows = entries[-1]
+            entries.append((offset + sum(map(len, own)), rows + self._rows.pop(cut, 0)))
+        data = b"".join([*(ENTRY.pack(*entry) for entry in entries), *blocks])
+        del blocks, own
+        segments, filled = [], 0
+        for number in range(partitions):
+            (start, before), (stop, after) = entries[number * cuts], entries[(number + 1) * cuts]
+            if after > before:
+                inline = data[start:stop] if stop - start <= INLINE_SEGMENT_BYTES else None
+                partition = self._target.first + number
+                segments.append(Segment(partition, spill, start, stop, after - before, inline))
+                filled |= 1 << number
+        task.link.send(segments)
+        size, rows = len(data) - entries[0][0], entries[-1][1]
+        task.metrics.update(shuffle_bytes=size, shuffle_records=rows, segments_sent=len(segments))
+        self._spills.append(Spill(filled.to_bytes(-(-partitions // 8), "little"), cuts))
+        self._held_bytes = 0
+        yield task.paths.spill(*spill), data
 
 
-def _frames_in(data: bytes, segment: Segment) -> Iterator[pl.DataFrame]:
+def power_of_two(at_most: float) -> int:
+    return 1 << max(int(at_most).bit_length() - 1, 0)
+
+
+def frames_in(data: bytes, segment: Segment) -> Iterator[pl.DataFrame]:
     start = rows = 0
-    while start < len(data) == segment.size:
+    while start < len(data) == segment.stop - segment.start:
         (size,) = _LENGTH.unpack_from(data, start)
         start += _LENGTH.size + size
         frame = decode(data[start - size : start])
         rows += frame.height
         yield frame
     if rows != segment.rows:
-        raise DataError(
-            f"A segment of task {segment.task} gave {rows:,} rows where {segment.rows:,} were "
-            "committed. Something has changed the workspace's scratch files. Run the job again."
-        )
+        raise damaged(f"gave {rows:,} rows where {segment.rows:,} were written")
+
+
+def damaged(how: str) -> DataError:
+    return DataError(
+        f"A spill {how}. Something has changed the workspace's scratch files. Run the job again."
+    )

@@ -7,16 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from threading import Lock
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from cmr.errors import DataError, UsageError
 from cmr.protocol.names import JobPaths
-from cmr.protocol.records import Failure, File, Result, Segment, Skipped, Want
+from cmr.protocol.records import Commit, Failure, File, MapOutput, Result, Skipped
 from cmr.protocol.view import read_results, stage_commits
 from cmr.task import failures, forks
 from cmr.task.blame import Blame, blame
 from cmr.task.request import Link, Request
 
+T = TypeVar("T")
+_RESULTS_AT_ONCE = 5000
 USER_ERRORS = (Exception, SystemExit)
 """What to catch around a user's function."""
 
@@ -26,7 +28,6 @@ class Part(NamedTuple):
 
     detail: Any
     label: str
-    wants: tuple[Want, ...] = ()
     home: int | None = None
 
 
@@ -54,12 +55,16 @@ class Task:
         """Where the record in hand came from. Called only when that record turns out bad."""
 
         self.files: list[File] = []
-        self.segments: dict[int, list[Segment]] = {}
+        self.shuffled: MapOutput | None = None
         self.note: object = None
         self.counters: Counter[str] = Counter()
         self.metrics: Counter[str] = Counter()
         self.skipped: list[Skipped] = []
-        self._results: dict[int, list[Result]] = {}
+
+        self.partitions = 0
+        """A planner sets how many its stage shuffles into."""
+        self.decisions: list[str] = []
+        self._known: dict[object, Any] = {}
 
     @property
     def may_skip(self) -> bool:
@@ -105,23 +110,36 @@ class Task:
         """Whether the submitter has the module, so that the fault is this worker's."""
         return error.name in self.request.environment.imports
 
-    def results(self, stage: int) -> list[Result]:
-        """What the tasks of an earlier stage committed, in order."""
-        return self._all_results(stage)[1:]
+    def results(self, stage: int) -> Iterator[Result]:
+        """What the tasks of an earlier stage committed, in order. They may be very many."""
+        commits = self.once(("commits", stage), lambda: self._commits(stage, 0))
+        for start in range(0, commits[0].tasks, _RESULTS_AT_ONCE):
+            some = self._commits(stage, start) if start else commits
+            yield from read_results(self.store, self.paths, some[1:])
 
     def notes(self, stage: int) -> list[Any]:
-        return [
-            pickle.loads(result.note) if result.note else None for result in self.results(stage)
-        ]
+        return list(map(note_of, self.results(stage)))
 
     def plan_note(self, stage: int) -> Any:
-        return pickle.loads(self._all_results(stage)[0].note)
+        def read() -> Any:
+            commits = self.link.call(stage_commits, self.id.job, stage, 0, 0)
+            return note_of(next(read_results(self.store, self.paths, commits)))
 
-    def _all_results(self, stage: int) -> list[Result]:
-        if stage not in self._results:
-            commits = self.link.call(stage_commits, self.id.job, stage)
-            self._results[stage] = list(read_results(self.store, self.paths, commits))
-        return self._results[stage]
+        return self.once(("plan", stage), read)
+
+    def once(self, key: object, find: Callable[[], T]) -> T:
+        """For what a planner may ask more than once."""
+        if key not in self._known:
+            self._known[key] = find()
+        value: T = self._known[key]
+        return value
+
+    def _commits(self, stage: int, start: int) -> list[Commit]:
+        return self.link.call(stage_commits, self.id.job, stage, start, start + _RESULTS_AT_ONCE)
+
+
+def note_of(result: Result) -> Any:
+    return pickle.loads(result.note) if result.note else None
 
 
 _task: ContextVar[Task] = ContextVar("task")
@@ -142,6 +160,12 @@ def running(task: Task) -> Iterator[None]:
 
 def current_task() -> Task | None:
     return _task.get(_running[-1] if _running else None)
+
+
+def this_task() -> Task:
+    task = current_task()
+    assert task, "Only a task may call this."
+    return task
 
 
 def increment(name: str, n: int = 1) -> None:

@@ -13,7 +13,6 @@ from cmr.task.context import Part, Program, Task, running
 from cmr.task.request import Answer, Declined, Link, Request
 
 PAGE_BYTES = 256 << 10
-SEGMENT_JSON_BYTES = 45
 
 
 def execute(request: Request, link: Link) -> Answer:
@@ -40,7 +39,7 @@ def run(task: Task) -> Result:
             program.run(pickle.loads(task.request.part), task)
     return Result(
         files=task.files,
-        segments=task.segments,
+        shuffled=task.shuffled,
         note=b"" if task.note is None else pickle.dumps(task.note),
         counters={failures.clip(name): count for name, count in task.counters.items()},
         metrics=task.metrics,
@@ -58,16 +57,19 @@ def _programs(store: Store, url: str) -> list[Program]:
 
 def _write_plan(parts: Sequence[Part], task: Task) -> Plan:
     lines = [
-        Assignment(
-            label=failures.clip(part.label), part=pickle.dumps(part.detail), wants=part.wants
-        )
+        Assignment(label=failures.clip(part.label), part=pickle.dumps(part.detail))
         for part in parts
     ]
-    segments = sum(len(want.segments) for line in lines for want in line.wants)
-    size = sum(len(line.part) + len(line.label) for line in lines) + segments * SEGMENT_JSON_BYTES
+    size = sum(len(line.part) + len(line.label) for line in lines)
     per_page = max(1, len(lines) * PAGE_BYTES // max(size, 1))
     homes = tuple(part.home for part in parts) if any(p.home is not None for p in parts) else ()
-    plan = Plan(tasks=len(lines), tasks_per_page=per_page, homes=homes)
+    plan = Plan(
+        tasks=len(lines),
+        tasks_per_page=per_page,
+        homes=homes,
+        partitions=task.partitions,
+        decisions=tuple(map(failures.clip, dict.fromkeys(task.decisions))),
+    )
     if len(lines) <= per_page:
         return plan.changed(only_page=Page(assignments=lines))
     task.store.put_all(

@@ -1,11 +1,11 @@
 """What passes between a supervisor and the process that runs a task."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from cmr.protocol.records import Environment, Failure, Result, Segment, TaskId
-from cmr.protocol.segments import Parcel
+from cmr.protocol.records import Environment, Failure, Result, TaskId
+from cmr.protocol.segments import Segment
 from cmr.services.cache import CachingReader
 from cmr.services.interfaces import Store
 from cmr.services.workspace import Workspace
@@ -27,10 +27,8 @@ class Request:
     limit_bytes: int | None = None
     task_count: int = 1
     part: bytes = b""
-    wanted: dict[tuple[int, int], list[Segment]] = field(default_factory=dict)
-    """By stage and partition."""
-    delivered: dict[Segment, bytes | None] = field(default_factory=dict)
-    """Those that came through their queues, with their bytes if the message held them."""
+    is_first: bool = False
+    """No other attempt has begun, so the messages in its reduce queues are not hidden."""
 
 
 @dataclass(frozen=True)
@@ -68,5 +66,5 @@ class Link(Access, Protocol):
     @property
     def cache(self) -> CachingReader: ...
 
-    def send(self, parcels: Sequence[Parcel]) -> None:
+    def send(self, segments: Sequence[Segment]) -> None:
         """Have segments sent to their reduce queues, without waiting for that."""

@@ -9,8 +9,7 @@ from typing import Any
 
 from cmr.errors import Error, ServiceError
 from cmr.protocol import advance, attempts, jobs, locality, presence, segments, stragglers
-from cmr.protocol.calls import for_each
-from cmr.protocol.records import PLAN, Attempt, Failure, Plan, Result, Segment, TaskId, TaskRow
+from cmr.protocol.records import PLAN, Attempt, Failure, Plan, Result, TaskId, TaskRow
 from cmr.protocol.view import JobView
 from cmr.task import failures
 from cmr.task.request import Answer, Request
@@ -67,29 +66,22 @@ class Run:
     async def _work(self) -> Answer:
         job, task, first = self._job, self._task, len(self.row.attempts) == 1
         listener = Listener(
-            self._workspace, partial(segments.send_parcels, job, task.stage), self._keep_output
+            self._workspace, partial(segments.send, job, task.stage), self._keep_output
         )
         try:
-            if task.number == PLAN:
-                if failure := await advance.too_many_skipped(job):
-                    return failure
-                await segments.create_queues(job, task.stage)
+            if task.number == PLAN and (failure := await advance.too_many_skipped(job)):
+                return failure
             request = await request_for(job, task, self._attempt.id, self._host.budget_bytes)
-            if first and request.wanted:  # A later attempt would find the messages hidden.
-                request = replace(request, delivered=await self._drain())
-            answer = await self._host.runner.run(request, listener)
-            if isinstance(answer, Result) and answer.plan and answer.plan.homes:
-                return answer.changed(plan=await self._with_offers(answer.plan))
+            answer = await self._host.runner.run(replace(request, is_first=first), listener)
+            if isinstance(answer, Result) and answer.plan:
+                await segments.create_queues(job, task.stage, answer.plan.partitions)
+                if answer.plan.homes:
+                    return answer.changed(plan=await self._with_offers(answer.plan))
             if isinstance(answer, Failure) and request.max_bad_records and task.number != PLAN:
                 return failures.unskipped(answer, "the failure cannot be traced to one record")
         except Error as error:
             return failures.describe(error)
         return answer
-
-    async def _drain(self) -> dict[Segment, bytes | None]:
-        assignment = await self._job.assignment(self._task.stage, self._task.number)
-        found = await for_each(partial(segments.drain, self._job), assignment.wants)
-        return {segment: data for queue in found for segment, data in queue.items()}
 
     async def _with_offers(self, plan: Plan) -> Plan:
         workers = await presence.live_workers(self._workspace, self._job.id)
@@ -171,5 +163,4 @@ async def request_for(job: JobView, task: TaskId, attempt: str, budget_bytes: in
         label=assignment.label,
         task_count=await job.task_count(task.stage) or 0,
         part=assignment.part,
-        wanted={(want.stage, want.partition): want.segments for want in assignment.wants},
     )

@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cmr.errors import Error
-from cmr.protocol.records import Assignment, Page, Plan, Result, Want
-from cmr.protocol.segments import Parcel
+from cmr.protocol.records import Assignment, Page, Plan, Result
+from cmr.protocol.segments import Segment
 from cmr.services import meter
 from cmr.services.cache import CachingReader
 from cmr.services.interfaces import Store
@@ -96,8 +96,8 @@ class Child:
             self._importable = True
         return execute(request, self)
 
-    def send(self, parcels: Sequence[Parcel]) -> None:
-        self._send(wire.Send(parcels))
+    def send(self, segments: Sequence[Segment]) -> None:
+        self._send(wire.Send(segments))
 
     def call(self, function: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
         self._send(wire.Call(function, args, kwargs))
@@ -120,7 +120,7 @@ def preload(packages: Sequence[str]) -> None:
     """What every task process would do first. It must not run Polars, whose threads no fork has."""
     for name in ("polars", *packages):
         __import__(name)
-    for model in (Assignment, Page, Plan, Result, Want):
+    for model in (Assignment, Page, Plan, Result):
         model.model_rebuild()
 
 

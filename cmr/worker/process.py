@@ -99,7 +99,7 @@ class TaskProcess:
                 self._fork.kill()
                 return Failure(kind="crash", message="The task's process answered another task.")
             if isinstance(message, wire.Send):
-                await listener.on_parcels(message.parcels)
+                await listener.on_segments(message.segments)
             elif isinstance(message, wire.Call):
                 try:
                     value = await message.function(

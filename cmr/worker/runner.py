@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from cmr.protocol.records import Environment
-from cmr.protocol.segments import Parcel
+from cmr.protocol.segments import Segment
 from cmr.services.workspace import Workspace
 from cmr.task.request import Answer, Declined, Request
 
@@ -15,7 +15,7 @@ class Listener:
     """The supervisor's end of a task's link."""
 
     workspace: Workspace
-    on_parcels: Callable[[Sequence[Parcel]], Awaitable[None]]
+    on_segments: Callable[[Sequence[Segment]], Awaitable[None]]
     on_output: Callable[[bytes], None]
 
 

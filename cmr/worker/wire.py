@@ -10,7 +10,7 @@ import struct
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
-from cmr.protocol.segments import Parcel
+from cmr.protocol.segments import Segment
 
 HEADER = struct.Struct("!Q")
 
@@ -28,7 +28,7 @@ class Surroundings(NamedTuple):
 
 
 class Send(NamedTuple):
-    parcels: Sequence[Parcel]
+    segments: Sequence[Segment]
 
 
 class Call(NamedTuple):

@@ -5,44 +5,51 @@ small task for each chunk does the windows that begin in it and end beyond it.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import chain
 
 import polars as pl
 
-from cmr.dataflow.builder import Builder, Demand, Node, Stream
-from cmr.dataflow.chunks import Chunks, read_files, write
-from cmr.dataflow.flows import Flow
-from cmr.frames.batches import decode
-from cmr.frames.chunks import Emitted, FrameChunks, to_pieces
+from cmr.execute.functions import Caller, LinedUp
+from cmr.execute.operators import Operator
+from cmr.frames.batches import Frames, decode
+from cmr.frames.buffering import Emitted
+from cmr.lowering.lower import chunks_of, keep, lower
+from cmr.lowering.stages import Load, Pipeline, Stages
+from cmr.plan.nodes import Node, Schema, node
+from cmr.plan.tables import UserFunction
 from cmr.protocol.records import File
 from cmr.task.context import Part, Task
-from gridbatch_ops.operators.base import Frames
-from gridbatch_ops.operators.calling import Calling
-from gridbatch_ops.operators.functions import LinedUp, UserFunction
+from cmr.task.files import read_files
 
 _HEAD, _TAIL = "__cmr_head", "__cmr_tail"
 
 
-@dataclass(eq=False)
-class Neighbor(Calling):
-    inputs: tuple[Node] = field()
-    function: UserFunction = field()
+@node
+class Neighbor(Node):
+    function: UserFunction
     k: int
 
-    def compile(self, builder: Builder, inputs: list[Stream], demand: Demand) -> Stream:
-        (stream,) = inputs
-        name = f"neighbor {self.function.captured.name} on windows of {self.k}"
-        inside = stream.flow.then(name, partial(_inside, self.function, self.k))
-        stages = [write(builder, inside.then("", to_pieces))]
-        if self.k > 1 and stream.parts != 1:
-            across = Seams(stages[0], self.k).then("", partial(_windows, self.k))
-            stages.append(
-                write(builder, across.then(name, self.function.apply).then("", to_pieces))
-            )
-        flow = FrameChunks([Chunks(stage, aligned=True) for stage in stages])
-        return Stream(flow, stream.size_bytes, parts=stream.parts)
+    def __str__(self) -> str:
+        return f"neighbor {self.function} on windows of {self.k}"
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        return self.function.schemas.get("") or None
+
+
+@lower.register
+def _neighbor(node: Neighbor, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    caller, k = Caller(node.function), node.k
+    inside = inputs[0].then(str(node), partial(_inside, caller, k)).unplaced()
+    written = [keep(inside, stages)]
+    if k > 1 and not inside.single:
+        line = f"read the rows around each chunk edge of stage {written[0] + 1}"
+        load = Load(inside.load.tasks, reads=2 * inside.load.tasks)
+        seams = Pipeline(Seams(written[0], k), True, load, (line,), frozenset(written))
+        written.append(keep(seams.then("", partial(_windows, k)).then(str(node), caller), stages))
+    return chunks_of(written, inside, stages, aligned=True)
 
 
 def _windows(k: int, frames: Frames, task: Task) -> Iterator[LinedUp]:
@@ -54,7 +61,7 @@ def _windows(k: int, frames: Frames, task: Task) -> Iterator[LinedUp]:
         carried = [rows.tail(k - 1)]
 
 
-def _inside(function: UserFunction, k: int, frames: Frames, task: Task) -> Iterator[Emitted]:
+def _inside(caller: Caller, k: int, frames: Frames, task: Task) -> Iterator[Emitted]:
     ends: dict[str, pl.DataFrame] = {}
 
     def noting_ends() -> Frames:
@@ -63,12 +70,12 @@ def _inside(function: UserFunction, k: int, frames: Frames, task: Task) -> Itera
             ends[_TAIL] = pl.concat([ends.get(_TAIL, frame.clear()), frame]).tail(k - 1)
             yield frame
 
-    yield from function.apply(_windows(k, noting_ends(), task), task)
+    yield from caller(_windows(k, noting_ends(), task), task)
     yield from ends.items()
 
 
 @dataclass
-class Seams(Flow[pl.DataFrame]):
+class Seams(Operator):
     """For each chunk, its last k - 1 rows and the k - 1 that follow, from however many chunks."""
 
     stage: int
@@ -91,8 +98,5 @@ class Seams(Flow[pl.DataFrame]):
             tail, *heads = map(decode, read_files(task.store, detail))
             yield pl.concat(chain([tail], heads)).head(tail.height + self.k - 1)
 
-    def explain(self) -> list[str]:
-        return [f"read the rows around each chunk edge of stage {self.stage + 1}"]
-
-    def stages(self) -> set[int]:
-        return {self.stage}
+    def size_bytes(self, task: Task) -> int:
+        return 0

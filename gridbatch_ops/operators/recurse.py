@@ -2,63 +2,64 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
 import polars as pl
 
-from cmr.dataflow.builder import Builder, Demand, Node, Stream
-from cmr.dataflow.chunks import write
-from cmr.dataflow.flows import Gathered
 from cmr.errors import DataError, UsageError
-from cmr.frames.batches import batch_bytes, regrouped, size_of
-from cmr.frames.chunks import Named, read_back, to_pieces
+from cmr.execute.functions import Caller, LinedUp
+from cmr.frames.batches import Frames, batch_bytes, regrouped, size_of
+from cmr.frames.buffering import ROW_KINDS, Named, as_record, snapshot
+from cmr.frames.records import Record, records_of
 from cmr.frames.rows import column_of, frame_of
 from cmr.frames.schemas import conform, convert, side_by_side, unify
 from cmr.frames.values import values_of
-from cmr.mapreduce.nodes import store_records
+from cmr.lowering.lower import lower, stored
+from cmr.lowering.stages import Pipeline, Stages
+from cmr.plan.nodes import Node, Schema, Size, node
+from cmr.plan.tables import UserFunction
 from cmr.task.context import USER_ERRORS, Task
 from cmr.task.failures import show
-from gridbatch_ops.operators.base import Frames
-from gridbatch_ops.operators.buffering import ROW_KINDS, as_record, snapshot
-from gridbatch_ops.operators.calling import Calling
-from gridbatch_ops.operators.functions import LinedUp, UserFunction
-from gridbatch_ops.operators.records import Record, records_of
 
 FAN_IN = 16
 Run = tuple[pl.Schema, Iterable[Record]]
 """Records to merge, and the schema of the table that they came from."""
 
 
-@dataclass(eq=False)
-class Recurse(Calling):
-    inputs: tuple[Node] = field()
-    function: UserFunction = field()
+@node
+class Recurse(Node):
+    function: UserFunction
 
-    def compile(self, builder: Builder, inputs: list[Stream], demand: Demand) -> Stream:
-        function, (stream,) = self.function, inputs
-        name = f"recurse {function.captured.name}"
-        # Between levels, records stay Python objects: a frame would change their types.
-        store = self.store if function.batch else store_records
-        merge = partial(
-            _shrink if function.batch else _fold, replace(function, schemas={}, merges=True)
-        )
-        merged = (stream if function.batch else stream.then("", _as_runs)).then(name, merge)
-        if stream.parts != 1:
-            parts = stream.parts or stream.size_bytes // builder.split_bytes(stream.size_bytes)
-            while True:
-                fan_in = FAN_IN if parts > FAN_IN else None
-                level = Gathered(store(builder, merged).flow, fan_in)
-                merged = Stream(level, 0).then(
-                    f"{name}, on {fan_in or 'all'} results to a task", merge
-                )
-                if fan_in is None:
-                    break
-                parts = -(-parts // FAN_IN)
-        result = Stream(merged.flow.then("", partial(_as_table, function)), 1 << 10, parts=1)
-        return read_back(result, write(builder, result.flow.then("", to_pieces)))
+    def __str__(self) -> str:
+        return f"recurse {self.function}"
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        return self.function.schemas.get("") or None
+
+    @cached_property
+    def size(self) -> Size:
+        return Size(1)
+
+
+@lower.register
+def _recurse(node: Recurse, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    function, rows = node.function, inputs[0].unplaced()
+    merge = partial(
+        _shrink if function.batch else _fold, replace(function, schemas={}, merges=True)
+    )
+    if not function.batch:  # Between levels they stay Python objects: a frame would change types.
+        rows = rows.then("", _as_runs, tabular=False)
+    rows = rows.then(str(node), merge)
+    while not rows.single:
+        fan_in = FAN_IN if rows.load.tasks > FAN_IN else None
+        level = stored(replace(rows, load=rows.load._replace(size_bytes=1 << 10)), stages)
+        line = f"{node}, on {fan_in or 'all'} results to a task"
+        rows = level.coalesced(fan_in).then(line, merge)
+    return stored(rows.then("", partial(_as_table, function), tabular=True), stages)
 
 
 def _as_runs(frames: Frames, task: Task) -> Iterator[Run]:
@@ -86,7 +87,7 @@ def _shrink(function: UserFunction, frames: Frames, task: Task) -> Frames:
     """Rows and results are never mixed in one call, since their columns may differ."""
 
     def call(frame: pl.DataFrame) -> list[pl.DataFrame]:
-        emitted = function.apply(iter([LinedUp([frame])]), task)
+        emitted = Caller(function)(iter([LinedUp([frame])]), task)
         return [result for _, result in emitted if isinstance(result, pl.DataFrame)]
 
     def merge(results: list[pl.DataFrame]) -> list[pl.DataFrame]:
@@ -108,7 +109,7 @@ def _shrink(function: UserFunction, frames: Frames, task: Task) -> Frames:
 def _as_table(function: UserFunction, results: Iterator[Any], task: Task) -> Iterator[Named]:
     yield from ((output, schema.to_frame()) for output, schema in function.schemas.items())
     for result in results:
-        yield "", function.fitted("", result if function.batch else _row(function, *result))
+        yield "", Caller(function).fitted("", result if function.batch else _row(function, *result))
 
 
 def _row(function: UserFunction, schema: pl.Schema, records: list[Record]) -> pl.DataFrame:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cmr.dataflow.chunks import require_whole
 from cmr.errors import MissingError, UnavailableError, UsageError
 from cmr.protocol import jobs, rows
 from cmr.services.interfaces import TABLES, Span, Store, is_remote
+from cmr.task.files import require_whole
 from cmr.task.request import Access
 from gridbatch_ops.storage.manifest import DataFile, Manifest, Pointer, TablePaths
 

@@ -6,7 +6,8 @@ import polars as pl
 
 from cmr.errors import UsageError
 from cmr.frames.batches import encode
-from gridbatch_ops.storage.manifest import DataFile, Index, Manifest
+from cmr.shuffle.index import Index
+from gridbatch_ops.storage.manifest import DataFile, Manifest
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Append:
 
 @dataclass(frozen=True)
 class Compact:
+    name: str
     groups: list[list[DataFile]]
     """Runs of files that are neighbours within a chunk."""
 

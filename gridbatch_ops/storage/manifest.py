@@ -10,42 +10,10 @@ from cmr.errors import UsageError
 from cmr.frames.batches import decode
 from cmr.protocol.names import JOB_ID
 from cmr.services.interfaces import TABLES, Key
-from cmr.services.records import Model, Record
-from cmr.shipping.digests import Pickled
-from cmr.shuffle.hashing import HASH_VERSION
+from cmr.services.records import Record
+from cmr.shuffle.index import Index
 
 _NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
-
-
-class Partitioner(Model):
-    name: str
-    python: str
-    pickled: bytes = Field(repr=False)
-
-    def __cmr_digest__(self) -> object:
-        return Pickled(self.pickled)
-
-
-class Index(Model):
-    """How the rows of an indexed table are laid out."""
-
-    columns: tuple[str, ...]
-    chunks: int
-    partitioner: Partitioner | None = None
-    everywhere: bool = False
-    """Every task may read every chunk, so a join never moves the other side."""
-    hash_version: int = HASH_VERSION
-
-    def places_like(self, other: "Index") -> bool:
-        """Whether equal keys have the same chunk number in both, whatever the columns' names."""
-        return all(
-            getattr(self, rule) == getattr(other, rule)
-            for rule in ("chunks", "partitioner", "hash_version")
-        ) and len(self.columns) == len(other.columns)
-
-    def __str__(self) -> str:
-        by = f" with {self.partitioner.name}" if self.partitioner else ""
-        return f"{', '.join(self.columns)}{by} in {self.chunks} chunks"
 
 
 class DataFile(NamedTuple):

@@ -10,7 +10,8 @@ from functools import partial
 
 from cmr.dataflow.builder import Builder, Stream
 from cmr.dataflow.flows import Flow
-from cmr.dataflow.publish import publish
+
+from cmr.connectors.folder import publish
 from cmr.formats.blocks import request_bytes
 from cmr.formats.splits import InputFile, Split, label
 from cmr.protocol.records import PLAN, File, Result, Segment

@@ -10,6 +10,7 @@ from random import Random
 from types import SimpleNamespace
 
 from cmr.dataflow import chunks
+
 from cmr.services.aws import calls, s3, sqs
 from tests.simulator import loop
 from tests.simulator.memory import MemoryLedger, MemoryQueues, MemoryStore

@@ -1,5 +1,6 @@
 import datetime as dt
 from decimal import Decimal
+from functools import partial
 
 import polars as pl
 import pytest
@@ -7,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cmr
-from cmr.shuffle import rounds
 from cmr.shuffle.hashing import buckets, key_bytes
+from cmr.task.sizing import Sizing
 from tests.gridbatch.tables import numbers
 
 ALL = 2**31
@@ -74,8 +75,9 @@ def test_two_rounds_give_what_one_does(monkeypatch):
     )
     totals = numbers(100, 10, 10, 10).distribute("n", 18).group_by(pl.col("n") % 3).agg(pl.len())
     expected = lists.collect(), sorted(totals.collect().rows())
-    monkeypatch.setattr(rounds, "ONE_ROUND_SEGMENTS", 10)
+    monkeypatch.setattr("cmr.connectors.submission.Sizing", partial(Sizing, one_round_segments=10))
     assert "round 2 of 2" in lists.explain()
     assert "round 2 of 2" in totals.explain()
     assert (lists.collect(), sorted(totals.collect().rows())) == expected
+    assert "in two rounds" in cmr.last_job().explain()
     assert cmr.last_job().metrics["segments_from_store"] == 0

@@ -129,7 +129,7 @@ def test_processes_draw_their_own_random_numbers():
 
 def test_the_fork_server_has_never_run_polars():
     """Polars' threads would be missing from every fork, which would then hang."""
-    once(lambda: [__import__(f"cmr.formats.{name}") for name in ("csv", "parquet", "jsonl_table")])
+    once(lambda: [__import__(f"cmr.connectors.{name}") for name in ("csv", "parquet", "jsonl")])
     gb.from_frame(pl.DataFrame({"n": [1]})).group_by("n").agg(pl.len()).map(dict).save("t")
     server = once(os.getppid)
     names = [path.read_text() for path in Path(f"/proc/{server}/task").glob("*/comm")]

@@ -1,5 +1,8 @@
 """Runs a reader's stages in this process, which is quick enough for property tests."""
 
+import functools
+import operator
+import os
 import pickle
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,17 +10,15 @@ from types import SimpleNamespace
 
 import polars as pl
 
-from cmr.dataflow.builder import Builder, Demand
+import cmr
+import gridbatch_ops as gb
+from cmr.connectors.interfaces import Pushdown
+from cmr.connectors.submission import Submission
 from cmr.errors import DataError
-from cmr.formats import jsonl, text
-from cmr.formats.csv import CsvSource
-from cmr.formats.jsonl_table import JsonlSource
-from cmr.formats.listing import patterns
-from cmr.formats.parquet import ParquetSource
 from cmr.protocol.records import TaskId
 from cmr.services.routing import RoutingStore, absolute
 from cmr.settings import Settings
-from cmr.task.context import Task
+from cmr.task.context import Task, running
 from cmr.task.failures import RecordError
 from cmr.task.request import Request
 
@@ -34,57 +35,76 @@ class Direct:
 
     def __post_init__(self):
         self.access = SimpleNamespace(url=absolute(".cmr"), store=RoutingStore())
-        self.builder = Builder(self.access, Settings(split_bytes=self.split_bytes), "job", 2)
-        self.notes = []
+        self.job = Submission(
+            self.access, Settings(split_bytes=self.split_bytes), os.urandom(4).hex(), 2
+        )
 
     def lines(self, paths, encoding="utf-8", errors="strict"):
-        return self.run(text.lines(self.builder, patterns(paths), encoding, errors))
+        return self.run(cmr.read_text(paths, encoding, errors).node)
 
     def values(self, paths):
-        return self.run(jsonl.values(self.builder, patterns(paths), "utf-8"))
+        return self.run(cmr.read_jsonl(paths).node)
 
     def csv(self, paths, columns=None, **options):
-        return self.table(CsvSource(patterns(paths), **options), columns)
+        return self.table(gb.read_csv(paths, **options), columns)
 
     def jsonl(self, paths, columns=None, **options):
-        return self.table(JsonlSource(patterns(paths), **options), columns)
+        return self.table(gb.read_jsonl(paths, **options), columns)
 
     def parquet(self, paths, columns=None, filters=()):
-        return self.table(ParquetSource(patterns(paths)), columns, filters)
+        return self.table(gb.read_parquet(paths), columns, filters)
 
-    def table(self, node, columns, filters=()):
-        demand = Demand(None if columns is None else frozenset(columns), filters=tuple(filters))
-        self.frames = self.run(self.builder.compile([(node, demand)])[0])
+    def table(self, table, columns, filters=()):
+        predicate = functools.reduce(operator.and_, filters) if filters else None
+        self.frames = self.run(table.node, columns, predicate)
         return pl.concat(self.frames)
 
-    def run(self, stream):
-        self.stream = stream
-        self.builder.put_files({})
+    def run(self, read, columns=None, predicate=None):
+        return self.read(self.prepared(read, columns, predicate), columns, predicate)
+
+    def prepared(self, read, columns=None, predicate=None):
+        wanted = None if columns is None else frozenset(columns)
+        reader = read.reader(self.job, *read.arguments)
+        self.reader = reader = reader.prepared(self.job, Pushdown(wanted, predicate=predicate))
+        self.job.put_files({})
+        return pickle.loads(pickle.dumps(reader))
+
+    def read(self, reader, columns=None, predicate=None):
+        items = []
         try:
-            for program in self.builder.programs:
-                tasks = [(part, self.task()) for part in program.plan(self.task())]
-                for part, task in tasks:
-                    program.run(part.detail, task)
-                self.notes.append(pickle.dumps([task.note for _, task in tasks]))
-            flow, items = pickle.loads(pickle.dumps(stream.flow)), []
-            parts = flow.plan(self.task())
-            assert len(parts) == stream.parts
-            for part in parts:
-                items += flow.read(part.detail, task := self.task())
-                self.skipped += task.skipped
-                self.metrics += task.metrics
+            if getattr(reader, "needs_survey", False):
+                findings = [
+                    self.in_a_task(reader.survey, p.detail)
+                    for p in self.in_a_task(reader.survey_splits)
+                ]
+                reader = reader.informed(pickle.loads(pickle.dumps(findings)))
+            self.parts = self.in_a_task(reader.splits, columns, predicate, None)
+            for part in self.parts:
+                items += self.in_a_task(lambda detail: list(reader.read(detail)), part.detail)
+                self.skipped += self.last_task.skipped
+                self.metrics += self.last_task.metrics
         except RecordError as error:
             raise DataError(f"{error.failure.place}: {error.failure.message}") from None
         return items
 
+    def in_a_task(self, function, *arguments):
+        self.last_task = self.task()
+        with running(self.last_task):
+            return function(*arguments)
+
     def task(self):
         request = Request(
-            *(self.access.url, TaskId("job", 0, 0), "attempt", None, self.budget_bytes, "label"),
+            *(
+                self.access.url,
+                TaskId(self.job.id, 0, 0),
+                "attempt",
+                None,
+                self.budget_bytes,
+                "label",
+            ),
             max_bad_records=self.max_bad_records,
         )
-        task = Task(request, self.access)
-        task.notes = lambda stage: pickle.loads(self.notes[stage])
-        return task
+        return Task(request, self.access)
 
     @property
     def skipped_lines(self):

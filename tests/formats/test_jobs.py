@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import cmr
-from cmr.dataflow.publish import Destination
+from cmr.connectors.folder import Destination
 from cmr.errors import MissingError
 from cmr.protocol.records import File
 from cmr.services.interfaces import Span
@@ -131,7 +131,9 @@ def test_a_worker_that_dies_after_writing_or_writes_late_adds_no_rows(root):
 
 
 def test_records_need_no_polars_in_the_submitter():
-    modules = "files, jsonl, listing, text, writing"
     python(
-        "-c", f"from cmr.formats import {modules}; import sys; assert 'polars' not in sys.modules"
+        "-c",
+        "import sys, cmr; open('in', 'w').write('1')\n"
+        "cmr.read_jsonl('in').union(cmr.from_items([2])).map(str).head(2).write_text('out')\n"
+        "assert cmr.read_text('out').collect() == ['1', '2'] and 'polars' not in sys.modules",
     )

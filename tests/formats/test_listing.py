@@ -5,9 +5,9 @@ import pytest
 
 import cmr
 import gridbatch_ops as gb
+from cmr.connectors import listing
+from cmr.connectors.listing import list_files, patterns
 from cmr.errors import DataError, MissingError, UsageError
-from cmr.formats import files, listing
-from cmr.formats.listing import list_files, patterns
 from cmr.services.routing import RoutingStore
 from tests.formats.direct import Direct, put
 
@@ -15,7 +15,7 @@ PART = "part-0000{}-270101-000000-abcdef0123.txt"
 
 
 def names(root, *paths):
-    entries = list_files(Direct().builder, patterns([f"{root}/{path}" for path in paths])).entries
+    entries = list_files(Direct().job, patterns([f"{root}/{path}" for path in paths])).entries
     return [entry.url.removeprefix(f"{root}/") for entry in entries]
 
 
@@ -95,9 +95,9 @@ MARKERS = [
 
 def notices(capsys, read):
     direct = Direct()
-    read(direct.builder)
+    read(direct.job)
     assert not capsys.readouterr().err
-    for action in direct.builder.before_start:
+    for action in direct.job.before_start:
         action()
     return capsys.readouterr().err.splitlines()
 
@@ -108,7 +108,7 @@ def test_whole_files_skip_only_hidden_files_and_markers(root, path):
     fill(root, *photos, ".b.jpg", ".git/c.jpg")
     RoutingStore().put_all((f"{root}/{name}", b"") for name in MARKERS)
     direct = Direct()
-    found = direct.run(files.whole_files(direct.builder, patterns(root + path)))
+    found = direct.run(cmr.read_files(root + path).node)
     assert found == [(f"{root}/{name}", name.encode()) for name in photos]
 
 
@@ -154,7 +154,7 @@ def test_many_small_files_share_tasks(tmp_path):
     fill(tmp_path / "in", *expected)
     direct = Direct()
     assert direct.lines("in") == expected
-    assert 1 < direct.stream.parts < 20
+    assert 1 < len(direct.parts) < 20
 
 
 def test_a_slow_listing_shows_progress(tmp_path, monkeypatch, capsys):

@@ -56,13 +56,13 @@ def test_only_the_needed_columns_and_row_groups_are_fetched(root):
     path = write(f"{root}/a.parquet", frame, row_group_size=25_000)
     whole, narrow, few = Direct(1 << 20), Direct(), Direct()
     assert_frame_equal(whole.parquet(path), frame)
-    assert whole.stream.parts == 4
+    assert len(whole.parts) == 4
     assert_frame_equal(narrow.parquet(path, ["day"]), frame.select("day"))
     assert few.parquet(path, filters=[n == 60_000]).height == 25_000
     for direct in (narrow, few):
         assert direct.metrics["input_bytes"] < whole.metrics["input_bytes"] / 2
-    assert 0.5 < whole.stream.size_bytes / size_of(frame) < 2
-    assert narrow.stream.size_bytes < whole.stream.size_bytes / 10
+    assert 0.5 < whole.reader.size_bytes() / size_of(frame) < 2
+    assert narrow.reader.size_bytes() < whole.reader.size_bytes() / 10
 
 
 @pytest.mark.parametrize(

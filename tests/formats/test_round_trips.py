@@ -42,7 +42,12 @@ NESTED = RICH.with_columns(nested=pl.Series([{"a": [dt.date(2024, 1, 1)]}, {"a":
 
 
 def written(format, items, **options):
-    return b"".join(piece.data for piece in format.step(iter(items), Direct(**options).task()))
+    batches = (
+        items
+        if isinstance(items, list) and items and isinstance(items[0], pl.DataFrame)
+        else [items]
+    )
+    return b"".join(piece.data for piece in format.step(iter(batches), Direct(**options).task()))
 
 
 @pytest.mark.parametrize("compression", COMPRESSIONS)
@@ -124,7 +129,9 @@ def test_a_record_is_written_as_it_was_when_yielded():
 
 
 def test_pieces_are_bounded():
-    pieces = list(text_format().step(iter(["x" * 99] * 1000), Direct(budget_bytes=160_000).task()))
+    pieces = list(
+        text_format().step(iter([["x" * 99] * 1000]), Direct(budget_bytes=160_000).task())
+    )
     assert [(piece.rows, len(piece.data)) for piece in pieces] == [(100, 10_000)] * 10
 
 
@@ -143,7 +150,7 @@ def test_pieces_are_bounded():
 )
 def test_a_record_that_would_come_back_changed_is_a_bad_one(format, record, reason):
     task = Direct(max_bad_records=1).task()
-    assert [piece.rows for piece in format.step(iter([record, "fine"]), task)] == [1]
+    assert [piece.rows for piece in format.step(iter([[record, "fine"]]), task)] == [1]
     assert reason in task.skipped[0].error
 
 

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from cmr.dataflow.table_formats import find_table
 from cmr.errors import AccessError, DataError
+from cmr.formats.table_formats import find_table
 from cmr.services.aws.s3 import S3Store
 from cmr.services.routing import RoutingStore
 from tests.formats.test_listing import fill, names

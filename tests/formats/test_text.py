@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import cmr
+from cmr.connectors import text
 from cmr.errors import ChangedError, DataError, UsageError
-from cmr.formats import blocks, text
+from cmr.formats import blocks
 from cmr.formats.compression import compressed
-from cmr.formats.listing import patterns
 from tests.formats.direct import Direct, put
 
 SUFFIXES = [".gz", ".bz2", ".xz", ".zst"]
@@ -58,11 +59,10 @@ def test_every_member_is_read_and_damage_is_an_error(root, suffix):
 def test_a_huge_decompressed_stream_is_never_held():
     direct = Direct()
     put("big.zst", compressed(b"x" * 999_999 + b"\n", ".zst") * 200)
-    flow = text.lines(direct.builder, patterns("big.zst"), "utf-8", "strict").flow
-    direct.builder.put_files({})
-    (part,) = flow.plan(direct.task())
+    reader = direct.prepared(cmr.read_text("big.zst").node)
+    (part,) = direct.in_a_task(reader.parts)
     tracemalloc.start()
-    count = sum(1 for _ in islice(flow.read(part.detail, direct.task()), 1000))
+    count = direct.in_a_task(lambda: sum(1 for _ in islice(reader.read(part.detail), 1000)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 200
@@ -97,10 +97,10 @@ def test_an_unknown_encoding_is_refused():
 
 def test_a_replaced_input_is_an_error_and_never_skipped(root):
     direct = Direct(2, max_bad_records=9)
-    stream = text.lines(direct.builder, patterns(put(f"{root}/a", "1\n2\n")), "utf-8", "strict")
+    reader = direct.prepared(cmr.read_text(put(f"{root}/a", "1\n2\n")).node)
     put(f"{root}/a", "3\n4\n")
     with pytest.raises(ChangedError):
-        direct.run(stream)
+        direct.read(reader)
 
 
 def test_json_values_and_their_bad_lines():

@@ -8,7 +8,6 @@ import pytest
 
 import cmr
 import gridbatch_ops as gb
-from gridbatch_ops.operators.records import only_looks_up_fields
 from tests.gridbatch.tables import chunked, numbers
 
 
@@ -121,22 +120,6 @@ def test_changing_a_record_affects_no_other_call():
     lists = gb.from_frame(pl.DataFrame({"items": [[1]]}))
     popped = lists.cartesian(table, lambda x, y: {"item": x["items"].pop()})
     assert popped.collect()["item"].to_list() == [1, 1, 1]
-
-
-def test_records_are_shared_only_with_a_function_that_cannot_tell():
-    def assigns(x, y):
-        x["a"] = y["a"]
-
-    def deletes(x, y):
-        del x["a"]
-
-    def adds(x, y):
-        x["a"] += 1
-
-    assert only_looks_up_fields(lambda x, y: {"a": x["a"]} if x["b"] > y["b"] else None)
-    unsafe = [assigns, deletes, adds, print, lambda *both: both, lambda x, y: x.pop("a")]
-    unsafe += [lambda x, y: y, lambda x, y: lambda: x, lambda x, y: locals()]
-    assert not any(map(only_looks_up_fields, unsafe))
 
 
 @pytest.mark.parametrize("sizes", [(), (0, 1, 2, 0, 1, 2, 1), (11,), (4, 4)])

@@ -9,7 +9,8 @@ from polars.testing import assert_frame_equal
 
 import cmr
 import gridbatch_ops as gb
-from gridbatch_ops.operators.aggregates import take_apart
+from cmr.frames.expressions import Expression
+from cmr.plan.aggregates import Aggregation
 from tests.engine.test_frames import awkward_texts
 from tests.gridbatch.tables import assert_same_rows, chunked, numbers
 
@@ -52,8 +53,12 @@ def test_aggregations_agree_with_polars(aggregations, keys):
 
 
 def test_the_common_aggregations_are_done_before_the_shuffle():
-    assert all(take_apart([e], FRAME.schema) for e in IN_PARTS)
-    assert not any(take_apart([e], FRAME.schema) for e in WHOLE)
+    def in_parts(expression):
+        aggregation = Aggregation(("g",), (Expression.of(expression.alias("a")),), ("g",))
+        return aggregation.steps(FRAME.schema).in_parts
+
+    assert all(map(in_parts, IN_PARTS))
+    assert not any(map(in_parts, WHOLE))
 
 
 def test_selectors_and_names_are_as_in_polars():

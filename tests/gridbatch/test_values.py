@@ -25,13 +25,14 @@ from pydantic import BaseModel
 
 import cmr
 import gridbatch_ops as gb
+from cmr.execute.functions import Caller, LinedUp
 from cmr.frames.batches import size_of, slices
+from cmr.frames.buffering import RecordBuffer, snapshot
 from cmr.frames.inference import Inference
 from cmr.frames.rows import frame_of
 from cmr.frames.schemas import conform
 from cmr.frames.values import values_of
-from gridbatch_ops.operators.buffering import RecordBuffer, snapshot
-from gridbatch_ops.operators.functions import LinedUp, user_function
+from gridbatch_ops.operators.functions import user_function
 from tests.gridbatch.tables import chunked, numbers
 
 TICKS = pl.Series([1_700_000_000_123_456_789, None, -1999, 5000])
@@ -261,7 +262,7 @@ def test_large_records_after_small_ones_make_small_batches(wrap):
     buffer, sizes = RecordBuffer([""], {}), []
     for size in [1] * 700 + [500_000] * 24:
         if buffer.add("", *snapshot({"v": wrap(b"x" * size)})):
-            sizes += [size_of(frame) for _, frame in buffer.take()]
+            sizes += [size_of(f) for _, f in buffer.take() if isinstance(f, pl.DataFrame)]
     assert 1 << 20 < max(sizes) < 5 << 20
 
 
@@ -283,7 +284,7 @@ def emitted_table(function, pieces):
     task = SimpleNamespace(may_skip=False)
     applied, whole, frames = user_function(function, False, None, None), Inference(), []
     for piece in pieces:
-        for _, item in applied.apply(iter([LinedUp([piece])]), task):
+        for _, item in Caller(applied)(iter([LinedUp([piece])]), task):
             if isinstance(item, Inference):
                 whole.merge(item)
             else:

@@ -127,7 +127,7 @@ def test_a_bad_key_among_good_ones_of_its_type_is_shown():
 def test_hash_in_a_partitioner_depends_on_no_address():
     code = """
 import dataclasses, pydantic
-from cmr.shuffle.rounds import ask_partitioner
+from cmr.shuffle.index import ask_partitioner
 Cell = dataclasses.make_dataclass("Cell", ["x"], frozen=True)
 class Model(pydantic.BaseModel, frozen=True):
     x: None

@@ -10,9 +10,10 @@ import pytest
 
 import cmr
 import gridbatch_ops as gb
+from cmr import words
 from cmr.client.session import session
 from cmr.protocol import cleanup, usage
-from cmr.report import prices, words
+from cmr.report import prices
 from cmr.services import meter
 from cmr.services.interfaces import Key
 from cmr.services.meter import Usage
@@ -36,14 +37,14 @@ def received():
 def test_the_report_and_the_model_agree_with_what_the_emulator_received(on_aws):
     before = received()
     trial = cost_model.Trial("small", megabytes=6, tasks=16, partitions=16, two_rounds=True)
-    job, builder = cost_model.run(trial, on_aws)
+    job, compiled = cost_model.run(trial, on_aws)
     sent = received() - before
 
     reported = Usage(**facts_of(job)["cost"]["usage"])
     assert reported.requests == pytest.approx(sent.total(), rel=0.02)
     for service, count in reported.by_service().items():  # A few are the test's own.
         assert count == pytest.approx(sent[service.lower()], rel=0.02, abs=5)
-    assert max(map(abs, cost_model.errors(*cost_model.compare(job, builder)))) < 0.15
+    assert max(map(abs, cost_model.errors(*cost_model.compare(job, compiled)))) < 0.15
 
 
 def test_the_embedded_services_count_the_units_that_aws_does(aws_workspace, workspace):

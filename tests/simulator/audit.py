@@ -2,7 +2,7 @@
 
 import asyncio
 
-from cmr.dataflow.output_folders import OUR_PART, SUCCESS, files_in, finished_output
+from cmr.formats.output_folders import OUR_PART, SUCCESS, files_in, finished_output
 from cmr.protocol import names
 from cmr.protocol.records import JobRow
 

@@ -230,8 +230,8 @@ class Access:
     def call(self, function, /, *args, **kwargs):
         return block_on(function(self.workspace, *args, **kwargs))
 
-    def send(self, parcels):
-        block_on(self._listener.on_parcels(parcels))
+    def send(self, segments):
+        block_on(self._listener.on_segments(segments))
 
     def get_all(self, spans, metrics):
         return self.store.get_all(spans)

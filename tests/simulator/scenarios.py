@@ -6,9 +6,12 @@ from collections import Counter
 from random import Random
 
 import cmr
+from cmr.execute import shuffle as shuffles
 from cmr.protocol import names
 from cmr.services.interfaces import Span
-from cmr.shuffle import rounds
+from cmr.shuffle import spills
+from cmr.task.context import this_task
+from cmr.task.sizing import Sizing
 from tests.simulator.audit import OUTPUT
 
 dice = Random()
@@ -130,7 +133,9 @@ async def random_rounds(world):
 
 async def relayed(world):
     """A shuffle in two rounds."""
-    world.patch.setattr(rounds, "relay_for", lambda *_: rounds.Relay(fan=2, groups=2, bands=2))
+    world.patch.setattr(
+        shuffles, "two_levels", lambda *_: shuffles.TwoLevels(width=2, groups=2, bands=2)
+    )
     lines = ["a b c d", "d c a e", "e a"]
     await world.run(writing(cmr.from_items(lines).map_reduce(words, lines_of, partitions=3)))
     serial = [[word, [line for line in lines if word in line]] for word in "abcde"]
@@ -164,3 +169,81 @@ async def output_queue(world):
     expect([number for number, _ in records], [0, 1])
     await world.run(lambda: writing(cmr.read_queue("q"))())
     return lambda: expect(records_in(world), records)
+
+
+def padded(number):
+    """So much that a partition is cut finer for some attempts' spills than for others'."""
+    for key in range(6):
+        cmr.increment("total", mark := dice.randrange(1 << 30))
+        yield key, (number, mark, "x" * dice.choice([1, 60, 600]))
+
+
+def marks_of(key, values):
+    yield key, [(number, mark) for number, mark, _ in values]
+
+
+async def resized(world, partitions):
+    """A shuffle whose reducers are chosen from what it turns out to hold."""
+    world.patch.setattr(Sizing, "partitions", lambda _, size_bytes: partitions(size_bytes))
+    for module in (spills, shuffles):
+        world.patch.setattr(module, "WORTH_SPLITTING_BYTES", 1)
+    job = await world.run(writing(cmr.from_items(range(2)).map_reduce(padded, marks_of)))
+    counters = await counters_of(world, job)
+
+    def check():
+        found = records_in(world)
+        numbers = sorted((key, [number for number, _ in marks]) for key, marks in found)
+        expect(numbers, [(key, [0, 1]) for key in range(6)])
+        assert counters in (None, {"total": sum(m for _, marks in found for _, m in marks)})
+
+    return check
+
+
+async def swelling(world):
+    return await resized(world, lambda size_bytes: 1 + size_bytes // 1000)
+
+
+async def coalesced(world):
+    return await resized(world, lambda size_bytes: 3 if size_bytes < 100 else 1)
+
+
+async def first_few(world):
+    """A later wave runs only if the attempts that won have found too few."""
+    some = cmr.from_items(range(3)).flat_map(once_or_twice)
+    await world.run(writing(some.head(2)))
+
+    def check():
+        assert records_in(world) in ([0, 0], [0, 1])
+
+    return check
+
+
+def once_or_twice(number):
+    return [number] * dice.randint(1, 2)
+
+
+class Listed(cmr.Sink):
+    """A file for each attempt, and a list of those that count."""
+
+    def write(self, batches, attempt):
+        url = f"s3://simulated/listed/{attempt}"
+        this_task().store.put(url, json.dumps([r for batch in batches for r in batch]).encode())
+        return [url]
+
+    def commit(self, files, job):
+        this_task().store.put("s3://simulated/listed/all", json.dumps(files).encode())
+
+
+async def custom_sink(world):
+    stamped = cmr.from_items(range(2)).map(stamp)
+    counters = await counters_of(
+        world, await world.run(lambda: stamped.write(Listed(), wait=False))
+    )
+
+    def check():
+        urls = json.loads(world.store.get(Span("s3://simulated/listed/all")))
+        records = [record for url in urls for record in json.loads(world.store.get(Span(url)))]
+        expect([number for number, _ in records], [0, 1])
+        assert counters in (None, {"total": sum(mark for _, mark in records)})
+
+    return check

@@ -3,22 +3,27 @@
 import asyncio
 from random import Random
 
-from cmr.dataflow import publish
+from cmr.connectors import folder
 from cmr.protocol import attempts, names, view
 from cmr.shuffle import spills
-from cmr.task import execute
+from cmr.task import execute, shared
 from tests.simulator import scenarios, table_scenarios
 from tests.simulator.process import URL
 from tests.simulator.world import simulate
 
 # Weighted to the cheap ones.
 SCENARIOS = {
-    scenarios.one_stage: 37,
+    scenarios.one_stage: 28,
     scenarios.overwrite: 10,
     scenarios.rivals: 10,
     scenarios.shuffle: 12,
     scenarios.random_rounds: 3,
     scenarios.relayed: 2,
+    scenarios.swelling: 3,
+    scenarios.coalesced: 3,
+    scenarios.first_few: 1,
+    scenarios.custom_sink: 2,
+    table_scenarios.measured_join: 3,
     scenarios.diamond: 4,
     scenarios.output_queue: 4,
     table_scenarios.join: 3,
@@ -33,7 +38,8 @@ _SHRUNK_LIMITS = [
     (attempts, "INLINE_RESULT_BYTES", 0),
     (execute, "PAGE_BYTES", 1),
     (spills, "INLINE_SEGMENT_BYTES", 0),
-    (publish, "COPIES_PER_TASK", 1),
+    (shared, "INLINE_SHARED_BYTES", 0),
+    (folder, "COPIES_PER_TASK", 1),
 ]
 
 

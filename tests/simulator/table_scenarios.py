@@ -6,7 +6,9 @@ from contextlib import suppress
 import polars as pl
 
 import gridbatch_ops as gb
+from cmr import settings
 from cmr.services.interfaces import Span
+from cmr.task.sizing import Sizing
 from gridbatch_ops.storage.manifest import TABLES, Manifest, Pointer, TablePaths
 from tests.simulator.process import URL
 from tests.simulator.scenarios import dice, expect, records_in, writing
@@ -59,6 +61,34 @@ async def join(world):
     await world.run(lambda: joined.save("joined", overwrite=True, wait=False))
     serial = sorted(left.join(right, on="key", how="full").rows())
     return lambda: expect(rows_of(world, "joined"), serial)
+
+
+def of_any_size(record):
+    return record | {"pad": "x" * dice.choice([1, 400])}
+
+
+async def measured_join(world):
+    """Its method depends on which attempt made the small side, and one key is hot."""
+    world.patch.setattr(Sizing, "broadcast_bytes", lambda *_: 200)
+    world.patch.setattr(Sizing, "partitions", lambda *_: 2)
+    world.patch.setattr("cmr.execute.join.WORTH_SPLITTING_BYTES", 1)
+    world.patch.setattr("cmr.settings._configured", settings._configured | {"split_bytes": 2000})
+    left = (
+        pl.DataFrame({"key": [1] * 60 + [2, 3, 4]})
+        .with_row_index()
+        .with_columns(x=pl.lit("x" * 30))
+    )
+    schema = {"key": pl.Int64, "pad": pl.String}
+    right = gb.from_frame(pl.DataFrame({"key": [1]})).map(of_any_size, schema=schema)
+    joined = gb.from_frame(left).join(right, on="key", how="left", together=False)
+    table = joined.select("index", pl.col("pad").str.len_chars())
+    await world.run(lambda: table.save("joined", overwrite=True, wait=False))
+
+    def check():
+        rows = rows_of(world, "joined")
+        expect(rows, [(n, rows[0][1] if n < 60 else None) for n in range(63)])
+
+    return check
 
 
 async def several_outputs(world):

@@ -301,6 +301,30 @@ async def test_a_reducer_takes_from_the_spills_what_its_queue_has_lost(world):
 
 
 @simulated
+async def test_every_segment_comes_through_its_queue_when_all_is_calm(world):
+    world.add_worker()
+    pairs = cmr.from_items(["a", "b c", "a"]).map_reduce(
+        scenarios.words, combiner=max, partitions=4
+    )
+    job = await world.run(scenarios.writing(pairs))
+    metrics = await world.insist(lambda: cmr.attach(job).metrics)
+    assert metrics["segments_from_queue"] == metrics["segments_sent"] > 2
+    assert not metrics["segments_from_store"]
+
+
+@simulated
+async def test_a_second_attempt_does_not_wait_for_messages_that_the_first_has_hidden(world):
+    caught, _ = hold_at(world, "store put", "/chunk-")
+    world.add_worker()
+    one = cmr.from_items(["a"]).map_reduce(scenarios.words, combiner=max, partitions=1)
+    running = world.start(world.run(scenarios.writing(one)))
+    await caught.wait()
+    world.add_worker()
+    await running
+    assert len(calls(world, "queue receive", "r-2")) == 1
+
+
+@simulated
 async def test_a_reducer_passes_over_a_losers_segment(world):
     caught, _ = hold_at(world, "store put", "/spill-")
     world.add_worker()

@@ -8,9 +8,9 @@ import pytest
 import cmr
 import gridbatch_ops as gb
 from cmr.client.session import session
-from cmr.dataflow.output_folders import marker_name
-from cmr.dataflow.publish import Destination, Move, Publication
+from cmr.connectors.folder import Destination, Move, Publication
 from cmr.errors import UsageError
+from cmr.formats.output_folders import marker_name
 from cmr.protocol import jobs, names, outputs
 from cmr.services.interfaces import INPUT_QUEUE
 from tests.simulator import scenarios

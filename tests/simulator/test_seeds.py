@@ -1,12 +1,13 @@
 """Seeded storms. `scripts/simulate.py SEED` replays one, call by call."""
 
-import tomllib
+import asyncio
 
 import pytest
 
 from tests.conftest import ROOT, python
 from tests.simulator.seeds import SCENARIOS, run_seed, scenario_of
 from tests.simulator.weather import CALL_FAULTS, OTHER_FAULTS
+from tests.simulator.world import simulate
 
 SEEDS = range(400)
 
@@ -38,12 +39,13 @@ def test_a_seed_replays_exactly_in_any_process():
     assert python("-c", program, cwd=ROOT, PYTHONHASHSEED=1).stdout.split() == here
 
 
-def test_each_rule_quotes_the_source_as_it_stands():
-    """Or `scripts/mutate.py` could not remove it."""
-    stale = []
-    for name, rule in tomllib.loads((ROOT / "tests/simulator/rules.toml").read_text()).items():
-        source = (ROOT / rule["file"]).read_text()
-        for old, new in rule["edits"]:
-            stale += [(name, old)] * (source.count(old) != 1)
-            source = source.replace(old, new)
-    assert not stale
+def test_an_error_that_nothing_awaits_fails_the_run():
+    async def story(world):
+        async def fail():
+            raise ZeroDivisionError
+
+        asyncio.get_running_loop().create_task(fail())
+        await asyncio.sleep(1)
+
+    with pytest.raises(AssertionError, match="never retrieved"):
+        simulate(story)

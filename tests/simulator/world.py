@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from hashlib import sha256
 from random import Random
 
@@ -303,7 +304,7 @@ def simulate(story, seed=0, rates=None, worlds=None):
         _connect_scripts(world, patch)
         telling = world.start(story(world))
         telling.add_done_callback(lambda _: world.outcome.done() or world.outcome.set_result(None))
-        world.loop.set_exception_handler(lambda loop, context: None)
+        world.loop.set_exception_handler(partial(_unhandled, world))
         try:
             await world.outcome
         finally:
@@ -313,6 +314,14 @@ def simulate(story, seed=0, rates=None, worlds=None):
 
     with pytest.MonkeyPatch.context() as patch:
         return loop.run(main(patch))
+
+
+def _unhandled(world, loop, context):
+    """The tasks of a killed process never end, and are dropped with no exception."""
+    if error := context.get("exception"):
+        failure = AssertionError(f"{context['message']}: {error!r}")
+        failure.__cause__ = error
+        world.fail(failure)
 
 
 def _connect_scripts(world, patch):

@@ -1,0 +1,1 @@
+"""Sources and sinks: everything that a job reads or writes outside itself."""

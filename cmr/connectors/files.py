@@ -1,0 +1,103 @@
+"""What all readers of files have in common, and the simplest of them: one record for each file."""
+
+import copy
+import pickle
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Self
+
+from cmr.connectors.globs import Skips, is_hidden, is_hidden_in_hadoop
+from cmr.connectors.interfaces import Pushdown, Reader
+from cmr.connectors.listing import list_files
+from cmr.connectors.submission import Submission
+from cmr.errors import DataError
+from cmr.formats.splits import Extent, InputFile, Split, label, pack, work_bytes
+from cmr.services.interfaces import Entry, Span
+from cmr.task.context import Part, this_task
+
+MAX_FILE_BYTES = 2 << 30
+
+
+class FileReader(Reader):
+    """The script lists the files. The list may be long, so only planners load it."""
+
+    kind: str
+
+    def __init__(
+        self, job: Submission, patterns: Sequence[str], skips: Skips = is_hidden_in_hadoop
+    ) -> None:
+        self.listing = list_files(job, patterns, skips)
+        self.entries = self.listing.entries
+        more = f" and {len(patterns) - 1:,} more" if len(patterns) > 1 else ""
+        self.paths = patterns[0] + more
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("listing", "entries")}
+
+    def __str__(self) -> str:
+        count = len(self.entries)
+        return f"{self.kind} from {self.paths} ({count:,} file{'' if count == 1 else 's'})"
+
+    def extent(self, entry: Entry) -> Extent:
+        return Extent(1, entry.size)
+
+    def version(self) -> object:
+        return [f"{entry.url} {entry.version}" for entry in self.entries]
+
+    def size_bytes(self) -> int:
+        return sum(self.extent(entry).work_bytes for entry in self.entries)
+
+    def narrowed(self, job: Submission, pushdown: Pushdown) -> None:
+        """On a copy that is being prepared: leave out what the scan does not need."""
+
+    def prepared(self, job: Submission, pushdown: Pushdown) -> Self:
+        reader = copy.copy(self)
+        vars(reader).update(vars(self))
+        reader.narrowed(job, pushdown)
+        files = [
+            (InputFile(entry.url, span, entry.size), reader.extent(entry))
+            for entry, span in zip(reader.entries, job.reachable(reader.entries), strict=True)
+        ]
+        reader.split_bytes = job.sizing.split_bytes(work_bytes(extent for _, extent in files))
+        reader.split_count, reader.file_count = len(pack(files, reader.split_bytes)), len(files)
+        reader.file_bytes = sum(entry.size for entry in reader.entries)
+        reader._files_url = job.attach(lambda: pickle.dumps(files))
+        return reader
+
+    split_bytes: int
+    _files_url: str
+
+    def files(self) -> list[tuple[InputFile, Extent]]:
+        data = this_task().store.get(Span(self._files_url))
+        files: list[tuple[InputFile, Extent]] = pickle.loads(data)
+        return files
+
+    def parts(self) -> list[Part]:
+        return [Part(splits, label(splits)) for splits in pack(self.files(), self.split_bytes)]
+
+    def splits(self, columns: Collection[str] | None, predicate: Any, limit: Any) -> list[Part]:
+        return self.parts()
+
+
+class WholeFiles(FileReader):
+    kind = "whole files"
+    rereadable = True
+
+    def __init__(self, job: Submission, patterns: Sequence[str]) -> None:
+        super().__init__(job, patterns, is_hidden)
+        for entry in self.entries:
+            if entry.size > MAX_FILE_BYTES:
+                raise DataError(
+                    f"{entry.url} has {entry.size:,} bytes, and read_files takes up to "
+                    f"{MAX_FILE_BYTES >> 30} GiB. Pass the paths to from_items, and stream each "
+                    "one."
+                )
+
+    def read(self, split: list[Split]) -> Iterator[tuple[str, bytes]]:
+        task, files = this_task(), [each.file for each in split]
+        contents = task.store.get_all(file.span(0, file.size) for file in files)
+        task.place = lambda: task.file or task.request.label
+        for file, data in zip(files, contents, strict=True):
+            task.file = file.name
+            task.metrics["input_bytes"] += len(data)
+            task.metrics["input_records"] += 1
+            yield file.name, data

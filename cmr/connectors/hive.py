@@ -1,0 +1,93 @@
+"""Folders named `key=value`, as columns."""
+
+import datetime as dt
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import compress
+from urllib.parse import unquote
+
+import polars as pl
+
+from cmr.connectors.listing import Listing
+from cmr.errors import DataError
+from cmr.frames.expressions import Expression
+from cmr.frames.schemas import side_by_side
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+
+
+@dataclass(frozen=True)
+class Hive:
+    root: str
+    schema: pl.Schema
+
+    @classmethod
+    def of(cls, listing: Listing, stated: Mapping[str, pl.DataType] | None = None) -> "Hive":
+        seen: dict[str, set[str]] = {}
+        for entry in listing.entries:
+            for key, value in _pairs(listing.root, entry.url).items():
+                seen.setdefault(key, set()).update([] if value is None else [value])
+        types = {key: (stated or {}).get(key) or _type_of(values) for key, values in seen.items()}
+        return cls(listing.root, pl.Schema(types))
+
+    def passes(self, paths: Sequence[str], predicate: pl.Expr | None) -> set[str]:
+        """The files, less those whose folders fail it."""
+        if predicate is None or not self.schema:
+            return set(paths)
+        for conjunct in Expression.of(predicate).conjuncts():
+            if condition := conjunct.implied(self.schema):
+                with suppress(pl.exceptions.PolarsError):  # The filter itself will report it.
+                    passed = self._values(paths).with_columns(condition.polars.alias("\0"))["\0"]
+                    paths = list(compress(paths, passed))
+        return set(paths)
+
+    def complete(self, frame: pl.DataFrame, path: str, names: Sequence[str]) -> pl.DataFrame:
+        """Exactly those columns, from the frame or from its file's folders."""
+        if any(name in self.schema for name in names):
+            values = self._values([path])
+            frame = frame.with_columns(column.new_from_index(0, frame.height) for column in values)
+        return frame if frame.columns == names else side_by_side(frame[n] for n in names)
+
+    def without(self, columns: Iterable[str]) -> "Hive":
+        """Where files hold a column themselves, it is theirs that counts."""
+        taken = set(columns)
+        return Hive(self.root, pl.Schema({k: v for k, v in self.schema.items() if k not in taken}))
+
+    def _values(self, paths: Sequence[str]) -> pl.DataFrame:
+        pairs = [_pairs(self.root, path) for path in paths]
+        return pl.DataFrame(
+            [_column(key, [p.get(key) for p in pairs], dtype) for key, dtype in self.schema.items()]
+        )
+
+
+def _pairs(root: str, path: str) -> dict[str, str | None]:
+    folders = (name.partition("=") for name in path.removeprefix(root).split("/")[:-1])
+    return {
+        unquote(key): None if value == _NULL else unquote(value)
+        for key, equals, value in folders
+        if key and equals
+    }
+
+
+def _type_of(values: set[str]) -> pl.DataType:
+    if values and all(map(_INTEGER.fullmatch, values)):
+        return pl.Int64()
+    return pl.Date() if values and all(map(_is_date, values)) else pl.String()
+
+
+def _is_date(value: str) -> bool:
+    with suppress(ValueError):
+        return bool(_DATE.fullmatch(value) and dt.date.fromisoformat(value))
+    return False
+
+
+def _column(key: str, values: list[str | None], dtype: pl.DataType) -> pl.Series:
+    text = pl.Series(key, values, pl.String)
+    try:
+        return text.str.to_date("%Y-%m-%d") if dtype == pl.Date else text.cast(dtype)
+    except pl.exceptions.PolarsError:
+        raise DataError(f"The values of the folders {key}=... are not all {dtype}.") from None

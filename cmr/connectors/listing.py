@@ -1,0 +1,216 @@
+"""From the paths that a user gave to the files that they mean."""
+
+import glob
+import os
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import takewhile
+from typing import TypeVar
+
+from cmr.connectors.globs import Search, Skips, is_hidden_in_hadoop
+from cmr.connectors.submission import Submission
+from cmr.errors import DataError, MissingError, UsageError
+from cmr.formats.output_folders import MARKER, OUR_PART, SUCCESS, files_in, finished_output
+from cmr.formats.table_formats import find_table, parents
+from cmr.services.interfaces import Entry, Store, is_remote
+from cmr.services.routing import absolute
+from cmr.terminal import echo
+
+T = TypeVar("T")
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_WILDCARD = re.compile(r"[*?[]")
+_PROGRESS_SECONDS = 2
+_MANY_NEIGHBOURS = 20
+_LISTED_IN_THE_TIME_OF_A_REQUEST = 100
+
+
+def patterns(paths: Paths) -> tuple[str, ...]:
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    given = list(paths) if several else [paths]  # type: ignore[arg-type]
+    if not given:
+        raise UsageError("The list of input paths is empty.")
+    for path in given:
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"An input is a file, a folder or a glob, not {path!r}.")
+    return tuple(map(absolute, given))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Listing:
+    entries: list[Entry]
+    """In path order, each once."""
+    root: str
+    """The deepest folder that holds everything that the user named."""
+
+
+def list_files(
+    job: Submission, wanted: Sequence[str], skips: Skips = is_hidden_in_hadoop
+) -> Listing:
+    store = job.access.store
+    found: dict[str, Entry] = {}
+    folders, passed_over, probed = [], set[str](), set[str]()
+    listed = _list_neighbours(store, wanted)
+    for pattern in with_progress(wanted, "paths looked up"):
+        entry = listed.get(pattern) or store.stat(pattern)
+        if entry and not _stands_for_a_folder(store, entry):
+            found[entry.url] = entry
+            folders.append(pattern.rpartition("/")[0])
+            continue
+        search, entries = _search(store, pattern, skips)
+        job.input_patterns[pattern] = search.matches
+        files, others = _data_files(store, search, _without_folder_markers(entries))
+        _refuse_tables(store, search, entries, files, probed)
+        found |= {entry.url: entry for entry in files}
+        passed_over |= others
+        folders.append(search.folder)
+    if passed_over := passed_over.difference(found):
+        job.before_start.append(partial(_say_once, f"cmr: {_passing_over(passed_over)}"))
+    levels = zip(*(folder.split("/") for folder in set(folders)), strict=False)
+    shared = takewhile(lambda names: len(set(names)) == 1, levels)
+    return Listing([found[url] for url in sorted(found)], "/".join(names[0] for names in shared))
+
+
+def _stands_for_a_folder(store: Store, entry: Entry) -> bool:
+    """Some tools mark a folder on S3 with an empty object of the same name."""
+    return is_remote(entry.url) and not entry.size and bool(store.peek(entry.url, 1))
+
+
+def _without_folder_markers(entries: list[Entry]) -> list[Entry]:
+    folders = parents(entry.url for entry in entries)
+    return [entry for entry in entries if entry.size or entry.url not in folders]
+
+
+def _passing_over(urls: set[str]) -> str:
+    files = "1 file," if len(urls) == 1 else f"{len(urls):,} files, such as"
+    return (
+        f"Passed over {files} {min(urls)}. A file with a hidden name, or one that its folder's "
+        "marker does not list, is read only if you name it."
+    )
+
+
+@cache
+def _say_once(message: str) -> None:
+    """As with Python's warnings: `schema`, or a loop, may run many jobs on the same input."""
+    echo(message, err=True)
+
+
+def _list_neighbours(store: Store, wanted: Sequence[str]) -> dict[str, Entry]:
+    """Where many objects of one folder are named, a listing is quicker than a request for each."""
+    listed: dict[str, Entry] = {}
+    counts = Counter(path.rpartition("/")[0] for path in wanted if is_remote(path))
+    for folder, count in counts.items():
+        if count >= _MANY_NEIGHBOURS:
+            some = store.peek(folder, count * _LISTED_IN_THE_TIME_OF_A_REQUEST)
+            listed |= {entry.url: entry for entry in some}
+    return listed
+
+
+def with_progress(items: Iterable[T], what: str) -> Iterator[T]:
+    """Says how far it has got, but only once that has been slow."""
+    due = time.monotonic() + _PROGRESS_SECONDS
+    for count, item in enumerate(items, 1):
+        if time.monotonic() >= due:
+            echo(f"cmr: {count:,} {what}", err=True)
+            due = time.monotonic() + _PROGRESS_SECONDS
+        yield item
+
+
+def _search(store: Store, pattern: str, skips: Skips) -> tuple[Search, list[Entry]]:
+    """A name with wildcards in it is a glob only if no folder has that very name."""
+    what = f"files listed for {pattern}"
+    entries = list(with_progress(store.walk(pattern), what))
+    names = pattern.split("/")
+    wild = [
+        number
+        for number, name in enumerate(names)
+        if _WILDCARD.search(name) and not os.path.isdir("/".join(names[: number + 1]))
+    ]
+    if entries or not wild:
+        return Search(pattern, (), skips), entries
+    search = Search("/".join(names[: wild[0]]) or "/", tuple(names[wild[0] :]), skips)
+    candidates = store.walk(search.folder) if is_remote(pattern) else _glob(store, search)
+    return search, list(with_progress(candidates, what))
+
+
+def _glob(store: Store, search: Search) -> Iterator[Entry]:
+    """Walking the whole folder would do, but `~/*.txt` should not visit all of a home."""
+    globs = list(search.globs)
+    if "**" in globs:
+        del globs[globs.index("**") :]
+    for name in glob.iglob("/".join(globs), root_dir=search.folder) if globs else [""]:
+        path = os.path.join(search.folder, name)
+        entry = store.stat(path)
+        yield from [entry] if entry else store.walk(path)
+
+
+def _data_files(store: Store, search: Search, entries: list[Entry]) -> tuple[list[Entry], set[str]]:
+    """The files to read, and the URLs of those passed over that might hold data too."""
+    folders: dict[str, dict[str, Entry]] = defaultdict(dict)
+    markers: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for entry in entries:
+        folder, _, name = entry.url.rpartition("/")
+        if _vouches(name):
+            markers[folder][name] = entry
+        if search.takes_whole(folder) if _vouches(name) else search.matches(entry.url):
+            folders[folder][name] = entry
+    taken = [
+        entry
+        for folder, files in folders.items()
+        for entry in _vouched_for(store, search, folder, files, markers[folder])
+    ]
+    others = (entry.url for entry in set(entries).difference(taken))
+    passed_over = set(filter(search.skipping_only_markers().matches, others))
+    if not folders:
+        advice = _passing_over(passed_over) if passed_over else "Check the path."
+        raise MissingError(f"No files match {search}. {advice}")
+    return taken, passed_over
+
+
+def _refuse_tables(
+    store: Store, search: Search, listed: list[Entry], files: list[Entry], probed: set[str]
+) -> None:
+    wanted = [entry.url for entry in files]
+    urls = [entry.url for entry in listed]
+    if not (table := find_table(store, search.folder, urls, wanted=wanted, probed=probed)):
+        return
+    if table.log in str(search).split("/") and all(u.split("/")[-2] == table.log for u in wanted):
+        probed.clear()  # The log itself may be read, but a later path may lead to the rows.
+        return
+    raise DataError(
+        f"{search} takes files of {table}, which include rows that were deleted or replaced. "
+        "Export the table, or pass the list of its current files."
+    )
+
+
+def _vouches(name: str) -> bool:
+    return name == SUCCESS or bool(MARKER.fullmatch(name))
+
+
+def _vouched_for(
+    store: Store, search: Search, folder: str, files: dict[str, Entry], markers: dict[str, Entry]
+) -> list[Entry]:
+    """In a folder that we wrote, the marker says which files are the output."""
+    files = {name: entry for name, entry in files.items() if name not in markers}
+    has_parts = any(map(OUR_PART.fullmatch, files))
+    if has_parts and not markers:  # A local glob lists only what it matches.
+        markers = {n: e for n, e in files_in(store, folder).items() if _vouches(n)}
+    output = finished_output(store, markers)
+    # On S3 a replacement takes a while, and meanwhile the old marker still holds.
+    if has_parts and not (output and (SUCCESS in markers or is_remote(folder))):
+        raise DataError(
+            f"{folder} is an unfinished output: it lacks {SUCCESS} or the marker beside it. Wait "
+            "for its job or resume it. To read the part files as they are, pass a list of them."
+        )
+    if output is None:
+        return list(files.values())
+    names = [name for name in output.files if search.matches(f"{folder}/{name}")]
+    if missing := [name for name in names if name not in files]:
+        raise MissingError(f"{folder}/{missing[0]} is gone, though the folder's marker lists it.")
+    if not search.takes_whole(folder):
+        names += [name for name in files if not OUR_PART.fullmatch(name)]
+    return [files[name] for name in names]

@@ -1,0 +1,164 @@
+"""Parquet files as a table. The script reads a few footers, and a survey reads the rest."""
+
+import copy
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from itertools import compress
+from typing import Any, NamedTuple, Self
+
+import polars as pl
+
+from cmr.connectors.files import FileReader
+from cmr.connectors.hive import Hive
+from cmr.connectors.interfaces import Pushdown, SurveyingReader, check_required, pick
+from cmr.connectors.submission import Submission
+from cmr.errors import DataError
+from cmr.formats.parquet_footer import parsing
+from cmr.formats.parquet_reading import GetAll, RowGroupReader, open_files, sampled_schema
+from cmr.formats.splits import Extent, InputFile, Split, label, pack
+from cmr.frames.framing import at_least_one
+from cmr.frames.schemas import unify
+from cmr.services.interfaces import Entry
+from cmr.task.context import Part, this_task
+from cmr.task.shared import Shared, share
+
+FOOTERS_IN_THE_SCRIPT = 64
+_SAMPLED_FILES = 16
+_FOOTERS_PER_TASK = 256
+
+
+class _Footers(NamedTuple):
+    schema: pl.Schema
+    group_counts: dict[str, int]
+
+
+class _Scan(NamedTuple):
+    schema: pl.Schema
+    hive: Hive
+    predicate: pl.Expr | None
+
+
+class ParquetReader(FileReader, SurveyingReader):
+    kind = "Parquet"
+    rereadable = skips_rows = True
+
+    def __init__(self, job: Submission, patterns: Sequence[str]) -> None:
+        super().__init__(job, patterns)
+        self.entries = [entry for entry in self.entries if entry.size]
+        files, get_all = list(map(InputFile.of, self.entries)), job.access.store.get_all
+        self.needs_survey = len(files) > FOOTERS_IN_THE_SCRIPT
+        self._footers = _Footers(pl.Schema(), {})
+        self._growth: dict[str, float] = {}
+        if not self.needs_survey:
+            self._footers = _read_footers(files, get_all, self._growth)
+        else:
+            with suppress(DataError):  # A filter may rule that file out, or the survey reports it.
+                last = len(files) - 1
+                spread = [files[last * n // (_SAMPLED_FILES - 1)] for n in range(_SAMPLED_FILES)]
+                self._footers = _read_footers(spread, get_all, self._growth)
+        self._hive = Hive.of(self.listing).without(self._footers.schema)
+        self._share = self.share_of(self._growth)
+
+    def schema(self) -> pl.Schema | None:
+        return None if self.needs_survey else pl.Schema(self._footers.schema | self._hive.schema)
+
+    def known_columns(self) -> Collection[str]:
+        return self._footers.schema | self._hive.schema
+
+    def share_of(self, columns: Collection[str]) -> float:
+        whole = sum(self._growth.values())
+        return sum(self._growth.get(name, 0) for name in columns) / whole if whole else 1
+
+    def extent(self, entry: Entry) -> Extent:
+        units = self._footers.group_counts.get(entry.url, entry.size)
+        return Extent(units, int(entry.size * (sum(self._growth.values()) or 1) * self._share))
+
+    def narrowed(self, job: Submission, pushdown: Pushdown) -> None:
+        passed = self._hive.passes([entry.url for entry in self.entries], pushdown.predicate)
+        self.entries = [entry for entry in self.entries if entry.url in passed]
+        self._required = pushdown.required
+        if pushdown.columns is not None:
+            self._share = self.share_of(pick(self._growth, pushdown.columns))
+        if self.needs_survey and not self._footers.schema:
+            self.entries = self.entries or self.listing.entries[:1]
+
+    def survey_load(self, tasks: int, size_bytes: int, reads: int) -> tuple[int, int, int]:
+        return -(-self.file_count // _FOOTERS_PER_TASK), 0, self.file_count
+
+    def survey_splits(self) -> list[Part]:
+        files = [file for file, _ in self.files()]
+        some = (
+            files[at : at + _FOOTERS_PER_TASK] for at in range(0, len(files), _FOOTERS_PER_TASK)
+        )
+        return [Part(files, label(list(map(Split, files)))) for files in some]
+
+    def survey(self, split: list[InputFile]) -> _Footers:
+        return _read_footers(split, this_task().store.get_all, {})
+
+    def informed(self, findings: list[_Footers]) -> Self:
+        reader, schema, counts = copy.copy(self), pl.Schema(), dict[str, int]()
+        for found in findings:
+            schema = _widened(schema, found.schema, next(iter(found.group_counts)))
+            counts |= found.group_counts
+        reader._footers = _Footers(_widened(schema, self._footers.schema, self.paths), counts)
+        return reader
+
+    def splits(self, columns: Collection[str] | None, predicate: Any, limit: Any) -> list[Part]:
+        stored, counts = self._footers
+        hive = self._hive.without(stored)
+        full = stored | hive.schema
+        check_required(self._required, full, self.paths)
+        files = [(f, extent._replace(units=counts[f.name])) for f, extent in self.files()]
+        passed = hive.passes([file.name for file, _ in files], predicate)
+        shares = pack(compress(files, (f.name in passed for f, _ in files)), self.split_bytes)
+        schema = pl.Schema({name: full[name] for name in pick(full, columns)})
+        scan = share(_Scan(schema, hive, predicate), this_task())
+        return [Part((splits, scan), label(splits)) for splits in shares]
+
+    def read(self, split: tuple[list[Split], Shared[_Scan]]) -> Iterator[pl.DataFrame]:
+        scan = split[1].load(this_task())
+        return at_least_one(_frames(split[0], scan), scan.schema)
+
+
+def _frames(splits: list[Split], scan: _Scan) -> Iterator[pl.DataFrame]:
+    task, (schema, hive, predicate) = this_task(), scan
+    stored = {name: dtype for name, dtype in schema.items() if name not in hive.schema}
+    for file, row, frame in RowGroupReader(stored, task.store.get_all, task, predicate).read(
+        splits
+    ):
+        task.file = file.name
+        task.place = f"{file.name}, rows {row + 1:,} to {row + frame.height:,}".__str__
+        yield hive.complete(frame, file.name, schema.names())
+
+
+def _read_footers(
+    files: Sequence[InputFile], get_all: GetAll, growth: dict[str, float]
+) -> _Footers:
+    """It fills `growth` with each column's bytes in memory, for a byte of the files."""
+    schema, counts, sampled, stored_bytes = pl.Schema(), {}, set[str](), 0
+    decoded_bytes: Counter[str] = Counter()
+    for number, (file, opened) in enumerate(zip(files, open_files(files, get_all, 0), strict=True)):
+        footer = opened.footer
+        counts[file.name] = footer.group_count
+        with parsing(file.name):
+            its_schema = footer.schema
+            if footer.group_count and number % (len(files) // _SAMPLED_FILES + 1) == 0:
+                for column in footer.group(0).columns:
+                    decoded_bytes[column.name] += column.decoded_bytes
+                    stored_bytes += column.stop - column.start
+            # Spark has no nanoseconds. Of other writers, only the values can tell.
+            unknown = footer.int96.keys() - sampled and not footer.is_from_spark
+            if unknown and footer.group_count and footer.group(0).rows:
+                its_schema = sampled_schema(file, opened, get_all)
+                sampled.update(footer.int96)
+        schema = _widened(schema, its_schema, file.name)
+    growth.update({name: size / max(stored_bytes, 1) for name, size in decoded_bytes.items()})
+    return _Footers(schema, counts)
+
+
+def _widened(schema: pl.Schema, other: pl.Schema, path: str) -> pl.Schema:
+    try:
+        return schema if other == schema else unify([schema, other])
+    except DataError as error:
+        raise DataError(f"{path} differs from the files before it. {error}") from None

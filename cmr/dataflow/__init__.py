@@ -1,1 +1,0 @@
-"""The parts from which MapReduce and GridBatch build their stages."""

@@ -1,0 +1,1 @@
+"""Physical operators: what a stage's planner decides, and what its tasks run."""

@@ -1,0 +1,119 @@
+"""Every pair, once. The smaller side is read whole by each task of the larger."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, product, repeat
+from typing import Any
+
+import polars as pl
+
+from cmr.execute.functions import LinedUp
+from cmr.execute.hash_join import check_assumed, merged
+from cmr.execute.operators import Operator, Unary
+from cmr.frames.batches import Frames, batch_bytes, python_slices, regrouped, size_of, working_bytes
+from cmr.frames.checks import polars_errors
+from cmr.frames.expressions import Expression, all_of, columns_read
+from cmr.frames.records import Record, to_records
+from cmr.frames.spool import Spool
+from cmr.plan.joins import JoinType
+from cmr.plan.projections import checked
+from cmr.task.context import Part, Task
+from cmr.task.sizing import Sizing
+
+WORTH_A_TASK_BYTES = 32 << 20
+_TYPICAL_ROW_BYTES = 32
+_TESTED_PAIRS = 1 << 20
+_CROSS = JoinType("cross")
+_ROWS = ("__cmr_left", "__cmr_right")
+
+
+@dataclass
+class SharedParts(Unary):
+    """Two small tables can make a great many pairs. Then several tasks share each part."""
+
+    other: Operator
+    sizing: Sizing
+
+    def plan(self, task: Task) -> list[Part]:
+        parts = self.input.plan(task)
+        pair_bytes = self.size_bytes(task) * (self.other.size_bytes(task) // _TYPICAL_ROW_BYTES)
+        ways = min(4 * self.sizing.slots, pair_bytes // WORTH_A_TASK_BYTES) // len(parts) or 1
+        if ways > 1:
+            task.decisions.append(f"{ways} tasks share each part")
+        return [p._replace(detail=(p.detail, way, ways)) for p in parts for way in range(ways)]
+
+    def read(self, detail: tuple[Any, int, int], task: Task) -> Frames:
+        inner, way, ways = detail
+        for frame in self.input.read(inner, task):
+            yield frame[frame.height * way // ways : frame.height * (way + 1) // ways]
+
+
+class Product(LinedUp):
+    """Every row of one frame with every row of another. It is spelt out only a batch at a time."""
+
+    def __init__(self, left: pl.DataFrame, right: pl.DataFrame, limit_bytes: int) -> None:
+        super().__init__([left, right])
+        pair_bytes = sum(size_of(frame) // max(frame.height, 1) for frame in self.frames) + 16
+        self._batch_pairs = max(1, limit_bytes // pair_bytes)
+
+    def batches(self) -> Iterator[Sequence[pl.DataFrame]]:
+        left, right = self.frames
+        pairs, step = left.height * right.height, self._batch_pairs
+        for start in range(0, pairs, step):
+            numbers = pl.int_range(start, min(start + step, pairs), eager=True)
+            yield left[numbers // right.height], right[numbers % right.height]
+
+    def passing(self, predicate: Expression) -> Iterator[Sequence[pl.DataFrame]]:
+        """Only the columns that are tested are paired. The rest are fetched for what passes."""
+        left, right = self.frames
+        names = _CROSS.merged_names(left.columns, right.columns)
+
+        def tested(side: int, frame: pl.DataFrame) -> pl.LazyFrame:
+            read = (name for name in columns_read([predicate]) or names if names[name][0] == side)
+            columns = [frame[names[name][1]].alias(name) for name in read]
+            rows = pl.int_range(frame.height, dtype=pl.UInt32, eager=True).alias(_ROWS[side])
+            return rows.to_frame().hstack(columns).lazy()
+
+        others = tested(1, right)
+        for rows in left.iter_slices(max(1, _TESTED_PAIRS // max(right.height, 1))):
+            pairs = tested(0, rows).join(others, how="cross").filter(predicate.polars)
+            with polars_errors("filter"):
+                passed = pairs.select(_ROWS).collect(engine="streaming")
+            for some in passed.iter_slices(self._batch_pairs):
+                yield rows[some[_ROWS[0]]], right[some[_ROWS[1]]]
+
+    def calls(self) -> Iterable[tuple[Record | None, ...]]:
+        if any(dtype.is_nested() for frame in self.frames for dtype in frame.dtypes):
+            return chain.from_iterable(LinedUp(frames).calls() for frames in self.batches())
+        blocks = (map(to_records, pair) for pair in product(*map(python_slices, self.frames)))
+        # Each call gets copies, which are made with no step in Python.
+        return chain.from_iterable(
+            zip(map(dict.copy, repeat(x)), map(dict.copy, ys), strict=False)
+            for xs, ys in blocks
+            for x in xs
+        )
+
+
+def products(
+    build: int, broadcast: bool, probe: Frames, held: Frames, task: Task
+) -> Iterator[Product]:
+    spool = Spool(working_bytes(task), regrouped(held, batch_bytes(task)))
+    for frame in probe:
+        for other in spool:
+            left, right = (frame, other) if build else (other, frame)
+            yield Product(left, right, batch_bytes(task))
+
+
+def merged_products(
+    predicates: Sequence[Expression], assumed: frozenset[str], pairs: Iterator[Product], task: Task
+) -> Frames:
+    for rows in pairs:
+        left, right = rows.frames
+        if not (left.width and right.width):
+            yield pl.DataFrame()
+            continue
+        check_assumed(assumed, left.columns)
+        yield (blank := merged(_CROSS, left.clear(), right.clear()))
+        checked("filter", predicates, blank.schema)
+        for frames in rows.passing(all_of(predicates)) if predicates else rows.batches():
+            yield merged(_CROSS, *frames)

@@ -1,0 +1,83 @@
+"""Frames kept between stages. Reading them is where differing schemas become one."""
+
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import polars as pl
+
+from cmr.execute.chunks import Chunks, ChunkWriter
+from cmr.frames.batches import Frames, batch_bytes, decode, encode, regrouped, size_of
+from cmr.frames.buffering import Emitted
+from cmr.frames.inference import Inference
+from cmr.frames.schemas import conform
+from cmr.protocol.records import File, Result
+from cmr.task.context import Part, Task, this_task
+from cmr.task.files import Piece
+from cmr.task.shared import Shared, share
+
+
+class FrameWriter(ChunkWriter):
+    """It takes frames, or what a function has emitted. Beside its files it notes their types."""
+
+    def write(self, batches: Iterator[pl.DataFrame | Emitted], attempt: str) -> list[Any]:
+        emitted = (("", b) if isinstance(b, pl.DataFrame) else b for b in batches)
+        found: dict[str, Inference] = {}
+        return [*self.put(_to_pieces(emitted, found, this_task())), found]
+
+
+def _to_pieces(
+    frames: Iterator[Emitted], found: dict[str, Inference], task: Task
+) -> Iterator[Piece]:
+    """The frames of each output may differ in schema. `found` learns what holds them all."""
+    held: dict[str, list[pl.DataFrame]] = {}
+    size = 0
+
+    def flush() -> Iterator[Piece]:
+        for output, batch in held.items():
+            for frame in regrouped(batch, size + 1):
+                yield Piece(encode(frame, task), frame.height, output, size_of(frame))
+        held.clear()
+
+    for output, frame in frames:
+        inference = found.setdefault(output, Inference())
+        if isinstance(frame, Inference):
+            inference.merge(frame)
+            continue
+        inference.add(frame)
+        if frame.height:
+            held.setdefault(output, []).append(frame)
+            size += size_of(frame)
+        if size >= batch_bytes(task):
+            yield from flush()
+            size = 0
+    yield from flush()
+
+
+def schema_of(results: Iterable[Result], output: str = "") -> pl.Schema:
+    notes = dict.fromkeys(result.note for result in results if result.note)
+    return Inference.merged(
+        pickle.loads(note)[0].get(output, Inference()) for note in notes
+    ).schema()
+
+
+@dataclass
+class FrameChunks(Chunks):
+    def plan(self, task: Task) -> list[Part]:
+        results = chain.from_iterable(map(task.results, self.stages))
+        schema = share(schema_of(results, self.output), task)
+        return [part._replace(detail=(part.detail, schema)) for part in super().plan(task)]
+
+    def read(self, detail: Any, task: Task) -> Frames:
+        return self.read_several([detail], task)
+
+    def read_several(
+        self, details: Sequence[tuple[list[File], Shared[pl.Schema]]], task: Task
+    ) -> Frames:
+        files, schema = [file for some, _ in details for file in some], details[0][1].load(task)
+        if not files:
+            yield schema.to_frame()
+        for data in self.contents(files, task):
+            yield conform(decode(data), schema)

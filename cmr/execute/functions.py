@@ -1,0 +1,208 @@
+"""Calling a user's function on rows that an operator has lined up, and gathering what it emits.
+
+An operator only lines rows up. Record functions, batch functions, several outputs and stated
+schemas are all handled here, once.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
+from types import GeneratorType
+from typing import Any
+
+import polars as pl
+
+from cmr.errors import UsageError
+from cmr.frames.batches import Frames, batch_bytes, slices
+from cmr.frames.buffering import ROW_KINDS, Emitted, Named, RecordBuffer, as_record, snapshot
+from cmr.frames.checks import fitted
+from cmr.frames.records import Record, records_of
+from cmr.plan.tables import UserFunction
+from cmr.task.blame import Blame, blame
+from cmr.task.context import USER_ERRORS, Task
+from cmr.task.failures import show
+from cmr.task.retries import retrying
+
+_FIRST_BATCH_ROWS = 16
+
+
+@dataclass
+class LinedUp:
+    """Frames of one height. Row i of each is one call's arguments."""
+
+    frames: Sequence[pl.DataFrame]
+    present: Sequence[pl.Series] = ()
+    """In an outer join, for each frame, which of its rows are really there."""
+
+    def batches(self) -> Iterable[Sequence[pl.DataFrame]]:
+        return [self.frames] if any(frame.height for frame in self.frames) else []
+
+    def calls(self) -> Iterable[tuple[Record | None, ...]]:
+        if not self.present:
+            return zip(*map(records_of, self.frames), strict=True)
+        return zip(*map(_records_or_none, self.frames, self.present), strict=True)
+
+
+def _records_or_none(frame: pl.DataFrame, present: pl.Series) -> Iterator[Record | None]:
+    found = records_of(frame.filter(present) if frame.width else frame)
+    return (next(found) if there else None for there in present.to_list())
+
+
+def one_by_one(growing: bool, frames: Frames, task: Task) -> Iterator[LinedUp]:
+    """Batches that begin small let a `head` stop a batch function early."""
+    rows = _FIRST_BATCH_ROWS
+    for frame in frames:
+        while growing and frame.height > rows:
+            yield LinedUp([frame.head(rows)])
+            frame, rows = frame.slice(rows), rows * 8
+        yield LinedUp([frame])
+
+
+def only_frames(emitted: Iterator[Emitted], task: Task) -> Frames:
+    return (frame for _, frame in emitted if isinstance(frame, pl.DataFrame))
+
+
+@dataclass(frozen=True)
+class Caller:
+    function: UserFunction
+
+    def __call__(self, rows: Iterator[LinedUp], task: Task) -> Iterator[Emitted]:
+        yield from ((output, schema.to_frame()) for output, schema in self.function.schemas.items())
+        call = self._on_batches if self.function.batch else self._on_records
+        for output, frame in call(self.function.captured.load(), rows, task):
+            yield output, self.fitted(output, frame) if isinstance(frame, pl.DataFrame) else frame
+
+    def fitted(self, output: str, frame: pl.DataFrame) -> pl.DataFrame:
+        schema = self.function.schemas.get(output)
+        return frame if schema is None else fitted(frame, schema, str(self.function))
+
+    def _on_batches(
+        self, function: Callable[..., Any], rows: Iterator[LinedUp], task: Task
+    ) -> Iterator[Named]:
+        def results(*frames: pl.DataFrame) -> Iterator[Named]:
+            # Cloned, since some of Polars' methods change a frame in place.
+            for item in self._items(function(*(frame.clone() for frame in frames))):
+                output, frame = self._split(item)
+                if not isinstance(frame, pl.DataFrame | pl.LazyFrame):
+                    raise self._wrong_kind(frame, "Polars frames")
+                frame = frame.lazy().collect()
+                for piece in slices(frame, batch_bytes(task)) if frame.height else [frame]:
+                    yield output, piece
+
+        for frames in (frames for lined_up in rows for frames in lined_up.batches()):
+            if task.may_skip and not self.function.merges:
+                yield from _without_bad_rows(results, frames, task)
+                continue
+            try:
+                yield from results(*frames)
+            except USER_ERRORS as error:
+                task.fail(f"a batch of {frames[0].height:,} rows", error)
+
+    def _on_records(
+        self, function: Callable[..., Any], rows: Iterator[LinedUp], task: Task
+    ) -> Iterator[Emitted]:
+        gathered, named = (
+            RecordBuffer(self.function.outputs, self.function.schemas),
+            self.function.named,
+        )
+        call = function
+        if task.may_skip:
+            call = retrying(partial(self._whole_result, function), task, _copies)
+        for lined_up in rows:
+            yield from gathered.expect(function, [frame.schema for frame in lined_up.frames])
+            calls = gathered.watching(lined_up.calls())
+            for arguments, result in _results(call, calls, len(lined_up.frames), task):
+                try:
+                    if type(result) is dict and not named:  # The usual case, in fewer steps.
+                        record, size = snapshot(result)
+                        if gathered.add("", record, size, arguments):
+                            yield from gathered.take()
+                        continue
+                    emitted = result if task.may_skip else map(self._snapshot, self._items(result))
+                    for output, record, size in emitted:
+                        if gathered.add(output, record, size, arguments):
+                            yield from gathered.take()
+                except USER_ERRORS as error:
+                    if gathered.failed:
+                        raise
+                    task.reject(_shown(arguments), error)
+        yield from gathered.take()
+
+    def _whole_result(self, function: Callable[..., Any], *arguments: Any) -> object:
+        """Where it may be skipped, a call that fails halfway must leave nothing."""
+        return list(map(self._snapshot, self._items(function(*arguments)))) or None
+
+    def _items(self, result: Any) -> Iterable[Any]:
+        if result is None:
+            return ()
+        return result if isinstance(result, GeneratorType | list | Iterator) else (result,)
+
+    def _snapshot(self, item: Any) -> tuple[str, Record, int]:
+        output, row = self._split(item)
+        if (record := as_record(row)) is None:
+            raise self._wrong_kind(row, ROW_KINDS)
+        return output, *snapshot(record)
+
+    def _split(self, item: Any) -> tuple[str, Any]:
+        output = ""
+        if self.function.named:
+            if not (
+                isinstance(item, tuple) and len(item) == 2 and item[0] in self.function.outputs
+            ):
+                raise UsageError(
+                    f"{self.function} emitted {show(item)}. With outputs= it must emit pairs "
+                    f"whose first item is one of {self.function.outputs}."
+                )
+            output, item = item
+        return output, item
+
+    def _wrong_kind(self, item: Any, wanted: str) -> UsageError:
+        return UsageError(f"{self.function} emitted {show(item)}. It must emit {wanted}.")
+
+
+def _without_bad_rows(
+    results: Callable[..., Iterator[Named]], frames: Sequence[pl.DataFrame], task: Task
+) -> Iterator[Named]:
+    """A batch that fails is halved until each bad row stands alone."""
+    rows = max(frame.height for frame in frames)
+    call = retrying(lambda *given: list(results(*given)), task, repeat, alone=rows == 1)
+    try:
+        yield from call(*frames)
+        return
+    except USER_ERRORS as error:
+        first = _shown(tuple(next(records_of(frame.head(1)), None) for frame in frames))
+        if rows == 1 or blame(error, frames) is Blame.SERVICE or isinstance(error, UsageError):
+            return task.reject(first if rows == 1 else f"a batch of {rows:,} rows", error)
+    for half in (slice(rows // 2), slice(rows // 2, None)):
+        yield from _without_bad_rows(results, [frame[half] for frame in frames], task)
+
+
+def _copies(arguments: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    """They share their scalars with the originals, which is how passed-on values are known."""
+    while True:
+        yield tuple(record and snapshot(record)[0] for record in arguments)
+
+
+def _results(
+    function: Callable[..., Any], calls: Iterable[tuple[Any, ...]], arity: int, task: Task
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The calls that gave something. Python runs `f(x, y)` far faster than `f(*pair)`."""
+    if arity == 2:
+        for x, y in calls:
+            try:
+                if (result := function(x, y)) is not None:
+                    yield (x, y), result
+            except USER_ERRORS as error:
+                task.reject((x, y), error)
+        return
+    for arguments in calls:
+        try:
+            if (result := function(*arguments)) is not None:
+                yield arguments, result
+        except USER_ERRORS as error:
+            task.reject(_shown(arguments), error)
+
+
+def _shown(arguments: tuple[Any, ...]) -> object:
+    return arguments[0] if len(arguments) == 1 else arguments

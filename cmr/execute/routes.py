@@ -1,0 +1,59 @@
+"""Where each row of a table goes, and how a shuffle's planner chooses among how many places."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import polars as pl
+
+from cmr.execute.operators import Operator
+from cmr.execute.shuffle import Partitioning, Route, by_size
+from cmr.frames.checks import require
+from cmr.shuffle.hashing import buckets
+from cmr.shuffle.index import Index, chunks_of
+from cmr.task.context import Task
+from cmr.task.sizing import Sizing
+
+_COMBINED_SHARE = 8
+_COMBINED_FLOOR_BYTES = 64 << 20
+
+
+def by_hash(
+    step: str, keys: Sequence[str], frame: pl.DataFrame, count: int, task: Task
+) -> pl.Series:
+    require(keys, frame.columns, step)
+    if not keys or count == 1:
+        return pl.zeros(frame.height, pl.UInt32, eager=True)
+    return buckets([frame[key] for key in keys], count)
+
+
+def into_index(index: Index) -> Partitioning:
+    return Partitioning(partial(_by_index, index), index.chunks)
+
+
+def _by_index(index: Index, frame: pl.DataFrame, count: int, task: Task) -> pl.Series:
+    return chunks_of(index, frame, task.fail)
+
+
+def as_declared(partitioning: Partitioning, task: Task) -> Partitioning:
+    return partitioning
+
+
+def as_measured(
+    route: Route, input: Operator, sizing: Sizing, combined: bool, task: Task
+) -> Partitioning:
+    size_bytes = input.size_bytes(task)
+    return by_size(route, sizing, once_combined(size_bytes) if combined else size_bytes)
+
+
+def once_combined(size_bytes: int) -> int:
+    """A guess. If combining shrinks less, the reducers share out each partition."""
+    return max(size_bytes // _COMBINED_SHARE, min(size_bytes, _COMBINED_FLOOR_BYTES))
+
+
+def unless_clustered(
+    input: Operator, decide: Callable[[Task], Partitioning], task: Task
+) -> Partitioning | None:
+    if input.is_clustered(task):
+        task.decisions.append("equal keys are together already, so no rows move")
+        return None
+    return decide(task)

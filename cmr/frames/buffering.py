@@ -1,0 +1,185 @@
+"""Records on their way into frames, in batches that stay small however large each record is."""
+
+import copy
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from enum import Enum
+from operator import length_hint
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+import polars as pl
+from pydantic import BaseModel
+
+from cmr.errors import DataError, UsageError
+from cmr.frames.batches import size_of
+from cmr.frames.inference import Inference
+from cmr.frames.nanoseconds import NanoDatetime, NanoTime, NanoTimedelta
+from cmr.frames.provenance import Arguments, Provenance
+from cmr.frames.records import Record
+from cmr.frames.rows import MAX_NESTING, frame_of
+from cmr.frames.values import MapValue
+from cmr.task.failures import show
+from cmr.task.results import IMMUTABLE, finished
+
+Named = tuple[str, pl.DataFrame]
+"""A frame, and the output that it belongs to."""
+Emitted = tuple[str, pl.DataFrame | Inference]
+"""The same, or what its maker knows about the output's types."""
+
+ROW_KINDS = "dicts, dataclasses, pydantic models or named tuples"
+_MOST_RECORDS = 8192
+_MOST_BYTES = 4 << 20
+_VALUE_BYTES = 16
+_SCALARS = IMMUTABLE | {NanoDatetime, NanoTime, NanoTimedelta}
+_are_scalars = _SCALARS.issuperset
+
+
+def as_record(value: Any) -> Record | None:
+    """The fields of a dict, dataclass, pydantic model or named tuple."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, BaseModel):
+        return as_record(value.model_dump())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    return None
+
+
+def snapshot(record: Record) -> tuple[Record, int]:
+    """The record as it is now, since its maker may change it next, and about its size in bytes."""
+    if not record:
+        raise UsageError("A record needs at least one field. Emit None for no record.")
+    values = record.values()
+    if _are_scalars(map(type, values)):
+        return dict(record), _flat_size(values)
+    copies, size = _copies(list(values), 0)
+    return dict(zip(record, copies, strict=True)), size
+
+
+def _flat_size(values: Collection[Any]) -> int:
+    return sum(map(length_hint, values), _VALUE_BYTES * len(values))
+
+
+def _copies(values: list[Any], depth: int) -> tuple[list[Any], int]:
+    """The list itself is reused."""
+    if _are_scalars(map(type, values)):
+        return values, _flat_size(values)
+    if depth > MAX_NESTING:
+        raise DataError(f"A record is nested more than {MAX_NESTING} levels deep.")
+    size = _VALUE_BYTES * len(values)
+    for place, value in enumerate(values):
+        if type(value) in _SCALARS:
+            size += length_hint(value)
+        else:
+            values[place], more = _copy(value, depth + 1)
+            size += more
+    return values, size
+
+
+def _copy(value: Any, depth: int) -> tuple[Any, int]:
+    if type(value) is not list and (fields := as_record(value)) is not None:
+        copies, size = _copies(list(fields.values()), depth)
+        kind = MapValue if isinstance(value, MapValue) else dict
+        return kind(zip(fields, copies, strict=True)), sum(map(length_hint, fields), size)
+    if isinstance(value, list | tuple):
+        return _copies(list(value), depth)
+    if isinstance(value, BaseModel):  # A root model, of something other than fields.
+        return _copy(value.model_dump(), depth)
+    if isinstance(value, Enum):
+        return _copy(value.value, depth)
+    if isinstance(value, UUID | PurePath):  # As in JSON.
+        value = str(value)
+    return copy.deepcopy(finished(value)), getattr(value, "nbytes", None) or length_hint(value)
+
+
+class RecordBuffer:
+    """An output that has no stated schema takes the types of the values that were passed on."""
+
+    def __init__(self, outputs: Iterable[str], stated: Mapping[str, pl.Schema]) -> None:
+        self._stated, self._infers = stated, any(output not in stated for output in outputs)
+        self._records: dict[str, list[Record]] = {}
+        self._given: dict[str, list[Arguments]] = {}
+        self._found: dict[str, Inference] = {}
+        self._provenance = Provenance()
+        self._tracing = self._nested = False
+        self._copied: Arguments = ()
+        self._weighed: Arguments = ()
+        self._count = self._size = 0
+        self._room = 16
+        self.failed = False
+
+    def expect(self, function: object, schemas: Sequence[pl.Schema]) -> list[Emitted]:
+        """The calls that follow have arguments of those schemas."""
+        if schemas == self._provenance.schemas:
+            return []
+        frames = self.take()
+        self._provenance, self._copied = Provenance(function, schemas), ()
+        self._tracing = self._infers and self._provenance.needed
+        self._nested = any(dtype.is_nested() for schema in schemas for dtype in schema.values())
+        return frames
+
+    def watching(self, calls: Iterable[Arguments]) -> Iterable[Arguments]:
+        """The arguments are copied before a call, which may change them."""
+        return self._copying(calls) if self._tracing else calls
+
+    def _copying(self, calls: Iterable[Arguments]) -> Iterator[Arguments]:
+        copy_of: Any = (lambda record: snapshot(record)[0]) if self._nested else dict.copy
+        for arguments in calls:
+            if all(arguments):
+                self._copied = tuple(map(copy_of, arguments))
+            else:
+                self._copied = tuple(record and copy_of(record) for record in arguments)
+            yield arguments
+
+    def add(self, output: str, record: Record, size: int, arguments: Arguments = ()) -> bool:
+        """Whether it is time to `take`."""
+        self._records.setdefault(output, []).append(record)
+        if self._tracing:
+            given = self._copied or arguments
+            self._given.setdefault(output, []).append(given)
+            if given is not self._weighed:  # They are held too, and may be the larger.
+                self._weighed = given
+                for argument in filter(None, given):
+                    size += snapshot(argument)[1] if self._nested else _flat_size(argument.values())
+        self._count += 1
+        self._size += size
+        return self._count >= self._room or self._size >= _MOST_BYTES
+
+    def take(self) -> list[Emitted]:
+        """What is known of the types comes first, so that a reader may stop after any frame."""
+        if not self._count:
+            return []
+        self.failed = True  # Until it is done: a clash of types is no one record's fault.
+        frames = [(output, self._frame(output)) for output in self._records]
+        # Records with different fields are larger as a frame, where each has them all.
+        fitting = self._count * _MOST_BYTES // max(sum(size_of(frame) for _, frame in frames), 1)
+        self._room = max(1, min(8 * self._room, fitting, _MOST_RECORDS))
+        self._records, self._given, self._count, self._size = {}, {}, 0, 0
+        self.failed = False
+        return [*self._found.items(), *frames]
+
+    def _frame(self, output: str) -> pl.DataFrame:
+        records = self._records[output]
+        if output in self._stated:
+            return frame_of(records, self._stated[output])
+        frame = frame_of(records, self._provenance.columns)
+        found = self._found.setdefault(output, Inference())
+        self._provenance.trace(records, frame.schema, self._given.get(output, []), found)
+        return frame
+
+
+def gathered(rows: Iterable[Any], step: str, schema: pl.Schema | None = None) -> Iterator[Emitted]:
+    """Records as frames. A frame among them stands for its rows."""
+    buffer = RecordBuffer([""], {"": schema} if schema else {})
+    for row in rows:
+        if isinstance(row, pl.DataFrame):
+            yield from (*buffer.take(), ("", row.clone()))
+        elif (record := as_record(row)) is None:
+            raise UsageError(f"{step} needs records that are {ROW_KINDS}, not {show(row)}.")
+        elif buffer.add("", *snapshot(record)):
+            yield from buffer.take()
+    yield from buffer.take()

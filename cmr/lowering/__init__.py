@@ -1,0 +1,1 @@
+"""The one pass from a logical plan to the stages of a job."""

@@ -1,0 +1,220 @@
+"""Lowering, and how it treats the nodes that datasets and tables share.
+
+What only tables need is imported where it is used, since that loads Polars.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial, singledispatch
+
+from cmr.connectors.interfaces import PublishingWriter, Pushdown, SurveyingReader, Writer
+from cmr.connectors.submission import Submission
+from cmr.execute import writing
+from cmr.execute.chunks import Chunks, ChunkWriter
+from cmr.execute.limit import WAVES, Wave, first_records, first_rows
+from cmr.execute.operators import Concatenated
+from cmr.execute.scan import Scanner, Survey
+from cmr.execute.writing import FinalStage, PublishStage, WriteStage
+from cmr.formats.blocks import request_bytes
+from cmr.lowering.stages import Load, Pipeline, Stages, branches
+from cmr.plan.nodes import Apply, Limit, Materialize, Node, Scan, Union, Write, inputs_first
+from cmr.plan.rewriting import Plan, count_readers
+from cmr.task.files import piece_bytes_within
+
+_MOST_FUSED_STEPS = 60  # Each is a frame on Python's stack.
+
+
+def lower_plan(plan: Plan, job: Submission) -> Stages:
+    stages, pipelines, order = Stages(job), dict[Node, Pipeline](), inputs_first(plan)
+    readers = count_readers(order)
+    # Sinks come last, so that each can see all that the job reads.
+    for node in sorted(order, key=lambda node: isinstance(node, Write)):
+        stages.node = node
+        pipeline = lower(node, [pipelines[input] for input in node.inputs], stages)
+        if (readers[node] > 1 and not pipeline.rereadable) or pipeline.depth > _MOST_FUSED_STEPS:
+            pipeline = stored(pipeline, stages)
+        pipelines[node] = pipeline
+    for add_stages in [*stages.commits, *stages.finishes.values()]:
+        add_stages()
+    return stages
+
+
+@singledispatch
+def lower(node: Node, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    """The node's pipeline. It adds whatever stages must run before that can."""
+    raise NotImplementedError(type(node))
+
+
+@lower.register
+def _scan(scan: Scan, builds: list[Pipeline], stages: Stages) -> Pipeline:
+    whole, at_run_time = None, None
+    if scan.hints or scan.key_hints:
+        from cmr.lowering.joins import scan_predicates
+
+        whole, at_run_time = scan_predicates(scan, builds)
+    reader = scan.reader.prepared(stages.job, Pushdown(scan.wanted, scan.required, whole))
+    size_bytes, sizing = reader.size_bytes(), stages.job.sizing
+    tasks = reader.split_count
+    load = Load(
+        -(-size_bytes // sizing.split_bytes(size_bytes)) if tasks is None else tasks, size_bytes
+    )
+    stored_load = load._replace(size_bytes=min(size_bytes, reader.file_bytes or size_bytes))
+    reads = max(stored_load.pieces(request_bytes(sizing.budget_bytes)), reader.file_count)
+    columns = None if scan.wanted is None else list(scan.schema or sorted(scan.wanted))
+    scanner = Scanner(reader, size_bytes, columns, at_run_time, scan.limit)
+    after = {stage for build in builds for stage in build.after}
+    if isinstance(reader, SurveyingReader) and reader.needs_survey:
+        line = f"find the column types of {reader}"
+        surveyed = reader.survey_load(stored_load.tasks, stored_load.size_bytes, reads)
+        scanner.survey = stages.add("survey", Survey(reader), None, line, load=Load(*surveyed))
+        after.add(scanner.survey)
+    if reader.finish_line and scan.whole:
+        last = FinalStage(partial(writing.finish, reader))
+        stages.finishes[scan.declared] = lambda: stages.add(
+            "seal", last, None, reader.finish_line, after=range(len(stages.all)), publishes=True
+        )
+    return Pipeline(
+        scanner,
+        scan.tabular,
+        load._replace(reads=reads),
+        (scan.described(reader),),
+        frozenset(after),
+        rereadable=reader.rereadable,
+        bounded=tasks is not None,
+        single=tasks == 1,
+        index=reader.index if scan.indexed_by else None,
+    )
+
+
+@lower.register
+def _apply(node: Apply, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    step = partial(node.step, node.function) if node.function else node.step
+    return inputs[0].then(str(node), step, tabular=False).unplaced()
+
+
+@lower.register
+def _union(node: Union, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    if node.schema:
+        from cmr.execute.native import conformed
+
+        inputs = [input.then("", partial(conformed, node.schema)) for input in inputs]
+    union = Pipeline(
+        Concatenated([input.operator for input in inputs]),
+        node.tabular,
+        Load.of_all([input.load for input in inputs], sum(input.load.tasks for input in inputs)),
+        ("union of", *branches(inputs)),
+        frozenset[int]().union(*(input.after for input in inputs)),
+        depth=1 + max(input.depth for input in inputs),
+        bounded=all(input.bounded for input in inputs),
+    )
+    # Only chunks can give a table one schema where its parts have several.
+    return stored(union, stages) if node.tabular and not node.schema else union
+
+
+@lower.register
+def _limit(node: Limit, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    (rows,) = inputs
+    take = partial(first_rows if rows.tabular else first_records, node.n)
+    if not rows.single:
+        rows = in_waves(rows.then(str(node), take), node.n, stages).coalesced()
+    size_bytes = min(rows.load.size_bytes, node.n << 10)
+    load = rows.load._replace(size_bytes=size_bytes)
+    return rows.then(str(node), take, load=load, index=None, bounded=True)
+
+
+@lower.register
+def _materialize(node: Materialize, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    return rereadable(inputs[0], stages)
+
+
+@lower.register
+def _write(node: Write, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    return write(inputs[0], node.writer, stages)
+
+
+def write(rows: Pipeline, writer: Writer, stages: Stages) -> Pipeline:
+    node, writer, chunks = stages.node, writer.opened(stages.job), rows.operator
+    if isinstance(writer, ChunkWriter) and isinstance(chunks, Chunks) and len(chunks.stages) == 1:
+        stage, stages.collected_output = chunks.stages[0], chunks.output  # They are written anyway.
+        program = stages.all[stage].program
+        assert isinstance(program, WriteStage)
+        program.writer = writer
+    else:
+        program = WriteStage(rows.operator, writer, rows.tabular)
+        stage = stages.add("map", program, rows, str(writer))
+    stages.results[node], stages.index = stage, rows.index
+
+    def add_commit() -> None:
+        stages.node, last, verb = node, stage, "commit"
+        if isinstance(writer, PublishingWriter):
+            publishing = PublishStage(writer, stage)
+            last = stages.add("publish", publishing, None, writer.publish_line, publishes=True)
+            verb = "seal"
+        commit = FinalStage(partial(writing.commit, writer, last))
+        stages.add(verb, commit, None, writer.commit_line, after=[last], publishes=True)
+
+    if writer.fetched:
+        stages.job.fetched.append(stage)
+    else:
+        stages.commits.append(add_commit)
+    return rows
+
+
+def chunk_writer(tabular: bool, *, fetched: bool = False) -> ChunkWriter:
+    if not tabular:
+        return ChunkWriter(fetched)
+    from cmr.execute.frame_chunks import FrameWriter
+
+    return FrameWriter(fetched)
+
+
+def keep(rows: Pipeline, stages: Stages) -> int:
+    """End a stage here, with its rows as chunks."""
+    writer = chunk_writer(rows.tabular)
+    return stages.add("map", WriteStage(rows.operator, writer, rows.tabular), rows, str(writer))
+
+
+def stored(rows: Pipeline, stages: Stages) -> Pipeline:
+    aligned = rows.single or rows.index is not None
+    return chunks_of([keep(rows, stages)], rows, stages, aligned=aligned)
+
+
+def rereadable(rows: Pipeline, stages: Stages) -> Pipeline:
+    """A step runs once, however many tasks read its result."""
+    return rows if rows.rereadable else stored(rows, stages)
+
+
+def chunks_of(
+    written: Sequence[int], rows: Pipeline, stages: Stages, *, aligned: bool = False
+) -> Pipeline:
+    """What those stages have kept of those rows."""
+    kind = Chunks
+    if rows.tabular:
+        from cmr.execute.frame_chunks import FrameChunks as kind
+    load = rows.load._replace(shuffles=())
+    return Pipeline(
+        kind(written, aligned=aligned),
+        rows.tabular,
+        load._replace(reads=load.pieces(piece_bytes_within(stages.job.sizing.budget_bytes))),
+        tuple(f"read the chunks of stage {stage + 1}" for stage in written),
+        frozenset(written),
+        rereadable=True,
+        bounded=rows.bounded,
+        single=rows.single and aligned,
+        index=rows.index if aligned else None,
+    )
+
+
+def in_waves(rows: Pipeline, n: int, stages: Stages) -> Pipeline:
+    """Chunks of its first parts, and of more only while fewer than `n` rows have been found."""
+    written: list[int] = []
+    for _ in WAVES:
+        wave = Wave(rows.operator, chunk_writer(rows.tabular), rows.tabular, n, tuple(written))
+        if written:
+            line = f"more parts of stage {written[0] + 1}'s input, if rows are still wanted"
+            written.append(stages.add("map", wave, None, line, after=written))
+        else:
+            one = Load(1, rows.load.size_bytes // max(rows.load.tasks, 1), 1, rows.load.shuffles)
+            rows = replace(rows, load=one)
+            written.append(stages.add("map", wave, rows, "in the first part only"))
+    return chunks_of(written, rows, stages)

@@ -1,0 +1,156 @@
+"""The stages of one job, and the pipelines that they are made from."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cmr.connectors.submission import Submission
+from cmr.execute.operators import Coalesced, Operator, Piped, Step
+from cmr.plan.nodes import Node
+from cmr.protocol.records import Stage
+from cmr.task.context import Program
+from cmr.task.failures import clip
+
+if TYPE_CHECKING:
+    from cmr.shuffle.index import Index
+
+
+class Load(NamedTuple):
+    """What a stage's tasks would read if no step shrank or swelled the data."""
+
+    tasks: int = 0
+    size_bytes: int = 0
+    reads: int = 0
+    """Requests for input and chunks."""
+    shuffles: tuple[int, ...] = ()
+    """The stages whose reduce queues they drain."""
+
+    def pieces(self, piece_bytes: int) -> int:
+        return self.tasks * max(math.ceil(self.size_bytes / max(self.tasks, 1) / piece_bytes), 1)
+
+    @classmethod
+    def of_all(cls, loads: list["Load"], tasks: int) -> "Load":
+        size_bytes, reads = sum(x.size_bytes for x in loads), sum(x.reads for x in loads)
+        return cls(tasks, size_bytes, reads, tuple(n for load in loads for n in load.shuffles))
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A node as lowered: an operator that no stage has been made of yet, and its properties."""
+
+    operator: Operator
+    tabular: bool
+    load: Load
+    lines: tuple[str, ...]
+    after: frozenset[int] = frozenset()
+    """The stages that must have finished before it can be planned."""
+    depth: int = 1
+    rereadable: bool = False
+    """Reading it twice is cheap, runs no user code and gives the same answer."""
+    bounded: bool = False
+    """It is hardly larger than its load, since no function or join has made it."""
+    single: bool = False
+    """It has one part."""
+    index: "Index | None" = None
+    """Part i holds exactly the rows of chunk i."""
+    clustered_by: tuple[str, ...] | None = None
+    """Rows that are equal in these are in one part, if its operator confirms that."""
+
+    def then(self, line: str, step: Step, **changes: Any) -> "Pipeline":
+        """With a step fused into its tasks. An empty line is left out of `explain`."""
+        return self.through(Piped(self.operator, step), line, **changes)
+
+    def through(self, operator: Operator, line: str = "", **changes: Any) -> "Pipeline":
+        lines = (*self.lines, line) if line else self.lines
+        usual: dict[str, Any] = {"lines": lines, "depth": self.depth + 1, "rereadable": False}
+        return replace(self, operator=operator, **usual | changes)
+
+    def unplaced(self) -> "Pipeline":
+        """After a step that may change any key, and make any number of rows."""
+        return replace(self, index=None, clustered_by=None, bounded=False)
+
+    def coalesced(self, at_a_time: int | None = None) -> "Pipeline":
+        tasks = -(-self.load.tasks // at_a_time) if at_a_time else 1
+        return self.through(
+            Coalesced(self.operator, at_a_time),
+            load=self.load._replace(tasks=tasks),
+            single=at_a_time is None,
+            index=None,
+            clustered_by=None,
+        )
+
+    def keeps_together(self, columns: Iterable[str]) -> bool:
+        """Whether rows that are equal in these columns are sure to be in one part."""
+        return self.single or bool(self.index and set(self.index.columns) <= set(columns))
+
+
+class Lowered(NamedTuple):
+    stage: Stage
+    program: Program
+    node: Node
+    """The one that it was made for."""
+    load: Load
+    shuffles_into: tuple[int, int] | None = None
+    """The partitions that it is expected to have, and how many of them one task reaches."""
+
+    @property
+    def may_shuffle(self) -> bool:
+        return self.shuffles_into is not None
+
+
+@dataclass
+class Stages:
+    job: Submission
+    node: Node = field(init=False)
+    """The one that is being lowered."""
+    all: list[Lowered] = field(default_factory=list)
+    results: dict[Node, int] = field(default_factory=dict)
+    """For each root of the plan, the stage that writes its rows."""
+    collected_output: str = ""
+    index: "Index | None" = None
+    """That of the rows that were last written."""
+    commits: list[Callable[[], object]] = field(default_factory=list)
+    """Each adds stages that publish. They come after all of the job's real work."""
+    finishes: dict[Node, Callable[[], object]] = field(default_factory=dict)
+    """The same for sources, whose stages come last of all."""
+
+    def add(
+        self,
+        verb: str,
+        program: Program,
+        input: Pipeline | None,
+        last_line: str,
+        *,
+        after: Iterable[int] = (),
+        load: Load | None = None,
+        shuffles_into: tuple[int, int] | None = None,
+        publishes: bool = False,
+    ) -> int:
+        parents = {*after, *(input.after if input else ())}
+        if publishes:  # Nothing may be seen until nothing is left that can fail on the data.
+            parents |= self._last_working_stages()
+        load = load or (input.load if input else Load())
+        lines = (*(input.lines if input else ()), last_line)
+        stage = Stage(
+            name=f"{len(self.all) + 1} {'reduce' if load.shuffles else verb}",
+            parents=tuple(sorted(parents)),
+            reduces=bool(load.shuffles),
+            publishes=publishes,
+            explanation=tuple(clip(line) for line in lines if line),
+        )
+        self.all.append(Lowered(stage, program, self.node, load, shuffles_into))
+        return len(self.all) - 1
+
+    def _last_working_stages(self) -> set[int]:
+        working = {n for n, lowered in enumerate(self.all) if not lowered.stage.publishes}
+        return working.difference(*(self.all[number].stage.parents for number in working))
+
+
+def branches(pipelines: Iterable[Pipeline]) -> tuple[str, ...]:
+    """The lines of several pipelines, as a list under the step that reads them."""
+    return tuple(
+        f"{'    ' if number else '  - '}{line}"
+        for pipeline in pipelines
+        for number, line in enumerate(pipeline.lines)
+    )

@@ -1,0 +1,1 @@
+"""The logical plan: immutable nodes, their properties, and pure rules over them."""

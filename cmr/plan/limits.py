@@ -1,0 +1,39 @@
+"""Telling scans and functions how little of them a `head` needs.
+
+It decides which records a function is called with, so it is part of a plan's meaning, and no rule.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cmr.plan.nodes import Limit, Node, Scan
+from cmr.plan.rewriting import Plan, Rewrite, top_down
+
+
+class _Need(NamedTuple):
+    whole: bool = True
+    n: int | None = None
+    steps: tuple[Node, ...] = ()
+    """The native steps that those rows must come through."""
+
+
+def mark_limits(plan: Plan) -> Plan:
+    return top_down(plan, _Need(), _rewrite, _merge)
+
+
+def _merge(needs: Sequence[_Need]) -> _Need:
+    return _Need(any(need.whole for need in needs))
+
+
+def _rewrite(node: Node, need: _Need) -> Rewrite[_Need]:
+    below = _Need(need.whole or node.reads_all)
+    if isinstance(node, Scan):
+        limit = None if any(step.drops_rows for step in need.steps) else need.n
+        return Rewrite([], lambda: node.on(whole=need.whole, limit=limit))
+    if isinstance(node, Limit):
+        below = _Need(False, node.n or None)  # With no rows to show, the types come from all.
+    elif need.n and node.row_by_row and not node.calls_user:
+        below = need._replace(steps=(node, *need.steps))
+    elif need.n and not node.schema:
+        node = node.stopping_after(need.n, need.steps)
+    return Rewrite([(input, below) for input in node.inputs], node.on)

@@ -1,0 +1,333 @@
+"""What every node of a plan has, and the nodes that datasets and tables share.
+
+Nothing here imports Polars, which a job of plain records may never need.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
+from weakref import WeakValueDictionary
+
+from cmr.connectors.interfaces import Reader, Writer, pick
+from cmr.errors import UsageError
+from cmr.shipping.capture import Function
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from cmr.frames.expressions import Expression
+
+T = TypeVar("T")
+Schema = Mapping[str, "pl.DataType"]
+
+_ROW_BYTES = 256
+_nodes: WeakValueDictionary[Hashable, "Node"] = WeakValueDictionary()
+
+
+class Size(NamedTuple):
+    """An estimate, which only chooses among plans that all give the same rows."""
+
+    bytes: float
+    selectivity: float = 1
+    """The share of its source's rows that filters have left."""
+
+    def times(self, share: float) -> "Size":
+        return Size(self.bytes * share, max(self.selectivity * share, 1e-9))
+
+
+class _Interned(type):
+    """Equal nodes are one object, so comparing plans is quick and equal subplans are shared."""
+
+    def __call__(cls, *arguments: Any, **named: Any) -> Any:
+        node = super().__call__(*arguments, **named)
+        key = (cls, *(getattr(node, field.name) for field in fields(node)))
+        if (known := _nodes.get(key)) is not None:
+            return known
+        # Derived now, from inputs that have theirs, so that a deep plan needs no recursion.
+        _ = node.tabular, node.schema, node.columns, node.indexed_by, node.size
+        return _nodes.setdefault(key, node)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def node(kind: type[T]) -> type[T]:
+    return dataclass(frozen=True, eq=False, repr=False)(kind)
+
+
+@node
+class Node(metaclass=_Interned):
+    """An immutable step. Unless a rule knows its kind, nothing moves past it."""
+
+    inputs: tuple["Node", ...]
+
+    reads_all: ClassVar[bool] = False
+    """It needs all of its input, however little of its result is wanted."""
+    row_by_row: ClassVar[bool] = False
+    """Polars does it to each row alone."""
+    drops_rows: ClassVar[bool] = False
+
+    @property
+    def input(self) -> "Node":
+        return self.inputs[0]
+
+    def on(self, *inputs: "Node", **changes: Any) -> Self:
+        """The same step, with other inputs."""
+        return replace(self, inputs=inputs, **changes) if changes or inputs != self.inputs else self
+
+    def stopping_after(self, n: int, steps: tuple["Node", ...]) -> Self:
+        """The same, told that only `n` rows are wanted once they have been through those steps."""
+        return self
+
+    @property
+    def parameters(self) -> list[object]:
+        """All that it says, apart from its inputs."""
+        return [type(self).__name__, *(getattr(self, f.name) for f in fields(self)[1:])]
+
+    @cached_property
+    def tabular(self) -> bool:
+        """Whether it yields frames, and not Python records."""
+        return self.input.tabular
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        """`None` if only the data can tell. Deriving it checks the step."""
+        return None
+
+    @cached_property
+    def columns(self) -> Collection[str]:
+        """Those that it is sure to have. Without a schema, it may have more."""
+        return self.schema or ()
+
+    @cached_property
+    def indexed_by(self) -> tuple[str, ...] | None:
+        return None
+
+    @cached_property
+    def size(self) -> Size:
+        return Size(sum(input.size.bytes for input in self.inputs))
+
+    @property
+    def calls_user(self) -> bool:
+        """If so, no rule changes which rows it is given."""
+        return True
+
+    @property
+    def can_raise(self) -> bool:
+        """Whether it may fail on some rows. If so, no rule takes rows away from it."""
+        return self.calls_user
+
+
+@node
+class SameRows(Node):
+    """A step that gives some of its input's rows, as they are."""
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        return self.input.schema
+
+    @cached_property
+    def columns(self) -> Collection[str]:
+        return self.input.columns
+
+    @cached_property
+    def indexed_by(self) -> tuple[str, ...] | None:
+        return self.input.indexed_by
+
+    @cached_property
+    def size(self) -> Size:
+        return self.input.size
+
+    @property
+    def calls_user(self) -> bool:
+        return False
+
+
+@node
+class Read(Node):
+    """A source as declared. Each job opens it afresh, as `reader(job, *arguments)`."""
+
+    reader: Callable[..., Reader]
+    arguments: tuple[Hashable, ...]
+    gives_frames: bool = False
+
+    @cached_property
+    def tabular(self) -> bool:
+        return self.gives_frames
+
+
+class KeyHint(NamedTuple):
+    """A column of a scan that must match a column of one of the scan's inputs."""
+
+    column: str
+    build_column: str
+
+
+@node
+class Scan(Node):
+    """A source that a job has opened. Its inputs are joins' build sides, one for each key hint."""
+
+    declared: Read
+    reader: Reader
+    wanted: frozenset[str] | None = None
+    required: frozenset[str] = frozenset()
+    hints: tuple["Expression", ...] = ()
+    """It may leave out rows that fail any of these. Later steps drop the rest."""
+    key_hints: tuple[KeyHint, ...] = ()
+    limit: int | None = None
+    whole: bool = True
+    """False if the job may stop before the end."""
+
+    def __str__(self) -> str:
+        return self.described(self.reader)
+
+    def described(self, reader: Reader) -> str:
+        narrowed = self.wanted is not None and self.columns
+        return "".join(
+            [
+                f"read {reader}",
+                f", columns {', '.join(self.columns)}" if narrowed else "",
+                f", skipping what fails {listed(self.hints)}" if self.hints else "",
+                *(f", skipping by the join's {hint.column}" for hint in self.key_hints),
+            ]
+        )
+
+    @property
+    def parameters(self) -> list[object]:
+        return [self.declared.parameters, *super().parameters[3:]]
+
+    @cached_property
+    def tabular(self) -> bool:
+        return self.declared.tabular
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        whole = self.reader.schema() if self.tabular else None
+        return {name: whole[name] for name in pick(whole, self.wanted)} if whole else None
+
+    @cached_property
+    def columns(self) -> Collection[str]:
+        known = () if self.schema else self.reader.known_columns()
+        return self.schema or dict.fromkeys(
+            n for n in known if self.wanted is None or n in self.wanted
+        )
+
+    @cached_property
+    def indexed_by(self) -> tuple[str, ...] | None:
+        index = self.reader.index
+        return index.columns if index and all(n in self.columns for n in index.columns) else None
+
+    @cached_property
+    def size(self) -> Size:
+        share = 1 if self.wanted is None else self.reader.share_of(self.wanted)
+        return Size(self.reader.size_bytes() * share)
+
+    @property
+    def calls_user(self) -> bool:
+        return False
+
+
+@node
+class Apply(Node):
+    """A step that yields Python records, one input record or frame at a time."""
+
+    verb: str
+    step: Callable[..., Iterator[Any]]
+    """It takes the function if there is one, then its input, and then the task."""
+    function: Function | None = None
+
+    def __str__(self) -> str:
+        return f"{self.verb} {self.function.name}" if self.function else self.verb
+
+    @cached_property
+    def tabular(self) -> bool:
+        return False
+
+
+@node
+class Union(Node):
+    """Columns are matched by name. One that a table lacks is null in its rows."""
+
+    def __str__(self) -> str:
+        return "union"
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        schemas = [input.schema for input in self.inputs if input.schema]
+        if len(schemas) < len(self.inputs):
+            return None
+        from cmr.frames.schemas import unify_by_types
+
+        return unify_by_types(schemas)
+
+    @cached_property
+    def columns(self) -> Collection[str]:
+        return self.schema or dict.fromkeys(n for input in self.inputs for n in input.columns)
+
+    @property
+    def calls_user(self) -> bool:
+        return False
+
+
+@node
+class Limit(SameRows):
+    n: int
+
+    def __str__(self) -> str:
+        return f"take the first {self.n:,}"
+
+    @cached_property
+    def indexed_by(self) -> None:
+        return None
+
+    @cached_property
+    def size(self) -> Size:
+        return self.input.size.times(min(self.n * _ROW_BYTES / (self.input.size.bytes + 1), 1))
+
+
+@node
+class Materialize(SameRows):
+    """Its rows are kept as chunks, so that later planners can measure them."""
+
+    def __str__(self) -> str:
+        return "keep and measure"
+
+
+@node
+class Write(Node):
+    writer: Writer
+
+    def __str__(self) -> str:
+        return str(self.writer)
+
+
+def union(inputs: Sequence[Node]) -> Union:
+    """A union of unions is flat, so that a long chain of them is one step."""
+    return Union(tuple(n for i in inputs for n in (i.inputs if isinstance(i, Union) else [i])))
+
+
+def limit(input: Node, n: int) -> Limit:
+    if not isinstance(n, int) or n < 0:
+        raise UsageError(f"head takes a whole number from 0, not {n!r}.")
+    return Limit((input,), int(n))
+
+
+def listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def inputs_first(roots: Iterable[Node]) -> list[Node]:
+    """Those nodes, and all that they read."""
+    return needs_first(roots, lambda node: node.inputs)
+
+
+def needs_first(roots: Iterable[T], needs: Callable[[T], Sequence[T]]) -> list[T]:
+    """Depth first, so that a run of steps stays together."""
+    done: dict[T, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        item, visited = pending.pop()
+        if visited:
+            done[item] = None
+        elif item not in done:
+            pending += [(item, True), *((need, False) for need in reversed(needs(item)))]
+    return list(done)

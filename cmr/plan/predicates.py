@@ -1,0 +1,282 @@
+"""Predicate pushdown: filters move towards the scans, and a join's keys become a filter too.
+
+A filter that must stay above a step that can raise still goes on down as a hint, which lets a
+scan skip whole files and row groups. Nothing passes a user's function.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+from cmr.frames.expressions import Expression, all_of, any_of, column
+from cmr.plan.joins import LEFT, RIGHT, SUFFIX, Join, JoinType, KeyFilter
+from cmr.plan.nodes import KeyHint, Materialize, Node, Scan, Schema, Union
+from cmr.plan.projections import Filter, Projection
+from cmr.plan.rewriting import Plan, Rewrite, top_down
+from cmr.plan.tables import Aggregate, Repartition, Sort
+
+_MOST_KEY_FILTERS = 4
+_MOST_HINTS = 64
+_LARGEST_BUILD_BYTES = 2 << 30
+_LARGEST_SUBSTITUTE_BYTES = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class _Predicate:
+    expression: Expression
+    """For a join's keys, just the column that must match them."""
+    hint: bool = False
+    build: "tuple[Node, Predicates] | None" = None
+    build_column: str = ""
+    idle: bool = False
+    """Keys that have passed no join or shuffle yet. Their own join would drop the rows as soon."""
+
+    @property
+    def as_hint(self) -> "_Predicate":
+        return replace(self, hint=True)
+
+
+Predicates = tuple[_Predicate, ...]
+_NONE: Predicates = ()
+Routes = tuple[list[tuple[int, _Predicate]], bool]
+"""What a predicate asks of each input, by its number, and whether that is all of it."""
+
+
+def push_filters(plan: Plan) -> Plan:
+    return top_down(plan, _NONE, _lifting_filters, _either, _applied_above)
+
+
+def push_join_keys(plan: Plan) -> Plan:
+    """Each join's likely smaller side is measured first, and its keys narrow the other."""
+    return top_down(plan, _NONE, _choosing_builds, lambda _: _NONE, _applied_above)
+
+
+def _lifting_filters(node: Node, predicates: Predicates) -> Rewrite[Predicates]:
+    if isinstance(node, Filter) and not node.calls_user:
+        own = tuple(_Predicate(e, node.can_raise) for e in node.expressions)
+        if not node.can_raise:
+            return Rewrite([(node.input, own + predicates)], lambda input: input)
+        below = own + tuple(predicate.as_hint for predicate in predicates)
+        return _applying(predicates, Rewrite([(node.input, below)], node.on))
+    if isinstance(node, Join) and node.type.how == "cross" and not node.pairs:
+        return _into_cross_join(node, predicates)
+    return _pushed(node, predicates)
+
+
+def _choosing_builds(node: Node, predicates: Predicates) -> Rewrite[Predicates]:
+    pushed = _pushed(node, predicates)
+    if not isinstance(node, Join) or (build := _build_side(node)) is None:
+        return pushed
+    requests, probe = list(pushed.requests), 1 - build
+    if not node.type.keeps_unmatched(probe):
+        idle = node.type.can_broadcast(build) and not node.together
+        keys = tuple(
+            _Predicate(column(own), False, requests[build], other, idle)
+            for own, other in zip(node.type.on[probe], node.type.on[build], strict=True)
+        )
+        requests[probe] = node.inputs[probe], (*requests[probe][1], *keys)[-_MOST_KEY_FILTERS:]
+
+    def measuring(*inputs: Node) -> Node:
+        return pushed.build(*inputs[:build], Materialize((inputs[build],)), *inputs[build + 1 :])
+
+    return Rewrite(requests, measuring)
+
+
+def _build_side(join: Join) -> int | None:
+    sizes = [input.size.bytes for input in join.inputs]
+    side = int(sizes[RIGHT] <= sizes[LEFT])
+    if join.type.can_broadcast(1 - side) and not join.type.can_broadcast(side):
+        side = 1 - side if sizes[1 - side] < 4 * sizes[side] else side
+    keyed = zip(join.inputs, join.type.on, strict=True)
+    in_place = all(input.indexed_by and set(input.indexed_by) <= set(on) for input, on in keyed)
+    # A side that will be shuffled whatever its size is worth keeping only for its keys.
+    selective = join.inputs[side].size.selectivity < 1 or 8 * sizes[side] < sizes[1 - side]
+    of_use = selective or not join.together or join.type.how == "cross"
+    fits = sizes[side] <= _LARGEST_BUILD_BYTES and join.type.how != "full"
+    return side if of_use and fits and not in_place else None
+
+
+def _pushed(node: Node, predicates: Predicates) -> Rewrite[Predicates]:
+    if isinstance(node, Scan):
+        return _into_scan(node, predicates)
+    below: list[list[_Predicate]] = [[] for _ in node.inputs]
+    staying, blocks = [], bool(predicates) and node.can_raise
+    for predicate in predicates:
+        routes, all_of_it = ([], False) if node.calls_user else _routes(node, predicate)
+        for number, routed in routes:
+            passed_work = not (node.row_by_row or isinstance(node, Union))
+            routed = replace(routed, idle=False) if passed_work else routed
+            below[number].append(routed.as_hint if blocks else routed)
+        if blocks or not all_of_it:
+            staying.append(predicate)
+    build: Callable[..., Node] = node.on
+    if isinstance(node, Join) and not node.input.schema and node.type.how not in ("semi", "anti"):
+        named = (name for predicate in predicates for name in predicate.expression.columns or ())
+        assumed = {n for n in named if (node.origin(n) or (LEFT,))[0] == RIGHT and below[RIGHT]}
+        build = partial(node.on, assumed=node.assumed | assumed)
+    requests = [(input, _distinct(some)) for input, some in zip(node.inputs, below, strict=True)]
+    return _applying(staying, Rewrite(requests, build))
+
+
+def _routes(node: Node, predicate: _Predicate) -> Routes:
+    names = predicate.expression.columns
+    if not names:
+        return [], False
+    match node:
+        case Projection():
+            return _through_projection(node, predicate, names)
+        case Join() if not node.pairs:
+            return _through_join(node, predicate, names)
+        case Union():
+            return _through_union(node, predicate, names)
+        case Aggregate():
+            keys = dict(zip(node.aggregation.key_names, node.aggregation.keys, strict=True))
+            implied = _renamed(predicate, keys)
+            return [(0, implied)] if implied else [], names <= keys.keys()
+        case Filter() | Repartition() | Sort(limit=None):
+            return [(0, predicate)], True
+    return [], False
+
+
+def _through_projection(node: Projection, predicate: _Predicate, names: frozenset[str]) -> Routes:
+    sources = {name: source for name in names if (source := node.source_of(name))}
+    copies = {name: source.copies for name, source in sources.items() if source.copies is not None}
+    # A constant has its type only as a column.
+    simple = all(s.columns and not s.can_raise(node.input.schema) for s in sources.values())
+    if simple and len(copies) < len(names) == len(sources) and not predicate.build:
+        whole = predicate.expression.substituted(sources)
+        if whole.size_bytes <= _LARGEST_SUBSTITUTE_BYTES:
+            return [(0, replace(predicate, expression=whole))], True
+    implied = _renamed(predicate, copies)
+    return [(0, implied)] if implied else [], len(copies) == len(names)
+
+
+def _through_join(join: Join, predicate: _Predicate, names: frozenset[str]) -> Routes:
+    origins = {name: origin for name in names if (origin := join.origin(name))}
+    routes, all_of_it = [], False
+    for side, other in ((LEFT, RIGHT), (RIGHT, LEFT)):
+        own = {name: old for name, (its_side, old) in origins.items() if its_side == side}
+        # A row of nulls for an unmatched row is not there to be tested before the join.
+        if join.type.keeps_unmatched(other) or not (implied := _renamed(predicate, own)):
+            continue
+        routes.append((side, implied))
+        all_of_it |= len(own) == len(names)
+        keys = dict(zip(join.type.on[side], join.type.on[other], strict=True))
+        if mirrored := _renamed(implied, keys):
+            schemas = join.inputs[side].schema, join.inputs[other].schema
+            routes += [(other, p) for p in _in_other_types(mirrored, keys, *schemas)]
+    if not origins and not join.type.keeps_unmatched(RIGHT) and join.type.how != "right":
+        # If the left side turns out to have these columns, they are its own.
+        routes += [(LEFT, predicate.as_hint)] * (not any(n.endswith(SUFFIX) for n in names))
+    return routes, all_of_it
+
+
+def _through_union(union: Union, predicate: _Predicate, names: frozenset[str]) -> Routes:
+    same = {name: name for name in names}
+    routes = [
+        (number, routed)
+        for number, input in enumerate(union.inputs)
+        for routed in _in_other_types(predicate, same, union.schema, input.schema)
+    ]
+    return routes, sum(not routed.hint for _, routed in routes) == len(union.inputs)
+
+
+def _in_other_types(
+    predicate: _Predicate, names: dict[str, str], old: Schema | None, new: Schema | None
+) -> list[_Predicate]:
+    """For columns that hold equal values. Even floats of one type may differ, as 0.0 and -0.0."""
+    read = predicate.expression.columns or ()
+    pairs = [((old or {}).get(a), (new or {}).get(b)) for a, b in names.items() if b in read]
+    if all(a is not None and a == b and not a.is_float() and not a.is_nested() for a, b in pairs):
+        return [predicate]
+    plain = predicate.build or predicate.expression.holds_in_wider_types
+    exact = predicate.expression.comparison and all(a is not None and a == b for a, b in pairs)
+    return [predicate] if exact else [predicate.as_hint] if plain else []
+
+
+def _renamed(predicate: _Predicate, names: dict[str, str]) -> _Predicate | None:
+    """What it implies about those columns, under their other names."""
+    whole = all(name in names for name in predicate.expression.columns or ())
+    if not (implied := predicate.expression if whole else predicate.expression.implied(names)):
+        return None
+    others = {name: column(names[name]) for name in implied.columns or ()}
+    return replace(predicate, expression=implied.substituted(others))
+
+
+def _into_scan(scan: Scan, predicates: Predicates) -> Rewrite[Predicates]:
+    keys = [predicate for predicate in predicates if predicate.build and scan.reader.skips_rows]
+    hints = tuple(dict.fromkeys([*scan.hints, *(p.expression for p in predicates if not p.build)]))
+    key_hints = tuple(KeyHint(key.expression.copies or "", key.build_column) for key in keys)
+
+    def hinted(*builds: Node) -> Node:
+        measured = (Materialize((build,)) for build in builds)
+        return scan.on(*measured, hints=hints[:_MOST_HINTS], key_hints=key_hints)
+
+    return _applying(predicates, Rewrite([key.build for key in keys if key.build], hinted))
+
+
+def _into_cross_join(join: Join, predicates: Predicates) -> Rewrite[Predicates]:
+    """An equality between the sides makes it an inner join. It tests the rest pair by pair."""
+    on: list[list[str]] = [[], []]
+    rest = []
+    for predicate in predicates:
+        pair = sorted(filter(None, map(join.origin, predicate.expression.equated or ())))
+        types = [(join.inputs[side].schema or {}).get(name) for side, name in pair]
+        keyed = [side for side, _ in pair] == [LEFT, RIGHT] and not predicate.hint
+        alike = keyed and types[0] and types[0] == types[1] and not types[0].is_nested()
+        if alike and all(name not in on[side] for side, name in pair):
+            on = [[*on[side], name] for side, name in pair]
+        else:
+            rest.append(predicate)
+    if on[LEFT]:
+        inner = JoinType("inner", (tuple(on[LEFT]), tuple(on[RIGHT])), coalesce=False)
+        return _pushed(join.on(*join.inputs, type=inner, together=False), tuple(rest))
+    pushed = _pushed(join, predicates)
+
+    def fused(*inputs: Node) -> Node:
+        top = pushed.build(*inputs)
+        if isinstance(top, Filter):
+            return top.input.on(*top.input.inputs, predicates=top.expressions)
+        return top
+
+    return Rewrite(pushed.requests, fused)
+
+
+def _either(asked: Sequence[Predicates]) -> Predicates:
+    """What holds for every row that some reader of a shared node wants."""
+    real = [[p.expression for p in some if not p.hint] for some in asked]
+    if all(real):
+        common = [e for e in real[0] if all(e in others for others in real[1:])]
+        return tuple(map(_Predicate, common or [any_of(list(map(all_of, real)))]))
+    every = [[p.expression for p in some] for some in asked]
+    return (_Predicate(any_of(list(map(all_of, every))), hint=True),) if all(every) else ()
+
+
+def _applied_above(node: Node, own: Predicates, common: Predicates) -> Rewrite[Predicates]:
+    done = {predicate.expression for predicate in common if not predicate.hint}
+    left = [predicate for predicate in own if predicate.expression not in done]
+    return _applying(left, Rewrite([], lambda shared: shared))
+
+
+def _applying(predicates: Iterable[_Predicate], inner: Rewrite[Predicates]) -> Rewrite[Predicates]:
+    real = [predicate for predicate in predicates if not (predicate.hint or predicate.idle)]
+    filters = tuple(dict.fromkeys(p.expression for p in real if not p.build))
+    keys = [predicate for predicate in real if predicate.build]
+
+    def build(*built: Node) -> Node:
+        split = len(built) - len(keys)
+        node = inner.build(*built[:split])
+        node = Filter((node,), filters) if filters else node
+        for key, side in zip(keys, built[split:], strict=True):
+            own = key.expression.copies or ""
+            node = KeyFilter((node, Materialize((side,))), own, key.build_column)
+        return node
+
+    return Rewrite([*inner.requests, *(key.build for key in keys if key.build)], build)
+
+
+def _distinct(predicates: Iterable[_Predicate]) -> Predicates:
+    found = {(p.expression, p.hint, p.build and id(p.build), p.build_column): p for p in predicates}
+    hints = [predicate for predicate in found.values() if predicate.hint]
+    return tuple(chain((p for p in found.values() if not p.hint), hints[:_MOST_HINTS]))

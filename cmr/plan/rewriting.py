@@ -1,0 +1,76 @@
+"""The two ways in which a rule walks a plan. Neither recurses, so a plan may be of any depth."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from cmr.plan.nodes import Node, Scan, inputs_first, needs_first
+
+C = TypeVar("C", bound=Hashable)
+Plan = list[Node]
+"""A job's roots."""
+
+
+class Rewrite(NamedTuple, Generic[C]):
+    """What a node asks of other nodes, and how it is built from what they become."""
+
+    requests: Sequence[tuple[Node, C]]
+    build: Callable[..., Node]
+
+
+def bottom_up(plan: Plan, change: Callable[[Node], Node]) -> Plan:
+    """`change` is given each node, on inputs that have been changed already."""
+    changed: dict[Node, Node] = {}
+    for node in inputs_first(plan):
+        changed[node] = change(node.on(*map(changed.__getitem__, node.inputs)))
+    return [changed[root] for root in plan]
+
+
+def top_down(
+    plan: Plan,
+    start: C,
+    rewrite: Callable[[Node, C], Rewrite[C]],
+    merge: Callable[[Sequence[C]], C],
+    narrow: Callable[[Node, C, C], Rewrite[C]] | None = None,
+) -> Plan:
+    """Each reader asks something of its input, such as some columns.
+
+    A node with several readers is still computed once, for the `merge` of what they ask. Each
+    may then `narrow` that. Only a plain scan is cheaper to repeat for each.
+    """
+    order = inputs_first(plan)
+    asked: defaultdict[Node, dict[C, None]] = defaultdict(dict, {n: {start: None} for n in plan})
+    rewrites: dict[tuple[Node, C | None], Rewrite[C]] = {}
+    readers, cheap = count_readers(order), _cheap_to_repeat(order)
+    for node in reversed(order):
+        contexts = list(asked[node])
+        if readers[node] > 1 and node not in cheap:
+            common = merge(contexts)
+            rewrites[node, None] = done = rewrite(node, common)
+            for context in contexts:
+                own = narrow(node, context, common) if narrow else Rewrite([], lambda built: built)
+                rewrites[node, context] = Rewrite([(node, None), *own.requests], own.build)  # type: ignore[list-item]
+            made = [done]
+        else:
+            made = [rewrites.setdefault((node, c), rewrite(node, c)) for c in contexts]
+        for input, context in (request for each in made for request in each.requests):
+            asked[input][context] = None
+    built: dict[tuple[Node, C | None], Node] = {}
+    roots: list[tuple[Node, C | None]] = [(root, start) for root in plan]
+    for request in needs_first(roots, lambda request: rewrites[request].requests):
+        requests, build = rewrites[request]
+        built[request] = build(*map(built.__getitem__, requests))
+    return [built[root] for root in roots]
+
+
+def count_readers(order: Sequence[Node]) -> Counter[Node]:
+    return Counter(input for node in order for input in node.inputs)
+
+
+def _cheap_to_repeat(order: Sequence[Node]) -> set[Node]:
+    cheap: set[Node] = set()
+    for node in order:
+        scan = isinstance(node, Scan) and node.reader.rereadable
+        if scan or (node.row_by_row and node.input in cheap and not node.calls_user):
+            cheap.add(node)
+    return cheap

@@ -1,0 +1,178 @@
+"""The steps of a table that need rows to meet, and those that call a user's function."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import polars as pl
+
+from cmr.frames.checks import require
+from cmr.frames.sorting import Order
+from cmr.plan.aggregates import Aggregation
+from cmr.plan.nodes import Node, SameRows, Schema, Size, listed, node
+from cmr.shipping.capture import Function
+from cmr.shuffle.index import Index
+
+_ROW_BYTES = 256
+_GROUPS_FOR_A_ROW = 0.25
+
+
+@node
+class Aggregate(Node):
+    aggregation: Aggregation
+
+    reads_all = True
+
+    def __str__(self) -> str:
+        return f"aggregate {self.aggregation.by}: {listed(self.aggregation.expressions)}"
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        return self.input.schema and self.aggregation.steps(self.input.schema).schema
+
+    @cached_property
+    def columns(self) -> Collection[str]:
+        named = (e.name for e in self.aggregation.expressions if e.name is not None)
+        return self.schema or dict.fromkeys([*self.aggregation.key_names, *named])
+
+    @cached_property
+    def size(self) -> Size:
+        size = self.input.size
+        return size._replace(bytes=size.bytes * _GROUPS_FOR_A_ROW if self.aggregation.keys else 1)
+
+    @property
+    def calls_user(self) -> bool:
+        return any(expression.calls_user for expression in self.aggregation.expressions)
+
+    @property
+    def can_raise(self) -> bool:
+        schema = self.input.schema
+        return any(e.can_raise(schema, overflow=False) for e in self.aggregation.expressions)
+
+
+@node
+class Sort(SameRows):
+    order: Order
+    within_chunks: bool = False
+    limit: int | None = None
+    """With one, it is a top-k."""
+
+    reads_all = True
+
+    def __str__(self) -> str:
+        verb = "sort each chunk" if self.within_chunks else "sort"
+        return f"{verb if self.limit is None else f'top {self.limit:,}'} by {self.order}"
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        if self.input.schema:
+            require(self.order.columns, self.input.schema, "sort")
+        return self.input.schema
+
+    @cached_property
+    def indexed_by(self) -> tuple[str, ...] | None:
+        return self.input.indexed_by if self.within_chunks else None
+
+    @cached_property
+    def size(self) -> Size:
+        size = self.input.size
+        return size.times(min((self.limit or size.bytes) * _ROW_BYTES / (size.bytes + 1), 1))
+
+
+@node
+class Repartition(SameRows):
+    index: Index
+    """With 0 chunks if their number is left to us."""
+
+    reads_all = True
+
+    def __str__(self) -> str:
+        return f"distribute by {listed(self.index.columns)}"
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        if self.input.schema:
+            require(self.index.columns, self.input.schema, "distribute")
+        return self.input.schema
+
+    @cached_property
+    def indexed_by(self) -> tuple[str, ...]:
+        return self.index.columns
+
+    @property
+    def calls_user(self) -> bool:
+        return self.index.partitioner is not None
+
+
+@dataclass(frozen=True, eq=False)
+class UserFunction:
+    """Each declaration is a step of its own, since a function may be random."""
+
+    captured: Function
+    batch: bool = False
+    outputs: tuple[str, ...] = ("",)
+    schemas: Mapping[str, pl.Schema] = field(default_factory=dict)
+    merges: bool = False
+    """It is also given its own results, of which none may be skipped."""
+
+    def __str__(self) -> str:
+        return self.captured.name
+
+    @property
+    def named(self) -> bool:
+        return self.outputs != ("",)
+
+
+class Until(NamedTuple):
+    """A function may stop once this many of its rows have come through these native steps."""
+
+    n: int
+    steps: tuple[Node, ...] = ()
+
+    def __cmr_digest__(self) -> object:
+        return self.n, [step.parameters for step in self.steps]
+
+
+@node
+class Call(Node):
+    """A user's function. Its input is a table, or a join that gives pairs of rows."""
+
+    function: UserFunction
+    until: Until | None = None
+
+    def __str__(self) -> str:
+        until = f", until {self.until.n:,} rows are found" if self.until else ""
+        return f"call {self.function}{until}"
+
+    def stopping_after(self, n: int, steps: tuple[Node, ...]) -> Self:
+        return self if self.function.named else self.on(self.input, until=Until(n, steps))
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        return self.function.schemas.get("") or None
+
+
+@node
+class Output(Node):
+    """One of several outputs of a function, which runs once for all."""
+
+    function: UserFunction
+    name: str
+
+    def __str__(self) -> str:
+        return f"its output {self.name!r}"
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        return self.function.schemas.get(self.name) or None
+
+
+@node
+class FromRecords(Node):
+    def __str__(self) -> str:
+        return "gather records into frames"
+
+    @cached_property
+    def tabular(self) -> bool:
+        return True

@@ -1,0 +1,65 @@
+"""How much work goes into one task. The submitter and the planners go by the same figures."""
+
+from dataclasses import dataclass
+
+from cmr.errors import UsageError
+
+MAX_PARTITIONS = 100_000
+ONE_ROUND_SEGMENTS = 200_000
+_SMALLEST_SPLIT_BYTES = 256 << 10
+_LARGEST_SPLIT_BYTES = 512 << 20
+_TASKS_PER_SLOT = 4
+_LOCAL_TASKS_PER_SLOT = 8  # There, a task costs only a millisecond.
+_PARTITION_BYTES = 64 << 20
+_LOCAL_PARTITION_BYTES = 8 << 20
+_MANY_PARTITIONS = 64
+_LARGEST_PARTITION_BYTES = 512 << 20
+_LOCAL_SPILL_BYTES = 64 << 20
+_REMOTE_SPILL_BYTES = 512 << 20
+_BROADCAST_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Sizing:
+    slots: int
+    """How many tasks are expected to run at once."""
+    budget_bytes: int
+    remote: bool
+    stated_split_bytes: int | None = None
+    one_round_segments: int = ONE_ROUND_SEGMENTS
+    """A shuffle that would make more takes two rounds."""
+
+    def split_bytes(self, total_bytes: int) -> int:
+        """Several tasks for each slot, so that a slow or late worker evens out."""
+        each = _TASKS_PER_SLOT if self.remote else _LOCAL_TASKS_PER_SLOT
+        even = total_bytes // (self.slots * each) + 1
+        even += even // 16  # Or a file just over its share would be cut in two.
+        chosen = min(max(even, _SMALLEST_SPLIT_BYTES), _LARGEST_SPLIT_BYTES)
+        return self.stated_split_bytes or chosen
+
+    def partitions(self, total_bytes: int, *, stored: bool = False) -> int:
+        """Small ones suit the processor's caches, until their requests or their files cost more."""
+        for_slots = min(2 * self.slots, total_bytes // self.split_bytes(total_bytes))
+        best_bytes, largest_bytes = _PARTITION_BYTES, _LARGEST_PARTITION_BYTES
+        if not self.remote:  # Requests are free, so spare the tasks a sort on disk.
+            best_bytes = _PARTITION_BYTES if stored else _LOCAL_PARTITION_BYTES
+            largest_bytes = min(largest_bytes, max(self.budget_bytes // 12, best_bytes))
+        for_speed = min(total_bytes // best_bytes, _MANY_PARTITIONS)
+        count = max(1, for_slots, for_speed, min(total_bytes // largest_bytes, MAX_PARTITIONS // 2))
+        return count if count < self.slots else -(-count // self.slots) * self.slots
+
+    def broadcast_bytes(self, probe_bytes: int) -> int:
+        """Each slot reads a broadcast side once. That must be little, or less than a shuffle."""
+        return min(max(_BROADCAST_BYTES, probe_bytes // self.slots), self.budget_bytes // 16)
+
+
+def spill_bytes(budget_bytes: int, remote: bool) -> int:
+    """On AWS every segment costs requests, so spills are as large as memory allows."""
+    return min(budget_bytes // 5, _REMOTE_SPILL_BYTES if remote else _LOCAL_SPILL_BYTES)
+
+
+def check_partitions(count: int | None, name: str) -> None:
+    if count is not None and (type(count) is not int or not 1 <= count <= MAX_PARTITIONS):
+        raise UsageError(
+            f"{name} must be a whole number from 1 to {MAX_PARTITIONS:,}, not {count!r}."
+        )

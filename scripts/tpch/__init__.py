@@ -1,0 +1,1 @@
+"""The 22 queries of TPC-H, on GridBatch beside Polars."""
