@@ -15,7 +15,7 @@ from cmr.connectors.parquet import ParquetReader
 from cmr.errors import UsageError
 from cmr.formats.csv_options import CsvOptions
 from cmr.formats.encodings import Encoding
-from cmr.formats.json_survey import JsonParser
+from cmr.formats.json_inference import JsonParser
 from cmr.formats.stated_types import checked_schema
 from cmr.mapreduce.dataset import Dataset
 from cmr.plan.nodes import Read

@@ -13,9 +13,9 @@ from cmr.connectors.text_tables import TextTable
 from cmr.errors import DataError, UsageError
 from cmr.formats.blocks import BlockReader, Places, table_block_bytes
 from cmr.formats.csv_header import Header, read_header
+from cmr.formats.csv_inference import Findings, Stretch, TypeFinder
 from cmr.formats.csv_options import CsvOptions
 from cmr.formats.csv_rows import Cutter, Rows, parse
-from cmr.formats.csv_survey import Findings, Stretch, Surveyor
 from cmr.formats.csv_types import Column, decide
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.framing import at_least_one
@@ -57,13 +57,13 @@ class CsvReader(TextTable):
         if all(self.seen.get(entry.url) for entry in self.entries) and not self._unnamed:
             check_required(self.required, self.known_columns(), self.paths)
 
-    def survey(self, split: list[Split]) -> Findings | None:
-        return Surveyor(self.options, self.columns)(split, this_task())
+    def infer(self, split: list[Split]) -> Findings | None:
+        return TypeFinder(self.options, self.columns)(split, this_task())
 
     def splits(self, columns: Collection[str] | None, predicate: Any, limit: Any) -> list[Part]:
         task, parts, whole, stretches = this_task(), self.parts(), Findings(), []
-        surveyor = Surveyor(self.options, self.columns)
-        for found in surveyor.confirmed([part.detail for part in parts], self.findings, task):
+        finder = TypeFinder(self.options, self.columns)
+        for found in finder.confirmed([part.detail for part in parts], self.findings, task):
             stretches.append(found.stretches)
             for header, path in found.headers.items():
                 whole.headers.setdefault(header, path)

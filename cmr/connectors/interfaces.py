@@ -105,20 +105,20 @@ class Reader(Source):
         raise NotImplementedError
 
 
-class SurveyingReader(Reader):
+class InferringReader(Reader):
     """One that may need a stage to look at its files before any is read."""
 
-    needs_survey = True
+    infers_schema = True
 
-    def survey_load(self, tasks: int, size_bytes: int, reads: int) -> tuple[int, int, int]:
+    def inference_load(self, tasks: int, size_bytes: int, reads: int) -> tuple[int, int, int]:
         """For a dry run, given what reading the files would take."""
         return tasks, size_bytes, reads
 
     @abstractmethod
-    def survey_splits(self) -> list[Part]: ...
+    def inference_splits(self) -> list[Part]: ...
 
     @abstractmethod
-    def survey(self, split: Any) -> object: ...
+    def infer(self, split: Any) -> object: ...
 
     @abstractmethod
     def informed(self, findings: list[Any]) -> Self:

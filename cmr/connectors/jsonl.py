@@ -15,17 +15,17 @@ from cmr.connectors.text_tables import TextTable
 from cmr.errors import DataError
 from cmr.formats import json_rows
 from cmr.formats.blocks import BlockReader, table_block_bytes
-from cmr.formats.json_rows import MAX_FIELDS, as_stated
-from cmr.formats.json_shapes import Shape
-from cmr.formats.json_survey import (
+from cmr.formats.json_inference import (
     Found,
     JsonParser,
     conflict,
+    infer,
     integer_paths,
     leaf_types,
-    survey,
     too_many_fields,
 )
+from cmr.formats.json_rows import MAX_FIELDS, as_stated
+from cmr.formats.json_shapes import Shape
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.framing import NO_COLUMN, at_least_one
 from cmr.frames.inference import Inference
@@ -58,8 +58,8 @@ class JsonlReader(TextTable):
                 for _, frame in json_rows.frames_of(rows, lambda frame: frame, lambda *_: None):
                     yield from (name for name in frame.columns if name != NO_COLUMN)
 
-    def survey(self, split: list[Split]) -> Found:
-        return survey(self.parser, split, this_task())
+    def infer(self, split: list[Split]) -> Found:
+        return infer(self.parser, split, this_task())
 
     def splits(self, columns: Collection[str] | None, predicate: Any, limit: Any) -> list[Part]:
         parts, whole = list(zip(self.parts(), self.findings, strict=True)), Inference()

@@ -1,4 +1,4 @@
-"""Parquet files as a table. The script reads a few footers, and a survey reads the rest."""
+"""Parquet files as a table. The script reads a few footers, and a first stage reads the rest."""
 
 import copy
 from collections import Counter
@@ -11,7 +11,7 @@ import polars as pl
 
 from cmr.connectors.files import FileReader
 from cmr.connectors.hive import Hive
-from cmr.connectors.interfaces import Pushdown, SurveyingReader, check_required, pick
+from cmr.connectors.interfaces import InferringReader, Pushdown, check_required, pick
 from cmr.connectors.submission import Submission
 from cmr.errors import DataError
 from cmr.formats.parquet_footer import parsing
@@ -39,7 +39,7 @@ class _Scan(NamedTuple):
     predicate: pl.Expr | None
 
 
-class ParquetReader(FileReader, SurveyingReader):
+class ParquetReader(FileReader, InferringReader):
     kind = "Parquet"
     rereadable = skips_rows = True
 
@@ -47,13 +47,15 @@ class ParquetReader(FileReader, SurveyingReader):
         super().__init__(job, patterns)
         self.entries = [entry for entry in self.entries if entry.size]
         files, get_all = list(map(InputFile.of, self.entries)), job.access.store.get_all
-        self.needs_survey = len(files) > FOOTERS_IN_THE_SCRIPT
+        self.infers_schema = len(files) > FOOTERS_IN_THE_SCRIPT
         self._footers = _Footers(pl.Schema(), {})
         self._growth: dict[str, float] = {}
-        if not self.needs_survey:
+        if not self.infers_schema:
             self._footers = _read_footers(files, get_all, self._growth)
         else:
-            with suppress(DataError):  # A filter may rule that file out, or the survey reports it.
+            with suppress(
+                DataError
+            ):  # A filter may rule that file out, or schema inference reports it.
                 last = len(files) - 1
                 spread = [files[last * n // (_SAMPLED_FILES - 1)] for n in range(_SAMPLED_FILES)]
                 self._footers = _read_footers(spread, get_all, self._growth)
@@ -61,7 +63,7 @@ class ParquetReader(FileReader, SurveyingReader):
         self._share = self.share_of(self._growth)
 
     def schema(self) -> pl.Schema | None:
-        return None if self.needs_survey else pl.Schema(self._footers.schema | self._hive.schema)
+        return None if self.infers_schema else pl.Schema(self._footers.schema | self._hive.schema)
 
     def known_columns(self) -> Collection[str]:
         return self._footers.schema | self._hive.schema
@@ -80,20 +82,20 @@ class ParquetReader(FileReader, SurveyingReader):
         self._required = pushdown.required
         if pushdown.columns is not None:
             self._share = self.share_of(pick(self._growth, pushdown.columns))
-        if self.needs_survey and not self._footers.schema:
+        if self.infers_schema and not self._footers.schema:
             self.entries = self.entries or self.listing.entries[:1]
 
-    def survey_load(self, tasks: int, size_bytes: int, reads: int) -> tuple[int, int, int]:
+    def inference_load(self, tasks: int, size_bytes: int, reads: int) -> tuple[int, int, int]:
         return -(-self.file_count // _FOOTERS_PER_TASK), 0, self.file_count
 
-    def survey_splits(self) -> list[Part]:
+    def inference_splits(self) -> list[Part]:
         files = [file for file, _ in self.files()]
         some = (
             files[at : at + _FOOTERS_PER_TASK] for at in range(0, len(files), _FOOTERS_PER_TASK)
         )
         return [Part(files, label(list(map(Split, files)))) for files in some]
 
-    def survey(self, split: list[InputFile]) -> _Footers:
+    def infer(self, split: list[InputFile]) -> _Footers:
         return _read_footers(split, this_task().store.get_all, {})
 
     def informed(self, findings: list[_Footers]) -> Self:

@@ -1,4 +1,4 @@
-"""What CSV and JSON Lines have in common as tables: a survey finds their types."""
+"""What CSV and JSON Lines have in common as tables: a first stage finds their types."""
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -8,7 +8,7 @@ import polars as pl
 
 from cmr.connectors.files import FileReader
 from cmr.connectors.hive import Hive
-from cmr.connectors.interfaces import Pushdown, SurveyingReader
+from cmr.connectors.interfaces import InferringReader, Pushdown
 from cmr.connectors.submission import Submission
 from cmr.errors import DataError
 from cmr.formats.blocks import BlockReader, line_extent
@@ -18,7 +18,7 @@ from cmr.services.interfaces import Entry
 from cmr.task.context import Part
 
 
-class TextTable(FileReader, SurveyingReader):
+class TextTable(FileReader, InferringReader):
     findings: list[Any]
 
     def __init__(
@@ -55,7 +55,7 @@ class TextTable(FileReader, SurveyingReader):
         pruned = pushdown.predicate is not None and len(kept) < len(self.entries)
         self.entries, self.pruned_by = kept, list(self.hive.schema) if pruned else []
 
-    def survey_splits(self) -> list[Part]:
+    def inference_splits(self) -> list[Part]:
         return self.parts()
 
     def informed(self, findings: list[Any]) -> Self:
@@ -64,7 +64,7 @@ class TextTable(FileReader, SurveyingReader):
         return reader
 
     def hive_beside(self, columns: Collection[str]) -> Hive:
-        """Given the columns that the survey found in the files."""
+        """Given the columns that schema inference found in the files."""
         if clash := [name for name in self.pruned_by if name in columns]:
             raise DataError(
                 f"In {self.paths}, {clash[0]!r} names folders, and is also a column of some files "
@@ -75,5 +75,5 @@ class TextTable(FileReader, SurveyingReader):
     def _names_in(self, file: InputFile, blocks: BlockReader) -> list[str] | None:
         try:
             return list(self.names_in(file, blocks))
-        except DataError:  # A filter may rule this file out. If not, the survey reports it.
+        except DataError:  # A filter may rule this file out. If not, schema inference reports it.
             return None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from cmr.connectors.interfaces import Reader, SurveyingReader
+from cmr.connectors.interfaces import InferringReader, Reader
 from cmr.execute.operators import Operator
 from cmr.task.context import Part, Task
 
@@ -19,13 +19,13 @@ class Scanner(Operator):
     columns: list[str] | None = None
     predicate: Callable[[Task], "pl.Expr | None"] | None = None
     limit: int | None = None
-    survey: int | None = None
+    inference: int | None = None
     """The stage that has looked at its files."""
 
     def plan(self, task: Task) -> list[Part]:
         reader = self.reader
-        if isinstance(reader, SurveyingReader) and self.survey is not None:
-            reader = reader.informed(task.notes(self.survey))
+        if isinstance(reader, InferringReader) and self.inference is not None:
+            reader = reader.informed(task.notes(self.inference))
         predicate = self.predicate(task) if self.predicate else None
         return list(reader.splits(self.columns, predicate, self.limit))
 
@@ -37,11 +37,11 @@ class Scanner(Operator):
 
 
 @dataclass
-class Survey:
-    reader: SurveyingReader
+class InferSchema:
+    reader: InferringReader
 
     def plan(self, task: Task) -> Sequence[Part]:
-        return self.reader.survey_splits()
+        return self.reader.inference_splits()
 
     def run(self, detail: Any, task: Task) -> None:
-        task.note = self.reader.survey(detail)
+        task.note = self.reader.infer(detail)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, singledispatch
 
-from cmr.connectors.interfaces import PublishingWriter, Pushdown, SurveyingReader, Writer
+from cmr.connectors.interfaces import InferringReader, PublishingWriter, Pushdown, Writer
 from cmr.connectors.submission import Submission
 from cmr.execute import writing
 from cmr.execute.chunks import Chunks, ChunkWriter
 from cmr.execute.limit import WAVES, Wave, first_records, first_rows
 from cmr.execute.operators import Concatenated
-from cmr.execute.scan import Scanner, Survey
+from cmr.execute.scan import InferSchema, Scanner
 from cmr.execute.writing import FinalStage, PublishStage, WriteStage
 from cmr.formats.blocks import request_bytes
 from cmr.lowering.stages import Load, Pipeline, Stages, branches
@@ -63,11 +63,13 @@ def _scan(scan: Scan, builds: list[Pipeline], stages: Stages) -> Pipeline:
     columns = None if scan.wanted is None else list(scan.schema or sorted(scan.wanted))
     scanner = Scanner(reader, size_bytes, columns, at_run_time, scan.limit)
     after = {stage for build in builds for stage in build.after}
-    if isinstance(reader, SurveyingReader) and reader.needs_survey:
+    if isinstance(reader, InferringReader) and reader.infers_schema:
         line = f"find the column types of {reader}"
-        surveyed = reader.survey_load(stored_load.tasks, stored_load.size_bytes, reads)
-        scanner.survey = stages.add("survey", Survey(reader), None, line, load=Load(*surveyed))
-        after.add(scanner.survey)
+        expected = reader.inference_load(stored_load.tasks, stored_load.size_bytes, reads)
+        scanner.inference = stages.add(
+            "infer", InferSchema(reader), None, line, load=Load(*expected)
+        )
+        after.add(scanner.inference)
     if reader.finish_line and scan.whole:
         last = FinalStage(partial(writing.finish, reader))
         stages.finishes[scan.declared] = lambda: stages.add(

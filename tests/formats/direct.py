@@ -72,10 +72,10 @@ class Direct:
     def read(self, reader, columns=None, predicate=None):
         items = []
         try:
-            if getattr(reader, "needs_survey", False):
+            if getattr(reader, "infers_schema", False):
                 findings = [
-                    self.in_a_task(reader.survey, p.detail)
-                    for p in self.in_a_task(reader.survey_splits)
+                    self.in_a_task(reader.infer, p.detail)
+                    for p in self.in_a_task(reader.inference_splits)
                 ]
                 reader = reader.informed(pickle.loads(pickle.dumps(findings)))
             self.parts = self.in_a_task(reader.splits, columns, predicate, None)

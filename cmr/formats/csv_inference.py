@@ -2,7 +2,7 @@
 
 A task whose split begins inside a file cannot know whether a quote is open there, so it guesses.
 The guesses are then checked in order, each against where the split before it truly ended, and a
-share that guessed wrong is surveyed again.
+share that guessed wrong is looked at again.
 """
 
 from collections.abc import Callable, Iterator
@@ -52,7 +52,7 @@ class Findings:
 
 
 @dataclass
-class Surveyor:
+class TypeFinder:
     options: CsvOptions
     columns: frozenset[str] | None
 
@@ -80,8 +80,8 @@ class Surveyor:
 
 
 class _Pass:
-    def __init__(self, surveyor: Surveyor, task: Task) -> None:
-        self._options, self._columns, self._task = surveyor.options, surveyor.columns, task
+    def __init__(self, finder: TypeFinder, task: Task) -> None:
+        self._options, self._columns, self._task = finder.options, finder.columns, task
         self._reader = BlockReader(task.store, self._options.encoding, table_block_bytes(task))
         self._found = Findings()
         self._held: list[bytes] = []  # Small files are weighed together.
@@ -97,14 +97,12 @@ class _Pass:
             del opening
             if header:
                 self._found.headers.setdefault(header._replace(rows_offset=0), split.file.name)
-                self._survey(split, header, blocks, guessing and bool(split.start))
+                self._infer(split, header, blocks, guessing and bool(split.start))
         self._weigh_held()
         del self._task.metrics["input_bytes"]  # They count when they are read for their rows.
         return self._found
 
-    def _survey(
-        self, split: Split, header: Header, blocks: Iterator[Block], guessing: bool
-    ) -> None:
+    def _infer(self, split: Split, header: Header, blocks: Iterator[Block], guessing: bool) -> None:
         first = next(blocks, None)
         if first is None:
             self._found.end = None if split.start else header.rows_offset

@@ -136,7 +136,7 @@ class _Learner:
             self.shape = Shape(schema, unsigned)
 
 
-def survey(parser: JsonParser, splits: list[Split], task: Task) -> Found:
+def infer(parser: JsonParser, splits: list[Split], task: Task) -> Found:
     learner = _Learner(parser)
     for data, line, places in parser.blocks(splits, table_block_bytes(task), task):
         learner.study(data, line, places)
