@@ -38,6 +38,7 @@ class CsvReader(TextTable):
     def __init__(self, job: Submission, patterns: Sequence[str], options: CsvOptions) -> None:
         self.options, self._unnamed, self._share = options, False, 1.0
         super().__init__(job, patterns, options.schema, options.encoding)
+        self.sampled_columns = all(self.seen.values()) and not self._unnamed
 
     def names_in(self, file: InputFile, blocks: BlockReader) -> Iterable[str]:
         header = read_header(file.name, blocks.blocks(Split(file)), self.options)

@@ -83,6 +83,8 @@ class Reader(Source):
     split_count: int | None = None
     """About how many, once it is prepared. If it says 1, that is certain."""
     file_count = file_bytes = 0
+    sampled_columns = False
+    """With no schema, `known_columns` are still all that some of its files have."""
     skips_rows = False
     """It makes use of a predicate that is known only once the job runs."""
     finish_line = ""

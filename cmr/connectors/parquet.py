@@ -60,7 +60,7 @@ class ParquetReader(FileReader, InferringReader):
                 spread = [files[last * n // (_SAMPLED_FILES - 1)] for n in range(_SAMPLED_FILES)]
                 self._footers = _read_footers(spread, get_all, self._growth)
         self._hive = Hive.of(self.listing).without(self._footers.schema)
-        self._share = self.share_of(self._growth)
+        self._share, self.sampled_columns = 1.0, bool(self._footers.schema)
 
     def schema(self) -> pl.Schema | None:
         return None if self.infers_schema else pl.Schema(self._footers.schema | self._hive.schema)

@@ -108,8 +108,8 @@ def merged(type: JoinType, left: pl.DataFrame, right: pl.DataFrame) -> pl.DataFr
 def check_assumed(assumed: Collection[str], left: Collection[str]) -> None:
     if clash := [name for name in assumed if name in left]:
         raise UsageError(
-            f"join: both sides have a column {clash[0]!r}, though the first rows of the left side "
-            "do not. Rename or drop one, so that it is clear which is meant."
+            f"join: both sides have a column {clash[0]!r}, though only some files of the left "
+            "side do. Rename or drop one, so that it is clear which is meant."
         )
 
 

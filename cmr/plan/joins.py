@@ -93,11 +93,18 @@ class Join(Node):
     def columns(self) -> Collection[str]:
         return self.schema or (self._origins if self.has_keys and not self.pairs else ())
 
+    @cached_property
+    def all_seen(self) -> bool:
+        return not self.pairs and all(input.all_seen for input in self.inputs)
+
     def origin(self, name: str) -> tuple[int, str] | None:
         """The side that a column is from, and its name there. `None` if that cannot be told."""
         left, right = self.inputs
-        if name in self._origins or self.type.how in ("semi", "anti"):
-            return self._origins.get(name, (LEFT, name))
+        if self.type.how in ("semi", "anti"):
+            return LEFT, name
+        if origin := self._origins.get(name):  # The left side may yet prove to have this name.
+            unsure = origin == (RIGHT, name) and name not in self.type.on[LEFT]
+            return None if unsure and not left.all_seen else origin
         if name.endswith(SUFFIX) or any(name in names for names in self.type.on):
             return None
         return (LEFT, name) if right.schema else (RIGHT, name) if left.schema else None

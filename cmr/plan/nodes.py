@@ -45,7 +45,7 @@ class _Interned(type):
         if (known := _nodes.get(key)) is not None:
             return known
         # Derived now, from inputs that have theirs, so that a deep plan needs no recursion.
-        _ = node.tabular, node.schema, node.columns, node.indexed_by, node.size
+        _ = node.tabular, node.schema, node.columns, node.all_seen, node.indexed_by, node.size
         return _nodes.setdefault(key, node)
 
 
@@ -99,6 +99,11 @@ class Node(metaclass=_Interned):
         return self.schema or ()
 
     @cached_property
+    def all_seen(self) -> bool:
+        """Whether it has no more columns than those, at least in a sample of its files."""
+        return bool(self.schema)
+
+    @cached_property
     def indexed_by(self) -> tuple[str, ...] | None:
         return None
 
@@ -128,6 +133,10 @@ class SameRows(Node):
     @cached_property
     def columns(self) -> Collection[str]:
         return self.input.columns
+
+    @cached_property
+    def all_seen(self) -> bool:
+        return self.input.all_seen
 
     @cached_property
     def indexed_by(self) -> tuple[str, ...] | None:
@@ -212,6 +221,10 @@ class Scan(Node):
         )
 
     @cached_property
+    def all_seen(self) -> bool:
+        return bool(self.schema) or self.reader.sampled_columns
+
+    @cached_property
     def indexed_by(self) -> tuple[str, ...] | None:
         index = self.reader.index
         return index.columns if index and all(n in self.columns for n in index.columns) else None
@@ -262,6 +275,10 @@ class Union(Node):
     @cached_property
     def columns(self) -> Collection[str]:
         return self.schema or dict.fromkeys(n for input in self.inputs for n in input.columns)
+
+    @cached_property
+    def all_seen(self) -> bool:
+        return all(input.all_seen for input in self.inputs)
 
     @property
     def calls_user(self) -> bool:

@@ -41,6 +41,10 @@ class Projection(Node):
         return True
 
     @cached_property
+    def all_seen(self) -> bool:
+        return self.input.all_seen
+
+    @cached_property
     def indexed_by(self) -> tuple[str, ...] | None:
         return self.renamed(self.input.indexed_by)
 
@@ -71,6 +75,12 @@ class Computed(Projection):
     @property
     def all_named(self) -> bool:
         return len(self.named) == len(self.expressions)
+
+    @cached_property
+    def all_seen(self) -> bool:
+        return bool(self.schema) or (
+            self.all_named and (self.verb == "select" or self.input.all_seen)
+        )
 
     def _made(self) -> Iterable[str]:
         return self.named

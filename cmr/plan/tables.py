@@ -37,6 +37,10 @@ class Aggregate(Node):
         return self.schema or dict.fromkeys([*self.aggregation.key_names, *named])
 
     @cached_property
+    def all_seen(self) -> bool:
+        return bool(self.schema) or all(e.name is not None for e in self.aggregation.expressions)
+
+    @cached_property
     def size(self) -> Size:
         size = self.input.size
         return size._replace(bytes=size.bytes * _GROUPS_FOR_A_ROW if self.aggregation.keys else 1)
