@@ -190,12 +190,15 @@ class Expression:
             return None
         return Comparison(compared, operator, [_built(value).polars for value in values])
 
-    @property
+    @cached_property
     def holds_in_wider_types(self) -> bool:
         """Whether it only compares columns with constants that no type would round."""
-        terms = [term for option in self.disjuncts() for term in option.conjuncts()]
-        rounded = any(_find(self._tree, kind) for kind in ("Float", "Float32", "Float64"))
-        return not rounded and all(term.comparison for term in terms)
+        terms = [term.comparison for option in self.disjuncts() for term in option.conjuncts()]
+        with suppress(pl.exceptions.PolarsError):
+            dtypes = (pl.select(v).dtypes[0] for term in terms if term for v in term.values)
+            items = (getattr(dtype, "inner", dtype) for dtype in dtypes)
+            return all(terms) and all(t.is_integer() or t in (pl.String, pl.Date) for t in items)
+        return False
 
     @property
     def equated(self) -> tuple[str, str] | None:
@@ -527,7 +530,9 @@ def _is_total(kind: str, body: Any, schema: Schema | None) -> bool:
             or (source in _NARROW_INTEGERS and target in ("Int64", "Int128"))
         )
         return widens or body["options"] != "Strict" or _is_constant(body["expr"])
-    return kind in ("Column", "Literal", "Len", "Alias", "Ternary", "Agg", "Filter")
+    if kind == "Agg":
+        return "Item" not in body
+    return kind in ("Column", "Literal", "Len", "Alias", "Ternary", "Filter")
 
 
 def _is_elementwise(function: Tree) -> bool:

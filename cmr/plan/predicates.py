@@ -114,7 +114,7 @@ def _pushed(node: Node, predicates: Predicates) -> Rewrite[Predicates]:
     if isinstance(node, Join) and not node.input.schema and node.type.how not in ("semi", "anti"):
         named = (name for predicate in predicates for name in predicate.expression.columns or ())
         assumed = {n for n in named if (node.origin(n) or (LEFT,))[0] == RIGHT and below[RIGHT]}
-        build = partial(node.on, assumed=node.assumed | assumed)
+        build = partial(node.on, assumed=node.assumed | assumed.difference(node.type.on[LEFT]))
     requests = [(input, _distinct(some)) for input, some in zip(node.inputs, below, strict=True)]
     return _applying(staying, Rewrite(requests, build))
 

@@ -40,7 +40,8 @@ def noted_pair(x, y):
 
 
 def noted_values(values):
-    calls.extend(map(repr, values))
+    """Polars calls it once for a run of equal values, so only which values it saw is compared."""
+    calls.extend({*map(repr, values)} - {*calls})
     return values
 
 
@@ -131,6 +132,7 @@ class Queries:
     def project(self, rows):
         draw, names, value = self.draw, rows.named(), self.value(rows)
         new, old = draw.choice([next(self.names), self.number(rows)]), draw.choice(names)
+        fresh = next(self.names)
         some = draw.sample(names, draw.randint(1, len(names)))
         swap = (
             dict(zip(some, reversed(some), strict=True))
@@ -142,8 +144,8 @@ class Queries:
                 (f"with_columns({new}={value})", lambda t: t.with_columns(value.alias(new))),
                 (
                     f"select({some}, {value})",
-                    lambda t, n=next(self.names): t.select(*some, value.alias(n)),
-                ),  # noqa: B008
+                    lambda t: t.select(*some, value.alias(fresh)),
+                ),
                 (f"rename({swap})", lambda t: t.rename(swap)),
                 (f"drop({old})", lambda t: t.drop(old) if names[1:] else t),
                 ("with_columns(every integer + 1)", lambda t: t.with_columns(c(pl.Int64) + 1)),

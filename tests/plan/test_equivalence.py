@@ -24,8 +24,7 @@ def outcome(table, sizing):
     try:
         return run.collect(), Counter(calls), run
     except cmr.Error as error:
-        assert "conversion from" in str(error), "Only a cast should fail."  # noqa: PT017
-        return None, None, run
+        return None, error, run
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -41,10 +40,20 @@ def test_a_query_means_the_same_with_the_rules_off_and_in_polars(seed, monkeypat
     monkeypatch.setattr(rules, "RULES", ())
     plain_rows, plain_given, _ = outcome(query.table, sizing)
 
-    if plain_rows is None:  # Nothing can fail in a file or a row group that is not read.
-        assert rows is None or "skipping" in on.explanation
+    # After a function that has emitted nothing, an outer join or a union lacks its columns.
+    lacks_columns = (
+        "schema=False" in query.story and plain_rows is None and "column" in str(plain_given)
+    )
+    if lacks_columns:
+        return
+    if plain_rows is None:
+        assert "conversion from" in str(plain_given)
+        # Nothing can fail in a file or a row group that is not read.
+        assert "conversion from" in str(given) or (
+            rows is not None and "skipping" in on.explanation
+        )
     else:
-        assert rows is not None
+        assert rows is not None, given
         assert given == plain_given
         assert rows.height == plain_rows.height
         if rows.width and plain_rows.width:  # A function that emits nothing leaves no columns.
