@@ -93,7 +93,7 @@ def run(trial, workspace):
 
 def compare(job, compiled):
     """The requests that the model gives, and those that were counted."""
-    shapes, crew = estimate.shapes(compiled), estimate.crew_of(compiled.job)
+    shapes, crew = estimate.shapes(compiled), estimate.cluster_of(compiled.job)
     view = session().call(JobView.open, job.id)
     timed = [replace(shape, task_seconds=mean_seconds(view, n)) for n, shape in enumerate(shapes)]
     rows = session().call(usage_rows, job.id)
@@ -122,7 +122,7 @@ def terabyte(workspace, slots, memory_bytes=None):
                 file.truncate(10**9)
         compiled = compile_shuffle(submission, folder, f"{workspace}-data/terabyte")
     shapes = estimate.shapes(compiled)
-    return shapes, model.job_usage(shapes, estimate.crew_of(compiled.job))
+    return shapes, model.job_usage(shapes, estimate.cluster_of(compiled.job))
 
 
 def check_trials(workspace):

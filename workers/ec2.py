@@ -13,7 +13,7 @@ from cmr.fleet.demand import Demand
 from cmr.fleet.ec2 import PROBATION
 from cmr.services.workspace import Workspace
 from cmr.settings import Settings
-from cmr.worker.serve import Post, joining, stop_on_signals
+from cmr.worker.serve import WorkerContext, open_worker, stop_on_signals
 
 INTERRUPTED = 75
 _NOTICE_SECONDS = 1
@@ -39,23 +39,23 @@ def has_spot_notice(metadata_service: str) -> bool:
     return False
 
 
-async def leave_on_notice(post: Post, metadata_service: str) -> None:
+async def leave_on_notice(context: WorkerContext, metadata_service: str) -> None:
     while not await asyncio.to_thread(has_spot_notice, metadata_service):  # noqa: ASYNC110
         await asyncio.sleep(_NOTICE_SECONDS)
     say("EC2 is taking this instance back. Handing its tasks over.")
-    post.worker.stop()
+    context.worker.stop()
 
 
-async def leave_when_idle(post: Post, idle_seconds: float) -> None:
+async def leave_when_idle(context: WorkerContext, idle_seconds: float) -> None:
     """It stays through a job's narrow phases, since nothing would bring it back for a wide one."""
-    demand, needed = Demand(post.workspace), post.workspace.now()
-    while post.workspace.now() - needed < idle_seconds:
+    demand, needed = Demand(context.workspace), context.workspace.now()
+    while context.workspace.now() - needed < idle_seconds:
         await asyncio.sleep(min(_LONGEST_LOOK_SECONDS, idle_seconds / 4))
         with suppress(Error):
-            if any(job.id not in post.worker.declined for job in await demand.running_jobs()):
-                needed = post.workspace.now()
+            if any(job.id not in context.worker.declined for job in await demand.running_jobs()):
+                needed = context.workspace.now()
     say(f"There has been no job for this worker for {idle_seconds:g} s.")
-    post.worker.finish()
+    context.worker.finish()
 
 
 def end_probation(workspace: Workspace, group: str) -> None:
@@ -70,14 +70,14 @@ def end_probation(workspace: Workspace, group: str) -> None:
 
 
 async def work(workspace: str, group: str, metadata_service: str, idle_seconds: float) -> int:
-    async with joining(Settings(workspace=workspace), say) as post:
-        stop_on_signals(post.worker)
-        await post.run_beside(
-            asyncio.to_thread(end_probation, post.workspace, group),
-            leave_on_notice(post, metadata_service),
-            leave_when_idle(post, idle_seconds),
+    async with open_worker(Settings(workspace=workspace), say) as context:
+        stop_on_signals(context.worker)
+        await context.run(
+            asyncio.to_thread(end_probation, context.workspace, group),
+            leave_on_notice(context, metadata_service),
+            leave_when_idle(context, idle_seconds),
         )
-        return INTERRUPTED if post.host.stopping.is_set() else 0
+        return INTERRUPTED if context.host.stopping.is_set() else 0
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ pages.map_reduce(words, total, partitions=16).write_text(sys.argv[1])
 _SETTINGS = {"CMR_SLOTS": "2", "CMR_LEASE_SECONDS": "1.5", "CMR_SPLIT_BYTES": "300"}
 
 
-class _Run:
+class _Demo:
     """A workspace, and the processes that were started in it. None outlives the `ExitStack`."""
 
     def __init__(self, stack: ExitStack, folder: Path, pause_seconds: float) -> None:
@@ -106,9 +106,9 @@ def run_demo(report: Path) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cmr-demo-")))
         stack.callback(close_sessions)
         say("First, a word count that nothing disturbs.")
-        calm = _Run(stack, folder / "calm", 0).checksum()
+        calm = _Demo(stack, folder / "calm", 0).checksum()
         say("Now the same job, slowed down, while its processes are killed.")
-        run = _Run(stack, folder / "chaos", 0.02)
+        run = _Demo(stack, folder / "chaos", 0.02)
         _wreak_havoc(run)
         chaotic = run.checksum()
         run.job.report(report)
@@ -117,11 +117,11 @@ def run_demo(report: Path) -> None:
         raise Error("The answers differ. That is a bug in cmr: please report it.")
 
 
-def _wreak_havoc(run: _Run) -> None:
-    crew = [("the script that submitted the job", run.submitter), ("worker 1", run.add_worker())]
+def _wreak_havoc(run: _Demo) -> None:
+    victims = [("the script that submitted the job", run.submitter), ("worker 1", run.add_worker())]
     for number, tasks_done in enumerate((10, 28, 50), 2):
         run.until_done(tasks_done)
-        crew.append((f"worker {number}", run.add_worker()))
-        name, process = crew.pop(0)
+        victims.append((f"worker {number}", run.add_worker()))
+        name, process = victims.pop(0)
         process.kill()
         say(f"  {tasks_done} tasks done: killed {name} (SIGKILL), and started worker {number}.")

@@ -79,14 +79,14 @@ def debug(
     with (
         redirect_stdout(PlainStream(sys.stdout)),
         redirect_stderr(PlainStream(sys.stderr)),
-        replayed(session(), request) as relapse,
+        replayed(session(), request) as replay,
     ):
-        if relapse is None:
+        if replay is None:
             say(f"This time it succeeded. To go on with the job: cmr resume {request.task.job}")
             return
-        say(str(relapse.failure))
-        if use_pdb and relapse.frames:
-            pdb.post_mortem(relapse.frames)
+        say(str(replay.failure))
+        if use_pdb and replay.frames:
+            pdb.post_mortem(replay.frames)
         elif use_pdb:
             say("None of your code was running, so pdb has nothing to show.")
     raise typer.Exit(1)

@@ -16,7 +16,7 @@ from cmr.client.progress import Progress, say
 from cmr.errors import JobFailedError, UnavailableError, UsageError
 from cmr.protocol import cleanup, jobs
 from cmr.protocol.records import JobRow, Result, Skipped, State
-from cmr.protocol.usage import Account
+from cmr.protocol.usage import JobUsage
 from cmr.protocol.view import JobView
 from cmr.protocol.watch import JobProgress, Watch
 from cmr.report.explain import decisions, explanation
@@ -51,7 +51,7 @@ class Job:
         self._opened = view
         self._following: Future[JobRow] | None = None
         self._watchdog: Callable[[], None] | None = None
-        self._account: Account | None = None
+        self._usage: JobUsage | None = None
 
     @property
     def state(self) -> State:
@@ -132,7 +132,7 @@ class Job:
     def follow(self, settings: Settings, *, as_owner: bool = True) -> Future[JobRow]:
         if self._following is None or self._following.done():
             surroundings = Surroundings.here(self.workspace) if as_owner else None
-            following = sessions.crew.follow(self._view, settings, surroundings)
+            following = sessions.local_workers.follow(self._view, settings, surroundings)
             self._following = sessions.in_background(following)
         return self._following
 
@@ -143,9 +143,9 @@ class Job:
 
     def record_usage(self) -> None:
         """Charge it with the requests that this process has made since it was last done."""
-        if self._account is None or self._account.workspace is not self._session.workspace:
-            self._account = Account(self._session.workspace, self.id)
-        sessions.in_background(sessions.crew.record_usage(self._account))
+        if self._usage is None or self._usage.workspace is not self._session.workspace:
+            self._usage = JobUsage(self._session.workspace, self.id)
+        sessions.in_background(sessions.local_workers.record_usage(self._usage))
 
     def watch(self, settings: Settings, *, as_owner: bool) -> Self:
         """An owner lends the job its slots, and cancels it if interrupted."""
@@ -161,7 +161,7 @@ class Job:
             del self._after_success[0]
         self.record_usage()
         if row.state != "succeeded":
-            raise JobFailedError(_obituary(self.workspace, row))
+            raise JobFailedError(_failure_message(self.workspace, row))
         return self
 
     def __repr__(self) -> str:
@@ -234,7 +234,7 @@ def last_job() -> Job:
     return submitted[-1]
 
 
-def _obituary(workspace: str, row: JobRow) -> str:
+def _failure_message(workspace: str, row: JobRow) -> str:
     if row.failure is None:
         return f"Job {row.id} was cancelled. To go on with it: cmr resume {row.id}"
     lines = [f"Job {row.id} failed.", str(row.failure)]

@@ -30,10 +30,10 @@ from cmr.worker.attempt import request_for
 T = TypeVar("T")
 
 
-class Relapse(NamedTuple):
+class ReplayedFailure(NamedTuple):
     failure: Failure
     frames: TracebackType | None
-    """Ends in the user's own code, if that was running."""
+    """The traceback, which ends in the user's own code if that was running."""
 
 
 class _Unwritten(RoutingStore):
@@ -92,8 +92,8 @@ def _failed_task(row: JobRow) -> TaskId:
 
 
 @contextmanager
-def replayed(session: Session, request: Request) -> Iterator[Relapse | None]:
-    """Gives `None` if it succeeds this time. The job's modules stay on disk for a debugger."""
+def replayed(session: Session, request: Request) -> Iterator[ReplayedFailure | None]:
+    """Gives `None` if the task now succeeds. The job's modules stay on disk for a debugger."""
     with tempfile.TemporaryDirectory(prefix="cmr-debug-") as folder:
         link = _Link(session, Path(folder))
         _enter(request.environment, link, Path(folder))
@@ -105,19 +105,19 @@ def _enter(environment: Environment, link: _Link, folder: Path) -> None:
     set_up_modules(environment, link.url, link.store, link.cache, folder / "modules")
 
 
-def _run(task: Task) -> Relapse | None:
+def _run(task: Task) -> ReplayedFailure | None:
     try:
         execute.run(task)
     except failures.RecordError as error:
-        return Relapse(error.failure, _users_frames(error.__context__))
+        return ReplayedFailure(error.failure, _users_frames(error.__context__))
     except USER_ERRORS as error:
         failure = failures.describe(error).changed(place=task.request.label)
-        return Relapse(failure, _users_frames(error))
+        return ReplayedFailure(failure, _users_frames(error))
     return None
 
 
 def _users_frames(error: BaseException | None) -> TracebackType | None:
-    """Without ours, and without those of the libraries that the user's innermost frame called."""
+    """The traceback without cmr's frames, or those of libraries below the user's last frame."""
     entries, trace = [], error.__traceback__ if error else None
     while trace:
         if not failures.is_ours(trace.tb_frame.f_code.co_filename):

@@ -15,7 +15,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from cmr.client.crew import Crew
+from cmr.client.local_workers import LocalWorkers
 from cmr.client.progress import say
 from cmr.errors import UsageError
 from cmr.services.interfaces import Store, is_remote
@@ -65,7 +65,7 @@ class Session:
         await self._stack.aclose()
 
 
-crew = Crew()
+local_workers = LocalWorkers()
 _sessions: dict[str, Session] = {}
 _opening, _starting = threading.Lock(), threading.RLock()
 
@@ -91,7 +91,7 @@ def close_sessions(*, keep_processes: bool = False) -> None:
     """Hand back whatever this process is running, and disconnect."""
 
     async def close() -> None:
-        await crew.dismiss(keep_processes=keep_processes)
+        await local_workers.close(keep_processes=keep_processes)
         while _sessions:
             await _sessions.popitem()[1].close()
 
@@ -126,11 +126,11 @@ def _check_script_name() -> None:
 
 
 def _forget_the_parent() -> None:
-    global crew, _opening, _starting
+    global local_workers, _opening, _starting
     _start_loop.cache_clear()
-    _orphans.append((crew, dict(_sessions)))  # Closing these would disturb the parent's.
+    _orphans.append((local_workers, dict(_sessions)))  # Closing these would disturb the parent's.
     _sessions.clear()
-    crew, _opening, _starting = Crew(), threading.Lock(), threading.RLock()
+    local_workers, _opening, _starting = LocalWorkers(), threading.Lock(), threading.RLock()
 
 
 _orphans: list[object] = []

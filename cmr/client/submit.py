@@ -38,7 +38,7 @@ def new_submission(*, to_run: bool = True) -> Submission:
     settings = current_settings()
     if to_run and not settings.dry_run:
         meter.process.take()  # What the script has asked so far was not for this job.
-        sessions.in_background(sessions.crew.warm_up(settings, 1))
+        sessions.in_background(sessions.local_workers.warm_up(settings, 1))
     session = sessions.session()
     others = [w for w in session.call(presence.live_workers) if w.only is None]
     slots = settings.local_slots + sum(worker.slots for worker in others)
@@ -112,7 +112,7 @@ def _start(compiled: Compiled, on_stored: Callable[[], None] = lambda: None) -> 
     submission = compiled.job
     session = sessions.session(submission.access.url)
     tasks = max(lowered.load.tasks or 1 for lowered in compiled.stages.all)
-    sessions.in_background(sessions.crew.warm_up(submission.settings, tasks))
+    sessions.in_background(sessions.local_workers.warm_up(submission.settings, tasks))
     for destination in submission.destinations:
         if old := session.call(takeovers.take_over, destination, submission.id):
             say(f"Taking {destination} over from job {old}: its script is gone, with no worker.")

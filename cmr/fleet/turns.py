@@ -11,7 +11,7 @@ from cmr.fleet.records import FleetRow
 from cmr.fleet.seats import KEEPER, Call, Headway, Seats
 from cmr.protocol import presence
 from cmr.protocol.calls import for_each, persist
-from cmr.worker.serve import Post
+from cmr.worker.serve import WorkerContext
 
 IDLE_SECONDS = 5
 BARREN_TURNS = 3
@@ -25,22 +25,22 @@ Work = dict[str, dict[int, int]]
 
 
 class Turn:
-    def __init__(self, post: Post, places: Seats, call: Call) -> None:
-        self._post, self._seats, self._call = post, places, call
-        self._workspace = post.workspace
-        self._demand = Demand(post.workspace)
+    def __init__(self, context: WorkerContext, places: Seats, call: Call) -> None:
+        self._context, self._seats, self._call = context, places, call
+        self._workspace = context.workspace
+        self._demand = Demand(context.workspace)
         self._unsuitable: dict[str, str] = {}
 
     async def take(self, seconds_left: float) -> None:
-        me = self._post.host.id
+        me = self._context.host.id
         if not (await self._seats.live_fleet() and await self._seats.hold(self._call, me)):
-            self._post.host.say("This invocation has no seat, and so nothing to do.")
+            self._context.host.say("This invocation has no seat, and so nothing to do.")
             return
-        duties = [self._mind_the_deadline(seconds_left), self._keep_the_seat()]
+        monitors = [self._mind_the_deadline(seconds_left), self._keep_the_seat()]
         if self._call.seat == KEEPER:
-            duties.append(self._call_others())
+            monitors.append(self._call_others())
         # If this raises, the seat lapses, and Lambda's own retry of the call takes it.
-        await self._post.run_beside(*duties)
+        await self._context.run(*monitors)
         headway = await persist(self._take_stock) if self._call.seat == KEEPER else Headway()
         await persist(lambda: self._seats.vacate(self._call, me, self._declined, headway))
         if self._call.seat == KEEPER:
@@ -48,23 +48,23 @@ class Turn:
 
     @property
     def _declined(self) -> dict[str, str]:
-        return self._unsuitable | self._post.worker.declined
+        return self._unsuitable | self._context.worker.declined
 
     async def _mind_the_deadline(self, seconds_left: float) -> None:
         """Claim no task late in the turn, and hand back any that outlasts it."""
         await asyncio.sleep(seconds_left * _CLAIMING_SHARE)
-        self._post.worker.finish()
+        self._context.worker.finish()
         exit_seconds = min(_LONGEST_EXIT_SECONDS, seconds_left / 4)
         await asyncio.sleep(seconds_left * (1 - _CLAIMING_SHARE) - exit_seconds)
-        self._post.worker.stop()
+        self._context.worker.stop()
 
     async def _keep_the_seat(self) -> None:
         while True:
             await asyncio.sleep(_RENEW_SECONDS)
             with suppress(Error):
                 fleet = await self._seats.live_fleet()
-                if not (fleet and await self._seats.hold(self._call, self._post.host.id)):
-                    return self._post.worker.stop()
+                if not (fleet and await self._seats.hold(self._call, self._context.host.id)):
+                    return self._context.worker.stop()
                 if self._call.seat != KEEPER and await self._demand.running_jobs():
                     await self._seats.fill(fleet, KEEPER)  # In case the keeper has died.
 
@@ -76,7 +76,7 @@ class Turn:
                     needed = self._workspace.now()
                     await self._fill_seats(fleet, work)
             await asyncio.sleep(_LOOK_SECONDS)
-        self._post.worker.finish()
+        self._context.worker.finish()
 
     async def _fill_seats(self, fleet: FleetRow, work: Work) -> None:
         taken = await seats.taken(self._workspace, fleet.id)
@@ -118,7 +118,7 @@ class Turn:
         for job in await self._demand.running_jobs():
             if job.id in self._declined:
                 continue
-            if refusal := await self._post.host.runner.prepare(
+            if refusal := await self._context.host.runner.prepare(
                 job.workspace, job.graph.environment
             ):
                 self._unsuitable[job.id] = refusal.reason

@@ -6,7 +6,7 @@ from functools import partial
 
 from cmr.protocol import jobs, names
 from cmr.protocol.calls import persist
-from cmr.protocol.records import PLAN, Failure, JobRow, Order, TaskId, TaskRow
+from cmr.protocol.records import PLAN, Failure, JobRow, TaskId, TaskMessage, TaskRow
 from cmr.protocol.view import JobView
 from cmr.services.interfaces import INPUT_QUEUE, MASTER_REDUCE_QUEUE, is_remote
 
@@ -57,12 +57,14 @@ async def send(job: JobView, stage: int, numbers: Sequence[int], *, backup: bool
         if start and is_remote(job.workspace.url):
             await asyncio.sleep(_ORDERS_AT_ONCE / _ORDERS_PER_SECOND)
         batch = numbers[start : start + _ORDERS_AT_ONCE]
-        orders = [Order(job=job.id, stage=stage, number=n, backup=backup).dump() for n in batch]
-        await job.workspace.queues.send(queue, orders, job.id)
+        messages = [
+            TaskMessage(job=job.id, stage=stage, number=n, backup=backup).dump() for n in batch
+        ]
+        await job.workspace.queues.send(queue, messages, job.id)
 
 
 def seconds_left_to_send(planner: TaskRow, now: float) -> float:
-    """How long the winner of a plan may still need for its orders. Others must not join in."""
+    """How long the winner of a plan may still need for its messages. Others must not join in."""
     assert planner.commit
     committed = max((attempt.until for attempt in planner.attempts), default=now)
     return committed + 2 * (planner.commit.tasks - _ORDERS_AT_ONCE) / _ORDERS_PER_SECOND - now

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from cmr.errors import UsageError
 from cmr.protocol import names
 from cmr.protocol.calls import persist
-from cmr.protocol.records import ActiveRow, Failure, Graph, JobRow, Order, State, Waiter
+from cmr.protocol.records import ActiveRow, Failure, Graph, JobRow, State, TaskMessage, Waiter
 from cmr.services.interfaces import INPUT_QUEUE, Key
 from cmr.services.records import Record, read, update_from
 from cmr.services.workspace import Workspace
@@ -59,7 +59,7 @@ async def create(workspace: Workspace, row: JobRow, graph: Graph) -> None:
 
 async def start(workspace: Workspace, job: str) -> None:
     """Have a worker do whatever the job needs next. Safe at any time and in any state."""
-    await persist(lambda: workspace.queues.send(INPUT_QUEUE, [Order(job=job).dump()], job))
+    await persist(lambda: workspace.queues.send(INPUT_QUEUE, [TaskMessage(job=job).dump()], job))
 
 
 async def end(

@@ -149,7 +149,7 @@ class ActiveRow(Record):
     waiter: Waiter | None = None
 
 
-class Order(Record):
+class TaskMessage(Record):
     """A message on a task queue. Without a stage it is a job's `start`."""
 
     job: str

@@ -8,10 +8,13 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property
+from typing import Annotated
+
+from pydantic import Field
 
 from cmr.errors import DataError, ServiceError
 from cmr.protocol import names
-from cmr.protocol.records import JobRow, Order
+from cmr.protocol.records import JobRow, TaskMessage
 from cmr.services import meter
 from cmr.services.interfaces import Key
 from cmr.services.meter import Meter, Usage
@@ -24,8 +27,8 @@ _JOBS_KEPT = 16
 _QUIET_SECONDS = 1
 
 
-class Visit(Model):
-    """A worker that has had a message of the job."""
+class WorkerSpan(Model):
+    """When a worker that has had a message of the job joined, and whether it has left."""
 
     worker: str
     slots: int
@@ -37,11 +40,13 @@ class Visit(Model):
 class UsageRow(Record):
     stages: dict[int, Usage]
     written: float
-    visit: Visit | None = None
+    span: Annotated[WorkerSpan | None, Field(alias="visit")] = None
     """`None` for a script's own requests."""
 
 
-class Account:
+class JobUsage:
+    """The requests of one process for one job, by stage."""
+
     def __init__(self, workspace: Workspace, job: str) -> None:
         self.workspace, self._job = workspace, job
         self._meters: dict[int, Meter] = {}
@@ -57,14 +62,14 @@ class Account:
     def take_from(self, source: Meter) -> None:
         self.meter(BETWEEN_TASKS).add(source.take()._asdict())
 
-    async def write(self, visit: Visit | None = None) -> None:
-        """A failure is passed over: the next write makes up for it, and no answer rests on it."""
+    async def write(self, span: WorkerSpan | None = None) -> None:
+        """A failed write is ignored: the next has the same totals, and no result needs them."""
         async with self._writing:
             stages = {stage: use for stage, m in self._meters.items() if any(use := m.read())}
             if stages != self._written:
                 with suppress(ServiceError, DataError):
                     await self._write(
-                        UsageRow(stages=stages, written=self.workspace.now(), visit=visit)
+                        UsageRow(stages=stages, written=self.workspace.now(), span=span)
                     )
 
     @cached_property
@@ -80,59 +85,59 @@ class Account:
             self._written = row.stages
 
 
-class Logbook:
-    """A worker's accounts. A poll or a heartbeat goes to the running job nearest to it in time."""
+class UsageRecorder:
+    """A worker's usage by job. A poll or a heartbeat counts for the running job nearest in time."""
 
     def __init__(self, workspace: Workspace, worker: str, slots: int) -> None:
         self._workspace = workspace
         megabytes = int(os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", 0))
-        self._visit = Visit(
+        self._span = WorkerSpan(
             worker=worker, slots=slots, joined=workspace.now(), lambda_megabytes=megabytes
         )
-        self._accounts: dict[str, Account] = {}
-        self._retired: list[Account] = []
+        self._jobs: dict[str, JobUsage] = {}
+        self._retired: list[JobUsage] = []
         self._waiting = Meter()
         self._begun = self._ended = 0
         self._quiet = asyncio.Event()
 
-    def charge(self, order: Order) -> None:
-        """Put the rest of this asyncio task's requests down to the order's job and stage."""
-        account = self._accounts.pop(order.job, None) or Account(self._workspace, order.job)
-        self._accounts[order.job] = account
-        if len(self._accounts) > _JOBS_KEPT:
-            self._retired.append(self._accounts.pop(next(iter(self._accounts))))
-        if order.stage is not None:
-            account.running = True  # It may have been resumed.
-            account.take_from(self._waiting)
-        meter.charge(account.meter(BETWEEN_TASKS if order.stage is None else order.stage))
+    def charge(self, message: TaskMessage) -> None:
+        """Charge the rest of this asyncio task's requests to the message's job and stage."""
+        usage = self._jobs.pop(message.job, None) or JobUsage(self._workspace, message.job)
+        self._jobs[message.job] = usage
+        if len(self._jobs) > _JOBS_KEPT:
+            self._retired.append(self._jobs.pop(next(iter(self._jobs))))
+        if message.stage is not None:
+            usage.running = True  # It may have been resumed.
+            usage.take_from(self._waiting)
+        meter.charge(usage.meter(BETWEEN_TASKS if message.stage is None else message.stage))
         self._begun += 1
         serving = asyncio.current_task()
         assert serving
-        serving.add_done_callback(self._order_ended)
+        serving.add_done_callback(self._message_ended)
 
     @asynccontextmanager
-    async def kept(self, heartbeat_seconds: float) -> AsyncIterator[None]:
-        """Written at each heartbeat, when the work runs out, and when the worker leaves."""
+    async def recording(self, heartbeat_seconds: float) -> AsyncIterator[None]:
+        """Write the usage at each heartbeat, when the work runs out, and when the worker leaves."""
         meter.charge(self._waiting)
-        keeping = asyncio.create_task(self._keep(heartbeat_seconds))
+        writing = asyncio.create_task(self._write_periodically(heartbeat_seconds))
         try:
             yield
         finally:
-            keeping.cancel()
-            await asyncio.wait([keeping])
-        await self._write(self._visit.changed(left=True))
+            writing.cancel()
+            await asyncio.wait([writing])
+        await self._write(self._span.changed(left=True))
 
-    def _order_ended(self, _: object) -> None:
+    def _message_ended(self, _: object) -> None:
         self._ended += 1
         if self._ended == self._begun:
             self._quiet.set()
 
-    async def _keep(self, heartbeat_seconds: float) -> None:
+    async def _write_periodically(self, heartbeat_seconds: float) -> None:
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(heartbeat_seconds):
                     await self._until_out_of_work()
-            await self._write(self._visit)
+            await self._write(self._span)
 
     async def _until_out_of_work(self) -> None:
         while True:
@@ -143,14 +148,14 @@ class Logbook:
             if ended == self._begun:
                 return
 
-    async def _write(self, visit: Visit) -> None:
-        accounts, self._retired = [*self._retired, *self._accounts.values()], []
-        if running := [account for account in accounts if account.running]:
+    async def _write(self, span: WorkerSpan) -> None:
+        jobs, self._retired = [*self._retired, *self._jobs.values()], []
+        if running := [usage for usage in jobs if usage.running]:
             running[-1].take_from(self._waiting)
         else:
             self._waiting.take()
-        for account in accounts:
-            await account.write(visit)
+        for usage in jobs:
+            await usage.write(span)
 
 
 async def usage_rows(workspace: Workspace, job: str) -> list[UsageRow]:

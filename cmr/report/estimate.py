@@ -12,7 +12,7 @@ from cmr.lowering.compiler import Compiled
 from cmr.lowering.stages import Lowered
 from cmr.report import model, prices
 from cmr.report.explain import explanation
-from cmr.report.model import Crew, Shuffle, StageShape
+from cmr.report.model import Cluster, Shuffle, StageShape
 from cmr.services.interfaces import is_remote
 from cmr.services.meter import Usage
 from cmr.task.files import piece_bytes_within
@@ -54,26 +54,26 @@ def _shape(lowered: Lowered, earlier: list[StageShape], budget_bytes: int) -> St
     return shape
 
 
-def crew_of(job: Submission) -> Crew:
+def cluster_of(job: Submission) -> Cluster:
     workers = math.ceil(job.slots / _SLOTS_PER_WORKER)
-    return Crew(workers, job.slots, job.settings.lease_seconds)
+    return Cluster(workers, job.slots, job.settings.lease_seconds)
 
 
 def dry_run(compiled: Compiled) -> str:
     job, declared = compiled.job, compiled.graph_stages()
-    stages, crew = shapes(compiled), crew_of(job)
+    stages, cluster = shapes(compiled), cluster_of(job)
     slot_seconds = sum(shape.tasks * shape.task_seconds for shape in stages)
-    seconds = sum(shape.seconds(crew.slots) for shape in stages)
+    seconds = sum(shape.seconds(cluster.slots) for shape in stages)
     files = f"{several(len(job.inputs), 'file')}, {size(sum(e.size for e in job.inputs))}"
     return "\n".join(
         [
             *([f"Input: {files}"] if job.inputs else []),
             harmless(explanation(compiled.logical_plan(), declared)),
             "",
-            *_table([stage.name for stage in declared], stages, crew),
+            *_table([stage.name for stage in declared], stages, cluster),
             "",
             f"Prices are those of {prices.DATED}, if no step shrinks or swells the data.",
-            f"At {size(BYTES_PER_SECOND)} a second on each of {several(crew.slots, 'slot')}, it "
+            f"At {size(BYTES_PER_SECOND)} a second on each of {several(cluster.slots, 'slot')}, it "
             f"would take {duration(seconds)}, and {dollars(prices.of_slot_time(slot_seconds))} "
             "of EC2 time.",
             *([] if is_remote(job.access.url) else ["In this workspace it costs nothing."]),
@@ -82,8 +82,8 @@ def dry_run(compiled: Compiled) -> str:
     )
 
 
-def _table(names: list[str], stages: list[StageShape], crew: Crew) -> list[str]:
-    whole = model.job_usage(stages, crew)
+def _table(names: list[str], stages: list[StageShape], cluster: Cluster) -> list[str]:
+    whole = model.job_usage(stages, cluster)
 
     def row(name: str, tasks: int, usage: Usage, size_bytes: int = 0) -> list[str]:
         price = dollars(prices.of_requests(usage), prices.of_requests(whole))
@@ -94,8 +94,8 @@ def _table(names: list[str], stages: list[StageShape], crew: Crew) -> list[str]:
     return columns(
         [
             ["Stage", "Tasks", "Data", "Requests", "Cost"],
-            *(row(name, s.tasks, model.stage_usage(s, crew), s.size_bytes) for name, s in named),
-            row("Between tasks", 0, model.between_tasks(stages, crew)),
+            *(row(name, s.tasks, model.stage_usage(s, cluster), s.size_bytes) for name, s in named),
+            row("Between tasks", 0, model.between_tasks(stages, cluster)),
             row("Total", sum(shape.tasks for shape in stages), whole),
         ]
     )

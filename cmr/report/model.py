@@ -64,7 +64,7 @@ class StageShape:
 
 
 @dataclass(frozen=True)
-class Crew:
+class Cluster:
     workers: int
     slots: int
     lease_seconds: float
@@ -74,32 +74,34 @@ class Crew:
         return self.lease_seconds / RENEWALS_PER_LEASE
 
 
-def job_usage(stages: Sequence[StageShape], crew: Crew) -> Usage:
-    return total([*(stage_usage(stage, crew) for stage in stages), between_tasks(stages, crew)])
+def job_usage(stages: Sequence[StageShape], cluster: Cluster) -> Usage:
+    return total(
+        [*(stage_usage(stage, cluster) for stage in stages), between_tasks(stages, cluster)]
+    )
 
 
-def stage_usage(stage: StageShape, crew: Crew) -> Usage:
+def stage_usage(stage: StageShape, cluster: Cluster) -> Usage:
     own = Usage(store_reads=stage.reads, store_writes=stage.writes + stage.upkeep)
     sides = [*map(_draining, stage.drains), *([_feeding(stage.feeds)] if stage.feeds else [])]
-    return total([own, *sides, _planning(stage, crew), _tasks(stage, crew)])
+    return total([own, *sides, _planning(stage, cluster), _tasks(stage, cluster)])
 
 
-def between_tasks(stages: Sequence[StageShape], crew: Crew) -> Usage:
+def between_tasks(stages: Sequence[StageShape], cluster: Cluster) -> Usage:
     """Submitting, polling, heartbeats, the script's progress bar and cleaning up."""
-    seconds = sum(stage.seconds(crew.slots) for stage in stages)
+    seconds = sum(stage.seconds(cluster.slots) for stage in stages)
     shuffles = [stage.feeds for stage in stages if stage.feeds]
     tasks = sum(stage.tasks + 1 for stage in stages)
     files = sum(stage.writes for stage in stages) + sum(shuffle.spills for shuffle in shuffles)
     pages = meter.units(files, _PAGE_FILES)
-    heartbeats = crew.workers * math.ceil(seconds / crew.heartbeat_seconds)
+    heartbeats = cluster.workers * math.ceil(seconds / cluster.heartbeat_seconds)
     # A worker with no free slot does not poll. Each polls both queues when a stage runs out.
     idle_seconds = sum(min(stage.task_seconds, 2 * _IDLE_POLL_SECONDS) for stage in stages)
-    idle_polls = crew.workers * (seconds + idle_seconds) / _IDLE_POLL_SECONDS
+    idle_polls = cluster.workers * (seconds + idle_seconds) / _IDLE_POLL_SECONDS
     looks, checks = _pauses(seconds, 0.5, 30, 5), _pauses(seconds, 0.2, 50, 2)
-    watched = min(tasks / len(stages) / 2, _PROGRESS_ROWS + crew.slots)
+    watched = min(tasks / len(stages) / 2, _PROGRESS_ROWS + cluster.slots)
     return total(
         [
-            Usage(store_reads=2 + crew.workers + crew.slots, store_writes=4 + pages),
+            Usage(store_reads=2 + cluster.workers + cluster.slots, store_writes=4 + pages),
             Usage(store_deletes=pages),
             _queue(10 + tasks + idle_polls + sum(shuffle.queues for shuffle in shuffles)),
             _ledger(reads=10 + 2 * heartbeats + checks, writes=8 + 2 * heartbeats),
@@ -108,15 +110,15 @@ def between_tasks(stages: Sequence[StageShape], crew: Crew) -> Usage:
     )
 
 
-def _tasks(stage: StageShape, crew: Crew) -> Usage:
+def _tasks(stage: StageShape, cluster: Cluster) -> Usage:
     """Find the job, claim, renew, look at the peers, commit, tally and acknowledge."""
     tasks, result_bytes = stage.tasks, _result_bytes(stage)
     stored = result_bytes > INLINE_RESULT_BYTES
     commit_units = meter.write_units(_ROW_BYTES + (0 if stored else result_bytes))
-    renewals = tasks * (stage.task_seconds // crew.heartbeat_seconds)
+    renewals = tasks * (stage.task_seconds // cluster.heartbeat_seconds)
     # The first tasks look for a finished peer again and again. Each then samples its peers once.
     watched_seconds = stage.task_seconds - FIRST_LOOK_SECONDS
-    looks = min(crew.slots, tasks) * _pauses(watched_seconds, FIRST_LOOK_SECONDS, 8)
+    looks = min(cluster.slots, tasks) * _pauses(watched_seconds, FIRST_LOOK_SECONDS, 8)
     samples = tasks if watched_seconds > 0 else 0
     return total(
         [
@@ -129,7 +131,7 @@ def _tasks(stage: StageShape, crew: Crew) -> Usage:
     )
 
 
-def _planning(stage: StageShape, crew: Crew) -> Usage:
+def _planning(stage: StageShape, cluster: Cluster) -> Usage:
     """The planner's own life, the reading of its plan, and the next planner's of the results."""
     lists = [shuffle.segments // shuffle.partitions * _WINNER_BYTES for shuffle in stage.drains]
     inline_bytes = sum(size for size in lists if size <= INLINE_SHARED_BYTES)
@@ -141,9 +143,9 @@ def _planning(stage: StageShape, crew: Crew) -> Usage:
     return total(
         [
             _queue(3),
-            _ledger(reads=5 + crew.workers + 2 * shards, writes=3),
+            _ledger(reads=5 + cluster.workers + 2 * shards, writes=3),
             _ledger(reads=meter.units(stage.tasks, _BATCH_ROWS), read_units=stage.tasks),
-            Usage(store_writes=pages, store_reads=min(stage.tasks, pages * crew.workers)),
+            Usage(store_writes=pages, store_reads=min(stage.tasks, pages * cluster.workers)),
             Usage(store_reads=stage.tasks * (stored + stored_lists)),
         ]
     )

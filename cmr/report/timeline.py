@@ -62,7 +62,7 @@ class _Traces:
 
     @property
     def joined(self) -> float:
-        times = [row.visit.joined for row in self.rows if row.visit]
+        times = [row.span.joined for row in self.rows if row.span]
         times += [self.present.joined] if self.present else []
         return min(times + [attempt.started for _, attempt in self.tried])
 
@@ -76,7 +76,7 @@ class _Traces:
         return max(signs + [row.written for row in self.rows])
 
     def fate(self, end: float, now: float) -> Fate:
-        if any(row.visit and row.visit.left for row in self.rows):
+        if any(row.span and row.span.left for row in self.rows):
             return "left" if self.last_seen < end else "stayed"
         if self.present and self.present.until > now:
             return "stayed"
@@ -94,8 +94,8 @@ async def history(
     for task, attempt in tried:
         by_worker[attempt.worker].append((task, attempt))
     for row in rows:
-        if row.visit:
-            rows_of[row.visit.worker].append(row)
+        if row.span:
+            rows_of[row.span.worker].append(row)
     traces = [_Traces(id, its, rows_of[id], present.get(id)) for id, its in by_worker.items()]
     made = History(round(job.seconds, 3), [], [])
     for worker in sorted(traces, key=lambda worker: worker.joined):
@@ -120,8 +120,8 @@ def _add(made: History, worker: _Traces, job: JobProgress, now: float) -> None:
         outcome = "lost" if cut_off or lapsed else attempt.outcome
         place = (len(made.workers), lane, start, max(stop, start))
         made.bars.append(Bar(*place, task.stage, task.number, outcome, attempt.backup))
-    visit = worker.rows[0].visit if worker.rows else None
-    megabytes = visit.lambda_megabytes / visit.slots if visit else 0
+    span = worker.rows[0].span if worker.rows else None
+    megabytes = span.lambda_megabytes / span.slots if span else 0
     made.workers.append(
         Worker(worker.id, clock(worker.joined), clock(until), fate, len(lanes), megabytes)
     )

@@ -11,7 +11,13 @@ from cmr.services.interfaces import Key, Ledger
 
 class Model(BaseModel):
     model_config = ConfigDict(
-        frozen=True, defer_build=True, ser_json_bytes="base64", val_json_bytes="base64"
+        frozen=True,
+        defer_build=True,
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+        # An alias is a field's name in the stored format, which cannot change.
+        serialize_by_alias=True,
+        validate_by_name=True,
     )
 
     def changed(self, **fields: Any) -> Self:

@@ -37,16 +37,16 @@ def local_host(
 
 
 @dataclass(frozen=True)
-class Post:
-    """A worker that is ready to run, with what surrounds it."""
+class WorkerContext:
+    """A worker that is ready to run, with its workspace and its host."""
 
     workspace: Workspace
     host: Host
     worker: Worker
 
-    async def run_beside(self, *duties: Coroutine[Any, Any, None]) -> None:
-        """The duties decide when the worker leaves. One that fails makes it leave at once."""
-        tasks = [asyncio.create_task(duty) for duty in duties]
+    async def run(self, *monitors: Coroutine[Any, Any, None]) -> None:
+        """Run the worker and the monitors that decide when it leaves. If one fails, it stops."""
+        tasks = [asyncio.create_task(monitor) for monitor in monitors]
         for task in tasks:
             task.add_done_callback(self._stop_if_failed)
         self.host.say(
@@ -63,20 +63,20 @@ class Post:
                 raise outcome
         self.host.say(f"Worker {self.host.id} left.")
 
-    def _stop_if_failed(self, duty: asyncio.Task[None]) -> None:
-        if not duty.cancelled() and duty.exception():
+    def _stop_if_failed(self, monitor: asyncio.Task[None]) -> None:
+        if not monitor.cancelled() and monitor.exception():
             self.worker.stop()
 
 
 @asynccontextmanager
-async def joining(
+async def open_worker(
     settings: Settings,
     say: Callable[[str], None],
     *,
     name: str | None = None,
     idle_exit_seconds: float | None = None,
     built_from: str | None = None,
-) -> AsyncIterator[Post]:
+) -> AsyncIterator[WorkerContext]:
     with closing(Slots(settings.slots or host_cores(), built_from=built_from)) as slots:
         slots.warm_up(slots.count, settings.budget_bytes)
         async with open_workspace(settings.workspace) as workspace:
@@ -86,7 +86,7 @@ async def joining(
             worker = Worker(
                 workspace, host, idle_exit_seconds=idle_exit_seconds, poll_seconds=_POLL_SECONDS
             )
-            yield Post(workspace, host, worker)
+            yield WorkerContext(workspace, host, worker)
 
 
 def stop_on_signals(worker: Worker) -> None:
@@ -98,6 +98,6 @@ async def serve(
     settings: Settings, *, idle_exit_seconds: float | None, say: Callable[[str], None]
 ) -> None:
     """Work until idle for that long, or until SIGTERM or SIGINT."""
-    async with joining(settings, say, idle_exit_seconds=idle_exit_seconds) as post:
-        stop_on_signals(post.worker)
-        await post.run_beside()
+    async with open_worker(settings, say, idle_exit_seconds=idle_exit_seconds) as context:
+        stop_on_signals(context.worker)
+        await context.run()

@@ -9,16 +9,16 @@ from typing import Any
 from cmr.errors import DataError, ServiceError, UnavailableError
 from cmr.protocol import presence, stalls
 from cmr.protocol.calls import for_each
-from cmr.protocol.records import Order
-from cmr.protocol.usage import Logbook
+from cmr.protocol.records import TaskMessage
+from cmr.protocol.usage import UsageRecorder
 from cmr.protocol.view import JobView
 from cmr.services.interfaces import TASK_QUEUES, Message
 from cmr.services.workspace import Workspace
 from cmr.worker.attempt import RENEWALS_PER_LEASE, Host
-from cmr.worker.orders import PASS_ON_SECONDS, Orders
+from cmr.worker.handler import PASS_ON_SECONDS, TaskHandler
 
 OUTAGE_SECONDS = 300
-"""How long a worker bears services that only fail, before it exits with their error."""
+"""How long a worker tolerates services that only fail, before it exits with their error."""
 _REFUSAL_SECONDS = 10
 _PAUSE_SECONDS = 1
 _WAKE = "wake"
@@ -34,68 +34,69 @@ class Worker:
         idle_exit_seconds: float | None = None,
         poll_seconds: float = 1,
     ) -> None:
-        """One that is not `shared` works only on the jobs that it is told to `expect`."""
+        """A worker that is not `shared` works only on the jobs that it is told to `expect`."""
         self._workspace, self._host = workspace, host
         self._idle_exit_seconds, self._poll_seconds = idle_exit_seconds, poll_seconds
-        self._orders = Orders(workspace, host, shared=shared)
-        self._logbook = Logbook(workspace, host.id, host.slots)
-        self._seated: set[object] = set()
-        self._room = asyncio.Event()
+        self._handler = TaskHandler(workspace, host, shared=shared)
+        self._usage = UsageRecorder(workspace, host.id, host.slots)
+        self._busy_slots: set[object] = set()
+        self._slot_freed = asyncio.Event()
         self._leaving = asyncio.Event()
         self._jobs_changed = asyncio.Event()
-        self._order_done = asyncio.Event()
-        self._turn: str | None = None
+        self._message_done = asyncio.Event()
+        self._next_queue: str | None = None
+        """The task queue that gets the next free slot."""
         self._polling: list[str] = []
-        self._failing: dict[str, tuple[float, float]] = {}  # Its first failure, and its latest.
+        self._failing: dict[str, tuple[float, float]] = {}  # By activity: first and last failure.
         self._error: Exception | None = None
         self._serving: list[asyncio.Task[None]] = []
 
     @property
     def declined(self) -> dict[str, str]:
-        return self._orders.declined
+        return self._handler.declined
 
     def expect(self, job: JobView) -> None:
-        self._orders.keep(job)
-        self._orders.foreign.discard(job.id)
-        if self._orders.only is not None:
-            self._orders.only.add(job.id)
+        self._handler.keep(job)
+        self._handler.foreign.discard(job.id)
+        if self._handler.only is not None:
+            self._handler.only.add(job.id)
             self._jobs_changed.set()
 
     def forget(self, job: str) -> None:
-        if self._orders.only:
-            self._orders.only.discard(job)
+        if self._handler.only:
+            self._handler.only.discard(job)
 
     async def until_a_job_ends(self, at_most_seconds: float) -> None:
-        """Spares a script that waits beside its worker the delay of a poll."""
-        await _until(self._orders.job_ended, at_most_seconds)
-        self._orders.job_ended.clear()
+        """Lets a script learn of the end from its own worker, sooner than by polling."""
+        await _until(self._handler.job_ended, at_most_seconds)
+        self._handler.job_ended.clear()
 
     def finish(self) -> None:
-        """Take no more tasks, and leave when those in hand are done."""
+        """Take no more tasks, and leave when the running ones are done."""
         self._leaving.set()
-        self._room.set()
+        self._slot_freed.set()
 
     def stop(self) -> None:
-        """Hand the tasks in hand back, at no cost to them, and leave."""
+        """Release the running tasks, which costs them no retry, and leave."""
         self._host.stopping.set()
         self.finish()
 
     async def run(self) -> None:
-        async with self._logbook.kept(self._host.lease_seconds / RENEWALS_PER_LEASE):
+        async with self._usage.recording(self._host.lease_seconds / RENEWALS_PER_LEASE):
             await self._work()
         if self._error:
             raise self._error
 
     async def _work(self) -> None:
-        tending = asyncio.create_task(self._guard(self._tend()))
+        heartbeat = asyncio.create_task(self._guard(self._heartbeat()))
         try:
             listeners = (self._guard(self._listen(queue)) for queue in TASK_QUEUES)
             await asyncio.gather(*listeners, self._cut_polls_short())
             await asyncio.gather(*self._serving)
         finally:
-            for task in (tending, *self._serving):
-                task.cancel()
-            await asyncio.wait([tending, *self._serving])
+            for running in (heartbeat, *self._serving):
+                running.cancel()
+            await asyncio.wait([heartbeat, *self._serving])
         with suppress(ServiceError):
             await presence.leave(self._workspace, self._host.id)
 
@@ -107,19 +108,19 @@ class Worker:
             self.stop()
 
     async def _listen(self, queue: str) -> None:
-        """On a full worker the queues take turns, or one job's maps starve another's reduces."""
+        """A full worker alternates queues, or one job's maps would starve another's reduces."""
         served = False
         while not self._leaving.is_set():
-            free = self._host.slots - len(self._seated)
-            if free <= 0 or self._turn not in (None, queue):
-                self._turn = self._turn or (None if served else queue)
+            free = self._host.slots - len(self._busy_slots)
+            if free <= 0 or self._next_queue not in (None, queue):
+                self._next_queue = self._next_queue or (None if served else queue)
                 served = False
-                self._room.clear()
-                await self._room.wait()
+                self._slot_freed.clear()
+                await self._slot_freed.wait()
                 continue
-            async with self._bearing_outages(queue):
+            async with self._tolerating_outages(queue):
                 for message in await self._poll(queue, min(free, 10)):
-                    served |= await self._seat(queue, message)
+                    served |= await self._start_serving(queue, message)
             if (
                 self._idle_exit_seconds is not None
                 and self._idle_seconds() > self._idle_exit_seconds
@@ -127,65 +128,65 @@ class Worker:
                 self.finish()
 
     async def _poll(self, queue: str, limit: int) -> list[Message]:
-        in_turn = self._turn == queue  # The other queue waits meanwhile, so this must be brief.
+        is_next = self._next_queue == queue  # Then the other queue waits, so do not long-poll.
         self._polling.append(queue)
         try:
             return await self._workspace.queues.receive(
                 queue,
                 limit,
-                wait_seconds=0 if in_turn else self._poll_seconds,
+                wait_seconds=0 if is_next else self._poll_seconds,
                 hide_seconds=self._host.lease_seconds,
-                unwanted=self._orders.foreign,
+                unwanted=self._handler.foreign,
             )
         finally:
             self._polling.remove(queue)
-            if in_turn:
-                self._turn = None
-                self._room.set()
+            if is_next:
+                self._next_queue = None
+                self._slot_freed.set()
 
     async def _cut_polls_short(self) -> None:
-        """A poll is never abandoned, or the message that it took would stay hidden. So feed it."""
+        """End each long poll with a dummy message. A cancelled poll could leave a task hidden."""
         await self._leaving.wait()
         with suppress(ServiceError):
             await for_each(lambda q: self._workspace.queues.send(q, [_WAKE]), list(self._polling))
 
-    async def _seat(self, queue: str, message: Message) -> bool:
+    async def _start_serving(self, queue: str, message: Message) -> bool:
         if message.body == _WAKE:
             await self._workspace.queues.acknowledge(queue, [message])
             return False
-        if self._leaving.is_set() or len(self._seated) >= self._host.slots:
+        if self._leaving.is_set() or len(self._busy_slots) >= self._host.slots:
             await self._workspace.queues.hide(queue, message, 0)  # The other queue took the slot.
             return False
-        seat = object()
-        self._seated.add(seat)
-        serving = asyncio.create_task(self._guard(self._serve(queue, message, seat)))
+        slot = object()
+        self._busy_slots.add(slot)
+        serving = asyncio.create_task(self._guard(self._serve(queue, message, slot)))
         self._serving.append(serving)
         serving.add_done_callback(self._serving.remove)
         return True
 
-    async def _serve(self, queue: str, message: Message, seat: object) -> None:
+    async def _serve(self, queue: str, message: Message, slot: object) -> None:
         def free_slot() -> None:
-            self._seated.discard(seat)
-            self._room.set()
+            self._busy_slots.discard(slot)
+            self._slot_freed.set()
 
         queues = self._workspace.queues
         due_seconds: float | None = _PAUSE_SECONDS
         unfit = foreign = met_before = False
-        async with self._bearing_outages("tasks"):
+        async with self._tolerating_outages("tasks"):
             try:
-                order = Order.load(message.body)
-                met_before = order.job in self._orders.foreign
-                if self._orders.takes(order.job):
-                    self._logbook.charge(order)
-                async with self._kept_hidden(queue, message, order):
-                    due_seconds = await self._orders.obey(order, free_slot)
-                unfit = due_seconds is not None and order.job in self.declined
-                foreign = due_seconds is not None and not self._orders.takes(order.job)
+                task = TaskMessage.load(message.body)
+                met_before = task.job in self._handler.foreign
+                if self._handler.takes(task.job):
+                    self._usage.charge(task)
+                async with self._kept_hidden(queue, message, task):
+                    due_seconds = await self._handler.handle(task, free_slot)
+                unfit = due_seconds is not None and task.job in self.declined
+                foreign = due_seconds is not None and not self._handler.takes(task.job)
             except DataError as error:  # Perhaps a newer worker can read it.
                 self._host.say(f"Passing over a message: {error}")
                 due_seconds = self._host.lease_seconds
         if due_seconds is None:
-            self._order_done.set()
+            self._message_done.set()
         if not (unfit or foreign):
             free_slot()
         with suppress(ServiceError):  # Either way, the message comes again.
@@ -193,7 +194,7 @@ class Worker:
                 await queues.acknowledge(queue, [message])
             else:
                 await queues.hide(queue, message, due_seconds)
-        if unfit:  # Stand back, or we would take it again before a fit worker could.
+        if unfit:  # Pause, or we would receive the message again before a fit worker could.
             await asyncio.sleep(PASS_ON_SECONDS)
         elif foreign and met_before:
             await self._work_without_a_message(free_slot)
@@ -204,23 +205,25 @@ class Worker:
 
         The task's own message stays in the queue, so another worker runs it if this one dies.
         """
-        async with self._bearing_outages("tasks"):
+        async with self._tolerating_outages("tasks"):
             with suppress(DataError):  # gc has removed the job.
-                self._order_done.clear()
-                if order := await self._orders.find_order():
-                    self._logbook.charge(order)
-                    await self._orders.obey(order, free_slot)
-                    self._order_done.set()
-                else:  # Stand back, so that the other job's workers can have its message.
-                    await _until(self._order_done, PASS_ON_SECONDS)
+                self._message_done.clear()
+                if task := await self._handler.find_task():
+                    self._usage.charge(task)
+                    await self._handler.handle(task, free_slot)
+                    self._message_done.set()
+                else:  # Pause, so that the other job's workers can receive their message.
+                    await _until(self._message_done, PASS_ON_SECONDS)
 
     @asynccontextmanager
-    async def _kept_hidden(self, queue: str, message: Message, order: Order) -> AsyncIterator[None]:
+    async def _kept_hidden(
+        self, queue: str, message: Message, task: TaskMessage
+    ) -> AsyncIterator[None]:
         async def extend() -> None:
             await asyncio.sleep(min(_PAUSE_SECONDS, self._host.lease_seconds / RENEWALS_PER_LEASE))
             seconds = self._host.lease_seconds
             while True:
-                hidden_seconds, seconds = seconds, self._orders.lease_seconds(order.job)
+                hidden_seconds, seconds = seconds, self._handler.lease_seconds(task.job)
                 if seconds == hidden_seconds:
                     await asyncio.sleep(seconds / RENEWALS_PER_LEASE)
                 # If this fails, as SQS makes it after 12 hours, the lease still turns others away.
@@ -233,37 +236,37 @@ class Worker:
         finally:
             extending.cancel()
 
-    async def _tend(self) -> None:
+    async def _heartbeat(self) -> None:
         workspace, host = self._workspace, self._host
         joined = workspace.now()
-        orders = self._orders
+        handler = self._handler
         while True:
             self._jobs_changed.clear()
-            async with self._bearing_outages("ledger"):
+            async with self._tolerating_outages("ledger"):
                 me = presence.WorkerRow(
                     id=host.id,
                     slots=host.slots,
                     joined=joined,
                     until=workspace.now() + host.lease_seconds,
                     declined=dict(self.declined),
-                    only=None if orders.only is None else tuple(sorted(orders.only)),
+                    only=None if handler.only is None else tuple(sorted(handler.only)),
                     process=workspace.processes.mine(),
                 )
                 await presence.announce(workspace, me)
-                await orders.release_ended_jobs()
-                if not orders.attempts_running:
+                await handler.release_ended_jobs()
+                if not handler.attempts_running:
                     await stalls.nudge_stalled(
-                        workspace, orders.open_job, host.lease_seconds, orders.takes
+                        workspace, handler.open_job, host.lease_seconds, handler.takes
                     )
             await _until(self._jobs_changed, host.lease_seconds / RENEWALS_PER_LEASE)
 
     def _idle_seconds(self) -> float:
-        if self._orders.attempts_running:
+        if self._handler.attempts_running:
             return 0
-        return self._workspace.now() - self._orders.last_worked
+        return self._workspace.now() - self._handler.last_worked
 
     @asynccontextmanager
-    async def _bearing_outages(self, activity: str) -> AsyncIterator[None]:
+    async def _tolerating_outages(self, activity: str) -> AsyncIterator[None]:
         """Pause after a service fails, and give up when one activity has done nothing else."""
         began = self._workspace.now()
         try:

@@ -10,7 +10,7 @@ from cmr.fleet.records import FleetRow
 from cmr.fleet.seats import KEEPER, Seats
 from cmr.services.workspace import open_workspace
 from cmr.settings import current_settings
-from cmr.worker.serve import joining
+from cmr.worker.serve import open_worker
 
 FLEET = FleetRow(id="lambda-0", kind="lambda", description="", size=3, slots=1, until=1e12)
 
@@ -58,13 +58,15 @@ def test_the_keeper_fills_seats_up_to_the_cap_and_gives_up_when_nothing_finishes
             # Until the phase is planned, the keeper's turn is as long as that takes.
             seconds, taken = 60, 0
             while len(keepers := [call for call in calls if call.seat == KEEPER]) > taken:
-                async with joining(current_settings(), print, name=FLEET.id) as post:
-                    places = Seats(post.workspace, FLEET.id, calls.append)
-                    turn = asyncio.create_task(turns.Turn(post, places, keepers[-1]).take(seconds))
+                async with open_worker(current_settings(), print, name=FLEET.id) as context:
+                    places = Seats(context.workspace, FLEET.id, calls.append)
+                    turn = asyncio.create_task(
+                        turns.Turn(context, places, keepers[-1]).take(seconds)
+                    )
                     while len(calls) < FLEET.size:
                         await asyncio.wait([turn], timeout=0.02)
                     if not taken:
-                        post.worker.stop()
+                        context.worker.stop()
                     await turn
                 seconds, taken = 0.4, taken + 1
             return taken, await records.find(workspace, FLEET.id)

@@ -64,8 +64,8 @@ def test_a_replay_that_succeeds_leaves_nothing_and_the_job_can_go_on(workspace, 
     Path("needed").write_text("key")
     before = files_below(workspace / "scratch"), job.status()
 
-    with replayed(session(), failed_request(session(), job.id)) as relapse:
-        assert relapse is None
+    with replayed(session(), failed_request(session(), job.id)) as replay:
+        assert replay is None
     assert (files_below(workspace / "scratch"), job.status()) == before
 
     job.resume().wait()

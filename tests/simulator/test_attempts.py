@@ -9,7 +9,7 @@ import cmr
 import gridbatch_ops as gb
 from cmr.errors import AccessError, UnavailableError
 from cmr.protocol import attempts, segments
-from cmr.protocol.records import PLAN, Order
+from cmr.protocol.records import PLAN, TaskMessage
 from cmr.services.interfaces import INPUT_QUEUE
 from cmr.task.request import Declined
 from cmr.worker.supervisor import OUTAGE_SECONDS
@@ -54,7 +54,7 @@ async def test_a_long_task_keeps_its_lease_against_copies_of_its_message(world):
     job = await submit(world)
     await until(lambda: runs_of(world))
     world.add_worker()
-    await world.queues.send(INPUT_QUEUE, [Order(job=job, stage=0, number=0).dump()])
+    await world.queues.send(INPUT_QUEUE, [TaskMessage(job=job, stage=0, number=0).dump()])
     assert await state_at_end(world, job) == "succeeded"
     assert await outcomes(world, job) == ["committed"]
     assert len(calls(world, "queue hide")) < 60
@@ -96,7 +96,7 @@ async def test_a_copy_of_a_message_stands_in_for_one_that_is_gone(world):
     await asyncio.sleep(1)
     first.kill()
     world.queues.lose_all(INPUT_QUEUE)
-    await world.queues.send(INPUT_QUEUE, [Order(job=job, stage=0, number=0).dump()])
+    await world.queues.send(INPUT_QUEUE, [TaskMessage(job=job, stage=0, number=0).dump()])
     world.add_worker()
     assert await state_at_end(world, job) == "succeeded"
     assert await outcomes(world, job) == ["lost", "committed"]
@@ -110,20 +110,20 @@ async def test_copies_of_a_planners_message_do_not_breed(world):
     await until(lambda: len(world.runs) == 4)
     await asyncio.sleep(1)
     sent = len(calls(world, "queue send"))
-    await world.queues.send(INPUT_QUEUE, [Order(job=job, stage=0).dump()] * 3)
+    await world.queues.send(INPUT_QUEUE, [TaskMessage(job=job, stage=0).dump()] * 3)
     await asyncio.sleep(2)
     assert len(calls(world, "queue send")) == sent
 
 
 @simulated
-async def test_only_the_winning_planner_sends_a_long_list_of_orders(world):
+async def test_only_the_winning_planner_sends_a_long_list_of_task_messages(world):
     world.patch.setattr("cmr.protocol.advance._ORDERS_AT_ONCE", 1)
     world.patch.setattr("cmr.protocol.advance._ORDERS_PER_SECOND", 1)
     world.task_seconds = taking(15)
     world.add_worker(slots=12)
     job = await submit(world, tasks=6)
     await until(lambda: runs_of(world))
-    await world.queues.send(INPUT_QUEUE, [Order(job=job, stage=0).dump()] * 3)
+    await world.queues.send(INPUT_QUEUE, [TaskMessage(job=job, stage=0).dump()] * 3)
     await asyncio.sleep(14)
     assert len(world.queues.bodies(INPUT_QUEUE)) == 6
 
@@ -189,7 +189,7 @@ async def test_a_worker_with_no_free_slot_hands_a_message_on_at_once(world):
     world.add_worker(slots=1)
     job = await submit(world)
     await until(lambda: runs_of(world))
-    await world.queues.send("reduce", [Order(job=job, stage=0, number=0).dump()])
+    await world.queues.send("reduce", [TaskMessage(job=job, stage=0, number=0).dump()])
     await asyncio.sleep(1)
     assert await world.queues.receive("reduce", 1, wait_seconds=0, hide_seconds=1)
 
@@ -235,7 +235,7 @@ async def test_two_short_outages_far_apart_are_not_one_long_one(world):
     world.patch.setattr(world.ledger, "get", get)
     worker = world.add_worker()
     for _ in range(2):
-        await world.queues.send(INPUT_QUEUE, [Order(job="unlucky").dump()])
+        await world.queues.send(INPUT_QUEUE, [TaskMessage(job="unlucky").dump()])
         await asyncio.sleep(1.5)
         world.queues.lose_all(INPUT_QUEUE)
         await asyncio.sleep(2 * OUTAGE_SECONDS)
@@ -253,7 +253,7 @@ async def test_a_worker_ten_times_slower_does_not_hold_a_job_up(world, tasks):
     assert world.loop.time() < 1.3 * 10 * -(-tasks // 3)
     assert sum(task.stage == 0 for task, _ in world.runs) == 1 + tasks + 1
     await asyncio.sleep(10)
-    assert not any(worker._orders.attempts_running for worker in world.workers.values())
+    assert not any(worker._handler.attempts_running for worker in world.workers.values())
 
 
 @simulated
@@ -263,7 +263,7 @@ async def test_no_backup_is_asked_for_while_tasks_wait_for_a_worker(world):
         world.add_worker(slots=1, slowness=slowness)
     await submit(world, 20)
     await asyncio.sleep(29)
-    assert not any(Order.load(body).backup for body in world.queues.bodies(INPUT_QUEUE))
+    assert not any(TaskMessage.load(body).backup for body in world.queues.bodies(INPUT_QUEUE))
 
 
 @simulated
@@ -378,7 +378,7 @@ async def test_a_lost_reply_to_a_claim_or_a_commit_repeats_nothing(world):
     world.patch.setattr(world.ledger, "swap", swap)
     job = await submit(world)
     world.queues.lose_all(INPUT_QUEUE)
-    await world.queues.send(INPUT_QUEUE, [Order(job=job, stage=0, backup=True).dump()])
+    await world.queues.send(INPUT_QUEUE, [TaskMessage(job=job, stage=0, backup=True).dump()])
     world.add_worker()
     assert await state_at_end(world, job) == "succeeded"
     assert await outcomes(world, job, PLAN) == await outcomes(world, job) == ["committed"]
@@ -400,8 +400,8 @@ async def test_a_short_outage_wastes_no_finished_work(world):
 async def test_a_worker_that_leaves_leaves_no_message_hidden(world):
     worker = world.add_worker()
     await asyncio.sleep(1)
-    await world.queues.send(INPUT_QUEUE, [Order(job="next").dump()])
+    await world.queues.send(INPUT_QUEUE, [TaskMessage(job="next").dump()])
     world.workers[worker].stop()
     await worker.death
-    assert Order(job="next").dump() in world.queues.bodies(INPUT_QUEUE)
+    assert TaskMessage(job="next").dump() in world.queues.bodies(INPUT_QUEUE)
     assert not world.queues.queues[INPUT_QUEUE].timers

@@ -11,7 +11,7 @@ from cmr.errors import UnfitWorkerError
 from cmr.protocol import cleanup, jobs, presence, takeovers
 from cmr.protocol.calls import persist
 from cmr.protocol.records import JobRow
-from cmr.protocol.usage import Account
+from cmr.protocol.usage import JobUsage
 from cmr.protocol.view import JobView
 from cmr.services import meter
 from cmr.services.interfaces import is_remote
@@ -25,16 +25,18 @@ from cmr.worker.wire import Surroundings
 
 
 @dataclass
-class Shift:
+class LocalWorker:
+    """The script's worker in one workspace. It stops when `jobs` is empty."""
+
     worker: Worker
     running: asyncio.Task[None]
     jobs: list[str] = field(default_factory=list)
 
 
-class Crew:
+class LocalWorkers:
     def __init__(self) -> None:
         self._slots: Slots | None = None
-        self._shifts: dict[str, Shift] = {}
+        self._by_workspace: dict[str, LocalWorker] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._following: dict[asyncio.Task[object], str] = {}
 
@@ -47,36 +49,36 @@ class Crew:
     ) -> JobRow:
         """Work, if the settings give slots, until the job has ended and been cleaned up.
 
-        Without surroundings it only watches, and the job is none of this script's.
+        Without `surroundings` the job belongs to another script, and is only watched.
         """
         me = asyncio.current_task()
         assert me
         self._following[me] = job.id
         try:
             async with AsyncExitStack() as stack:
-                shift = None
+                local = None
                 if surroundings:
                     await stack.enter_async_context(_waiting(job, settings))
                 if surroundings and settings.local_slots:
-                    shift = stack.enter_context(self._shift(job, settings))
+                    local = stack.enter_context(self._worker_for(job, settings))
                     self._slots_for(settings).expect(job.id, surroundings)
                     stack.push_async_callback(self._slots_for(settings).release, job.id)
-                row = await self._until_ended(job, shift)
+                row = await self._until_ended(job, local)
                 await cleanup.clean_up(job, row)
             return row
         finally:
             del self._following[me]
 
-    async def record_usage(self, account: Account) -> None:
-        """Charge it with the script's own requests. Only `dismiss` need wait for the write."""
+    async def record_usage(self, usage: JobUsage) -> None:
+        """Charge the job with the script's own requests. Only `close` waits for the write."""
         writing = asyncio.current_task()
         assert writing
         self._tasks.add(writing)
         writing.add_done_callback(self._tasks.discard)
-        account.take_from(meter.process)
-        await account.write()
+        usage.take_from(meter.process)
+        await usage.write()
 
-    async def dismiss(self, *, keep_processes: bool) -> None:
+    async def close(self, *, keep_processes: bool) -> None:
         for task, job in list(self._following.items()):
             say(f"Job {job} is not finished. To go on with it: cmr resume {job}")
             task.cancel()
@@ -86,44 +88,44 @@ class Crew:
             self._slots.close()
             self._slots = None
 
-    async def _until_ended(self, job: JobView, shift: Shift | None) -> JobRow:
+    async def _until_ended(self, job: JobView, local: LocalWorker | None) -> JobRow:
         workspace = job.workspace
-        # Our own worker usually tells of the end, so with one there is less need to look.
-        pause_seconds = (0.2 if shift else 0.05) if is_remote(workspace.url) else 0.02
+        # A local worker usually reports the job's end, so with one we can poll less often.
+        pause_seconds = (0.2 if local else 0.05) if is_remote(workspace.url) else 0.02
         started = workspace.now()
         while (row := await persist(lambda: jobs.get(workspace, job.id))).state == "running":
             seconds = min(2, max(pause_seconds, (workspace.now() - started) / 50))
-            if shift is None:
+            if local is None:
                 await asyncio.sleep(seconds)
                 continue
-            if shift.running.done():
-                shift.running.result()
-            if reason := shift.worker.declined.get(job.id):
+            if local.running.done():
+                local.running.result()
+            if reason := local.worker.declined.get(job.id):
                 await _require_a_fit_worker(workspace, job.id, reason)
-            await shift.worker.until_a_job_ends(seconds)
+            await local.worker.until_a_job_ends(seconds)
         return row
 
     @contextmanager
-    def _shift(self, job: JobView, settings: Settings) -> Iterator[Shift]:
+    def _worker_for(self, job: JobView, settings: Settings) -> Iterator[LocalWorker]:
         url = job.workspace.url
-        shift = self._shifts.get(url)
-        if shift is None:
+        local = self._by_workspace.get(url)
+        if local is None:
             host = local_host(settings, self._slots_for(settings), echo=_echo)
             worker = Worker(job.workspace, host, shared=False)
-            shift = self._shifts[url] = Shift(worker, asyncio.create_task(worker.run()))
-            self._tasks.add(shift.running)
-            shift.running.add_done_callback(self._tasks.discard)
-        shift.jobs.append(job.id)
-        shift.worker.expect(job)
+            local = self._by_workspace[url] = LocalWorker(worker, asyncio.create_task(worker.run()))
+            self._tasks.add(local.running)
+            local.running.add_done_callback(self._tasks.discard)
+        local.jobs.append(job.id)
+        local.worker.expect(job)
         try:
-            yield shift
+            yield local
         finally:
-            shift.jobs.remove(job.id)
-            if not shift.jobs:
-                del self._shifts[url]
-                shift.worker.stop()
-            elif job.id not in shift.jobs:
-                shift.worker.forget(job.id)
+            local.jobs.remove(job.id)
+            if not local.jobs:
+                del self._by_workspace[url]
+                local.worker.stop()
+            elif job.id not in local.jobs:
+                local.worker.forget(job.id)
 
     def _slots_for(self, settings: Settings) -> Slots:
         self._slots = self._slots or Slots(settings.local_slots)

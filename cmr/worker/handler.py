@@ -9,7 +9,16 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 
 from cmr.protocol import advance, attempts, cleanup, jobs
-from cmr.protocol.records import PLAN, Attempt, Failure, JobRow, Order, Result, TaskId, TaskRow
+from cmr.protocol.records import (
+    PLAN,
+    Attempt,
+    Failure,
+    JobRow,
+    Result,
+    TaskId,
+    TaskMessage,
+    TaskRow,
+)
 from cmr.protocol.view import JobView
 from cmr.services.workspace import Workspace
 from cmr.task.request import Declined
@@ -20,13 +29,15 @@ _TASKS_LOOKED_AT = 32
 PASS_ON_SECONDS = 0.2
 
 
-class Orders:
+class TaskHandler:
+    """Handles the task messages of one worker."""
+
     def __init__(self, workspace: Workspace, host: Host, *, shared: bool) -> None:
         self._workspace, self._host = workspace, host
         self.only: set[str] | None = None if shared else set()
-        """A script's worker runs only its jobs, as it has their directory and variables."""
+        """The only jobs that a script's worker runs, as it has their directory and variables."""
         self.foreign: set[str] = set()
-        """The running jobs of others whose messages it has met."""
+        """The running jobs of other scripts whose messages this worker has received."""
         self._jobs: dict[str, JobView] = {}
         self._offers: dict[tuple[str, int], deque[int]] = {}
         self.declined: dict[str, str] = {}
@@ -52,16 +63,16 @@ class Orders:
         view = self._jobs.get(job)
         return (view and view.graph.limits.lease_seconds) or self._host.lease_seconds
 
-    async def obey(self, order: Order, free_slot: Callable[[], None]) -> float | None:
+    async def handle(self, message: TaskMessage, free_slot: Callable[[], None]) -> float | None:
         """`None` if the message may be acknowledged, or else the seconds until it is due again."""
-        row = await jobs.find(self._workspace, order.job)
+        row = await jobs.find(self._workspace, message.job)
         if row is None or row.expired:
             return None
         if row.state == "running" and not self.takes(row.id):
             self.foreign.add(row.id)
             return 0
-        job = await self.open_job(order.job)
-        if order.stage is None:
+        job = await self.open_job(message.job)
+        if message.stage is None:
             if row.state == "running":
                 await advance.restart(job, row)
             else:
@@ -69,17 +80,21 @@ class Orders:
                 self.job_ended.set()
                 await self._host.runner.release(row.id)
             return None
-        if row.state == "running" and job.graph.stages[order.stage].publishes:
+        if row.state == "running" and job.graph.stages[message.stage].publishes:
             row = await jobs.begin_publishing(self._workspace, row)
         if row.state != "running":
             return None
-        task = TaskId(order.job, order.stage, order.number)
-        if order.number != PLAN and not order.backup and await self._do_own_first(job, row, task):
+        task = TaskId(message.job, message.stage, message.number)
+        if (
+            message.number != PLAN
+            and not message.backup
+            and await self._do_own_first(job, row, task)
+        ):
             return 0
-        return await self._do(job, row, task, order.backup, free_slot)
+        return await self._do(job, row, task, message.backup, free_slot)
 
-    async def find_order(self) -> Order | None:
-        """From the ledger, for a script whose own messages wait behind another job's backlog."""
+    async def find_task(self) -> TaskMessage | None:
+        """Find a due task in the ledger, when our messages wait behind another job's backlog."""
         random = self._workspace.random
         for job_id in random.sample(own := sorted(self.only or ()), len(own)):
             row = await jobs.find(self._workspace, job_id)
@@ -88,12 +103,12 @@ class Orders:
             job = await self.open_job(job_id)
             ready = await job.ready_stages()
             if not any(ready.values()):
-                return Order(job=job_id)
+                return TaskMessage(job=job_id)
             for stage, left in ready.items():
                 numbers = random.sample(left, min(len(left), _TASKS_LOOKED_AT))
                 for number, state in zip(numbers, await job.rows(stage, numbers), strict=True):
                     if attempts.is_due(state, self._workspace.now()):
-                        return Order(job=job_id, stage=stage, number=number)
+                        return TaskMessage(job=job_id, stage=stage, number=number)
         return None
 
     async def release_ended_jobs(self) -> None:
@@ -106,7 +121,7 @@ class Orders:
     async def _do_own_first(self, job: JobView, row: JobRow, task: TaskId) -> bool:
         """Run a task that the plan offers to this worker, if this message is for another.
 
-        A claim needs no message. The task's own stays in the queue, in case this worker dies.
+        A claim needs no message. The task's message stays in the queue, in case this worker dies.
         """
         offered = (await job.plan(task.stage)).offers.get(self._host.id, [])
         own = self._offers.setdefault((job.id, task.stage), deque(offered))
@@ -115,7 +130,7 @@ class Orders:
         elif own and job.id not in self.declined:
             instead = task._replace(number=own.pop())
             if await self._do(job, row, instead, False, lambda: None) is not None:
-                # Its own message may be hidden for a whole lease, behind our claim.
+                # That task's message may be hidden for a whole lease, because of our claim.
                 await advance.send(job, task.stage, [instead.number])
             return True
         return False
@@ -201,7 +216,7 @@ class Orders:
         return job.id in self.declined or self._host.stopping.is_set()
 
     async def _building(self, prepare: Awaitable[Declined | None]) -> Declined | None:
-        """An environment may take minutes. That is not idling, and must not delay a stop."""
+        """Building an environment may take minutes. That is not idling, nor may it delay a stop."""
         building = asyncio.ensure_future(prepare)
         stopping = asyncio.create_task(self._host.stopping.wait())
         idle_seconds = self._workspace.now() - self.last_worked
