@@ -136,9 +136,9 @@ def check_lambda():
     )
     time.sleep(15)
     expect(workers_alive() == 0, "every worker has left")
-    seats = client("dynamodb").scan(TableName=NAME)["Items"]
-    calls = [int(n) for n in re.findall(r'"calls":(\d+)', str(seats))]
-    expect(max(calls) > 1, f"workers handed over: invocations of each seat were {calls}")
+    rows = client("dynamodb").scan(TableName=NAME)["Items"]
+    calls = [int(n) for n in re.findall(r'"calls":(\d+)', str(rows))]
+    expect(max(calls) > 1, f"workers handed over: invocations of each lease were {calls}")
     expect("exactly" in cmr("doctor", "--run", "--lambda=1").stdout, "doctor --run --lambda passes")
 
     time.sleep(15)  # ministack would make the log group again for a call that ended late.

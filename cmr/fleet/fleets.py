@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from cmr.errors import AccessError, Error, UnfitWorkerError, UsageError
-from cmr.fleet import ec2, functions, placement, records, seats
+from cmr.fleet import concurrency, ec2, functions, placement, records
 from cmr.fleet.account import Account
 from cmr.fleet.demand import Demand
 from cmr.fleet.grants import require_grants
@@ -79,7 +79,7 @@ class Fleets:
         for fleet in fleets:
             if fleet.kind == "lambda":
                 try:
-                    self._access.call(seats.wake, self.account, fleet)
+                    self._access.call(concurrency.wake, self.account, fleet)
                 except AccessError as error:  # It is a colleague's. The job can do without it.
                     self._say(f"Cannot wake the fleet {fleet.id}. {error}")
 
@@ -99,7 +99,7 @@ class Fleets:
         if fleet.startswith("lambda"):  # Its workers watch the row. Instances would run on.
             self._access.call(records.end, fleet, "it was stopped")
         self.remove_from_aws(fleet)
-        self._access.call(seats.clear, fleet)
+        self._access.call(concurrency.clear, fleet)
         self._access.call(records.forget, fleet)
 
     def remove_from_aws(self, fleet: str) -> None:
@@ -150,12 +150,12 @@ class Fleets:
         if fleet is None:
             return "it was stopped"
         ended = self._status(fleet).ended
-        return ended or self._access.call(seats.declined, fleet_id).get(job)
+        return ended or self._access.call(concurrency.declined, fleet_id).get(job)
 
     def _status(self, fleet: FleetRow) -> FleetStatus:
         ended, size = fleet.why_over(time.time()), fleet.size
         if fleet.kind == "lambda":
-            workers = len(self._access.call(seats.taken, fleet.id))
+            workers = len(self._access.call(concurrency.taken, fleet.id))
         else:
             group = ec2.describe(self.account, f"{self.account.name}-{fleet.id}")
             workers, size = ec2.instances_of(group), group["DesiredCapacity"] if group else 0

@@ -11,9 +11,9 @@ from typing import Any
 from cmr.errors import AccessError, ServiceError
 from cmr.fleet import records
 from cmr.fleet.account import WORKSPACE_TAG, Account
+from cmr.fleet.concurrency import SCALER, InvocationEvent
 from cmr.fleet.lambda_package import LIMIT_BYTES, build_package
 from cmr.fleet.records import FleetRow, fleet_folder, fleet_id
-from cmr.fleet.seats import KEEPER, Call
 from cmr.services.aws.names import bucket_and_key
 from cmr.settings import TASKS_SHARE_OF_MEMORY, Settings
 from cmr.shipping.building import Installer
@@ -146,7 +146,7 @@ def _await_activation(account: Account, name: str) -> None:
 
 def _try_out(account: Account, name: str) -> None:
     """Workers are invoked asynchronously, which would hide that the function cannot start."""
-    payload = Call(seat=KEEPER, ticket="none").dump()
+    payload = InvocationEvent(lease=SCALER, ticket="none").dump()
     reply = account.call("lambda:InvokeFunction", name, FunctionName=name, Payload=payload)
     if reply.get("FunctionError"):
         error = json.load(reply["Payload"]).get("errorMessage")

@@ -13,6 +13,7 @@ import gridbatch_ops as gb
 from cmr import words
 from cmr.client.session import session
 from cmr.protocol import cleanup, usage
+from cmr.protocol.usage import UsageRow
 from cmr.report import prices
 from cmr.services import meter
 from cmr.services.interfaces import Key
@@ -145,3 +146,9 @@ def test_amounts_are_rounded_into_the_next_unit():
     ]
     assert [words.duration(s) for s in (0.04, 59.7, 3599.9)] == ["0.0 s", "1 min 0 s", "1 h 0 min"]
     assert [words.dollars(d) for d in (0, 0.00123456, 1234.5)] == ["$0.00", "$0.00123", "$1,234.50"]
+
+
+def test_a_usage_row_keeps_its_stored_field_names():
+    span = '{"worker":"w","slots":2,"joined":1.0,"left":true,"lambda_megabytes":0}'
+    row = f'{{"format":1,"stages":{{}},"written":2.0,"visit":{span}}}'
+    assert UsageRow.load(row).dump() == row

@@ -227,13 +227,13 @@ class World:
         """Keep workers coming while faults strike. Then leave the rest to a healthy one."""
         weather, random = self.weather, self.random
         calm = self.loop.time() + weather.seconds(5, 400)
-        keepers = [self.start(self._keep_a_worker()) for _ in range(random.randint(1, 3))]
-        keepers += [self.start(self._collect_now_and_then()) for _ in range(2)]
+        background = [self.start(self._keep_a_worker()) for _ in range(random.randint(1, 3))]
+        background += [self.start(self._collect_now_and_then()) for _ in range(2)]
         while self.loop.time() < calm and weather.stormy:  # noqa: ASYNC110
             await asyncio.sleep(min(5, calm - self.loop.time() + 0.001))
         weather.stormy = False
-        for keeper in keepers:
-            keeper.cancel()
+        for process in background:
+            process.cancel()
         for process in self.workers:
             if not process.frozen:  # The frozen ones come back as zombies.
                 process.kill()
