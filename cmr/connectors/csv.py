@@ -67,8 +67,8 @@ class CsvReader(TextTable):
             stretches.append(found.stretches)
             for header, path in found.headers.items():
                 whole.headers.setdefault(header, path)
-            for name, evidence in found.evidence.items():
-                whole.add(name, evidence)
+            for name, candidates in found.candidates.items():
+                whole.add(name, candidates)
         table = share(self._table(whole), task)
         return [p._replace(detail=(s, table)) for p, s in zip(parts, stretches, strict=True)]
 
@@ -88,7 +88,7 @@ class CsvReader(TextTable):
             names, every = names + unknown, [*names, *unknown, *hive.schema]
         check_required(self.required, every, self.paths)
         picked = pick(every, self.columns)
-        columns = {n: decide(n, found.evidence.get(n), options) for n in picked if n in names}
+        columns = {n: decide(n, found.candidates.get(n), options) for n in picked if n in names}
         types = hive.schema | {name: column.dtype for name, column in columns.items()}
         return _Table(columns, hive, pl.Schema({name: types[name] for name in picked}))
 
@@ -140,8 +140,8 @@ def _column_names(found: Findings) -> list[str]:
                 "Read them apart, or pass has_header=False if they have no headers."
             )
         for name in header.names:
-            evidence = found.evidence.get(name)
-            if name not in header.unnamed or (evidence and evidence.example):
+            candidates = found.candidates.get(name)
+            if name not in header.unnamed or (candidates and candidates.example):
                 names[name] = None
     return list(names)
 

@@ -9,7 +9,7 @@ from itertools import chain
 
 import polars as pl
 
-from cmr.frames.batches import Frames, batch_bytes, regrouped, size_of, working_bytes
+from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of, working_bytes
 from cmr.frames.checks import polars_errors
 from cmr.frames.sorting import Order, sorted_frames, whole_groups
 from cmr.frames.spool import Spool
@@ -27,7 +27,7 @@ def partials(aggregation: Aggregation, frames: Frames, task: Task) -> Frames:
         return
     with polars_errors("agg"):
         steps = aggregation.steps(first.schema)
-        batches = regrouped((f for f in chain([first], frames) if f.height), batch_bytes(task))
+        batches = rebatch((f for f in chain([first], frames) if f.height), batch_bytes(task))
         for batch in batches:
             rows = chain([batch], batches)
             if steps.in_parts and _shrinks(batch.head(_TRIAL_ROWS), steps):
@@ -44,7 +44,7 @@ def answers(aggregation: Aggregation, frames: Frames, task: Task) -> Frames:
     with polars_errors("agg"):
         steps = aggregation.steps(blank.schema)
         held = Spool(limit_bytes)
-        batches = regrouped((frame for frame in frames if frame.height), limit_bytes)
+        batches = rebatch((frame for frame in frames if frame.height), limit_bytes)
         rows_only = []
         for batch in chain([next(batches, blank)], batches):
             rows_only.append(batch.schema == blank.schema)

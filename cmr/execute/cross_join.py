@@ -10,7 +10,7 @@ import polars as pl
 from cmr.execute.functions import LinedUp
 from cmr.execute.hash_join import check_assumed, merged
 from cmr.execute.operators import Operator, Unary
-from cmr.frames.batches import Frames, batch_bytes, python_slices, regrouped, size_of, working_bytes
+from cmr.frames.batches import Frames, batch_bytes, python_slices, rebatch, size_of, working_bytes
 from cmr.frames.checks import polars_errors
 from cmr.frames.expressions import Expression, all_of, columns_read
 from cmr.frames.records import Record, to_records
@@ -97,7 +97,7 @@ class Product(LinedUp):
 def products(
     build: int, broadcast: bool, probe: Frames, held: Frames, task: Task
 ) -> Iterator[Product]:
-    spool = Spool(working_bytes(task), regrouped(held, batch_bytes(task)))
+    spool = Spool(working_bytes(task), rebatch(held, batch_bytes(task)))
     for frame in probe:
         for other in spool:
             left, right = (frame, other) if build else (other, frame)

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from cmr.execute.chunks import Chunks, ChunkWriter
-from cmr.frames.batches import Frames, batch_bytes, decode, encode, regrouped, size_of
+from cmr.frames.batches import Frames, batch_bytes, decode, encode, rebatch, size_of
 from cmr.frames.buffering import Emitted
 from cmr.frames.inference import Inference
 from cmr.frames.schemas import conform
@@ -37,7 +37,7 @@ def _to_pieces(
 
     def flush() -> Iterator[Piece]:
         for output, batch in held.items():
-            for frame in regrouped(batch, size + 1):
+            for frame in rebatch(batch, size + 1):
                 yield Piece(encode(frame, task), frame.height, output, size_of(frame))
         held.clear()
 

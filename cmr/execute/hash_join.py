@@ -16,7 +16,7 @@ import polars as pl
 from cmr.errors import UsageError
 from cmr.execute.directory import Directory
 from cmr.execute.functions import LinedUp
-from cmr.frames.batches import Frames, batch_bytes, regrouped, size_of, working_bytes
+from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of, working_bytes
 from cmr.frames.checks import require
 from cmr.frames.schemas import convert, is_text, side_by_side
 from cmr.frames.sorting import Order, sorted_frames, whole_groups
@@ -155,7 +155,7 @@ class _Matcher:
         if not right.directory or self.kept.unmatched_build:
             # Each join builds its table anew, so give it enough rows to be worth that.
             worthwhile = min(max(batch_bytes(task), 4 * size_of(right.rows)), limit_bytes)
-            lefts = regrouped(lefts, worthwhile)
+            lefts = rebatch(lefts, worthwhile)
         return self._probe(lefts, right, self.kept, limit_bytes)
 
     def _table_of(self, rows: pl.DataFrame, limit_bytes: int) -> _BuildTable:
@@ -236,7 +236,7 @@ class _Matcher:
             build = (frame.filter(BUILD)[:, right.columns] for frame in group)
             kept = self.kept
             # A group with several blocks is one key, so any block tells whether it has a match.
-            for block in regrouped(build, limit_bytes // 2):
+            for block in rebatch(build, limit_bytes // 2):
                 if block.height or kept is self.kept:
                     yield from self._probe(
                         probe, self._table_of(block, limit_bytes // 2), kept, limit_bytes

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from cmr.execute.operators import Operator
-from cmr.frames.batches import Frames, batch_bytes, regrouped
+from cmr.frames.batches import Frames, batch_bytes, rebatch
 from cmr.protocol.segments import queue_count
 from cmr.shuffle.reading import ShuffleInput, Slice, Winners, read_slice
 from cmr.shuffle.spills import FAN, WORTH_SPLITTING_BYTES, SpillWriter, Target, power_of_two
@@ -145,7 +145,7 @@ def _spills(
     task: Task,
 ) -> Iterator[tuple[str, bytes]]:
     schemas: list[pl.Schema] = []
-    for batch in regrouped(frames, batch_bytes(task)):
+    for batch in rebatch(frames, batch_bytes(task)):
         if batch.width:
             frame, buckets = routed(batch)
             if frame.schema not in schemas:

@@ -10,7 +10,7 @@ import polars as pl
 
 from cmr.execute.operators import Operator
 from cmr.execute.shuffle import Partitioning
-from cmr.frames.batches import Frames, batch_bytes, regrouped, size_of, working_bytes
+from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of, working_bytes
 from cmr.frames.checks import polars_errors, require
 from cmr.frames.sorting import Order, initials, shared_start, sorted_frames
 from cmr.task.context import Part, Task
@@ -41,7 +41,7 @@ def top_k(order: Order, k: int, frames: Frames, task: Task) -> Frames:
     require(order.columns, best.columns, "sort")
     with polars_errors("sort"):
         best = order.first(best, k)
-        for batch in (batches := regrouped(frames, batch_bytes(task) // 4)):
+        for batch in (batches := rebatch(frames, batch_bytes(task) // 4)):
             best = order.first(pl.concat([best, batch]), k)
             if size_of(best) > working_bytes(task):  # Rows this large are sorted on disk.
                 yield from sorted_rows(order, chain([best], batches), task)

@@ -14,12 +14,12 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.errors import DataError
-from cmr.formats import spellings
+from cmr.formats import text_formats
 from cmr.formats.blocks import Block, BlockReader, Places, table_block_bytes
 from cmr.formats.csv_header import Header, read_header
 from cmr.formats.csv_options import CsvOptions
 from cmr.formats.csv_rows import Cutter, parse
-from cmr.formats.csv_types import Evidence, weigh
+from cmr.formats.csv_types import Candidates, narrow
 from cmr.formats.splits import Split
 from cmr.frames.schemas import is_text
 from cmr.task.context import Task
@@ -39,16 +39,16 @@ class Stretch(NamedTuple):
 class Findings:
     stretches: list[Stretch] = field(default_factory=list)
     headers: dict[Header, str] = field(default_factory=dict)
-    """Each with a file that has it."""
-    evidence: dict[str, Evidence] = field(default_factory=dict)
+    """Each header, with the path of a file that has it."""
+    candidates: dict[str, Candidates] = field(default_factory=dict)
     guess: int | None = None
     """Where the first record was taken to start."""
     end: int | None = None
     """Where the record after the last one starts."""
 
-    def add(self, name: str, evidence: Evidence) -> None:
-        known = self.evidence.get(name)
-        self.evidence[name] = known.merged(evidence) if known else evidence
+    def add(self, name: str, candidates: Candidates) -> None:
+        known = self.candidates.get(name)
+        self.candidates[name] = known.merged(candidates) if known else candidates
 
 
 @dataclass
@@ -84,7 +84,7 @@ class _Pass:
         self._options, self._columns, self._task = finder.options, finder.columns, task
         self._reader = BlockReader(task.store, self._options.encoding, table_block_bytes(task))
         self._found = Findings()
-        self._held: list[bytes] = []  # Small files are weighed together.
+        self._held: list[bytes] = []  # Small files are parsed together.
         self._held_bytes = 0
         self._held_from: tuple[Header, str] | None = None
 
@@ -98,7 +98,7 @@ class _Pass:
             if header:
                 self._found.headers.setdefault(header._replace(rows_offset=0), split.file.name)
                 self._infer(split, header, blocks, guessing and bool(split.start))
-        self._weigh_held()
+        self._flush()
         del self._task.metrics["input_bytes"]  # They count when they are read for their rows.
         return self._found
 
@@ -115,7 +115,7 @@ class _Pass:
         for rows in cutter.cut(chain([first], blocks), start, partial(self._beyond, split)):
             if rows.as_expected:
                 settled = {header.names[number] for number in rows.as_expected}
-                self._weigh_rows(rows.data, header, split.file.name, settled)
+                self._narrow_by_rows(rows.data, header, split.file.name, settled)
             else:
                 self._hold(rows.data, header, split.file.name)
             cutter.expected = self._expected(header) if len(rows.data) > _SMALL_BYTES else {}
@@ -127,8 +127,8 @@ class _Pass:
             self._found.stretches.append(Stretch(exact, header, cutter.all_regular))
 
     def _expected(self, header: Header) -> dict[int, str]:
-        known = (self._found.evidence.get(name) for name in header.names)
-        patterns = [evidence and evidence.harmless for evidence in known]
+        known = (self._found.candidates.get(name) for name in header.names)
+        patterns = [candidates and candidates.safe_pattern for candidates in known]
         clear = header.separator not in ".-"
         return {number: pattern for number, pattern in enumerate(patterns) if pattern and clear}
 
@@ -143,37 +143,37 @@ class _Pass:
 
     def _hold(self, data: bytes, header: Header, path: str) -> None:
         if self._held_from and self._held_from[0] != header:
-            self._weigh_held()
+            self._flush()
         self._held_from = self._held_from or (header, path)
         self._held.append(data)
         self._held_bytes += len(data)
         if self._held_bytes >= self._reader.block_bytes // 2:
-            self._weigh_held()
+            self._flush()
 
-    def _weigh_held(self) -> None:
+    def _flush(self) -> None:
         if self._held_from:
-            self._weigh_rows(b"".join(self._held), *self._held_from, settled=set())
+            self._narrow_by_rows(b"".join(self._held), *self._held_from, settled=set())
         self._held, self._held_bytes, self._held_from = [], 0, None
 
-    def _weigh_rows(self, data: bytes, header: Header, path: str, settled: set[str]) -> None:
-        if names := [n for n in header.names if n not in settled and self._is_open(n, header)]:
+    def _narrow_by_rows(self, data: bytes, header: Header, path: str, settled: set[str]) -> None:
+        if names := [n for n in header.names if n not in settled and self._is_undecided(n, header)]:
             types: dict[str, pl.DataType] = dict.fromkeys(names, pl.String())
             for column in parse(data, header, types, self._options.null_values).rechunk():
-                self._weigh(column, header, path)
+                self._narrow(column, header, path)
 
-    def _is_open(self, name: str, header: Header) -> bool:
+    def _is_undecided(self, name: str, header: Header) -> bool:
         """Whether more values could change how the column is read."""
-        stated, known = self._options.schema.get(name), self._found.evidence.get(name)
+        stated, known = self._options.schema.get(name), self._found.candidates.get(name)
         wanted = self._columns is None or name in self._columns or name in header.unnamed
         return wanted and not (stated and is_text(stated)) and not (known and not known.fitting)
 
-    def _weigh(self, text: pl.Series, header: Header, path: str) -> None:
-        known = self._found.evidence.get(text.name)
-        usual = spellings.AS_WE_WRITE if header.ours else spellings.EVERY
-        candidates = known.fitting if known else (*self._options.stated_moments, *usual)
+    def _narrow(self, text: pl.Series, header: Header, path: str) -> None:
+        known = self._found.candidates.get(text.name)
+        usual = text_formats.AS_WE_WRITE if header.ours else text_formats.EVERY
+        formats = known.fitting if known else (*self._options.stated_datetimes, *usual)
         semicolons = header.separator == ";" and not header.ours
-        if evidence := weigh(text, candidates, semicolons, path):
-            self._found.add(text.name, evidence)
+        if candidates := narrow(text, formats, semicolons, path):
+            self._found.add(text.name, candidates)
 
 
 def _peeking(blocks: Iterator[Block]) -> tuple[Iterator[Block], Iterator[Block]]:

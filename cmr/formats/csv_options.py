@@ -9,8 +9,8 @@ import polars as pl
 
 from cmr.errors import UsageError
 from cmr.formats.encodings import Encoding
-from cmr.formats.spellings import Moment, moments
 from cmr.formats.stated_types import checked_schema, has_text_form
+from cmr.formats.text_formats import DatetimeFormat, datetime_formats
 
 
 @dataclass(frozen=True)
@@ -55,19 +55,19 @@ class CsvOptions:
             *(decimal_comma, date_format, keep_blank_rows),
         )
         try:
-            for moment in options.stated_moments:
-                moment.parse(pl.Series(["0"]))
+            for format in options.stated_datetimes:
+                format.parse(pl.Series(["0"]))
         except (TypeError, pl.exceptions.PolarsError) as error:
             raise UsageError(f"date_format={date_format!r}: {error}") from None
         return options
 
     @cached_property
-    def stated_moments(self) -> tuple[Moment, ...]:
+    def stated_datetimes(self) -> tuple[DatetimeFormat, ...]:
         if not self.date_format:
             return ()
         # Or %Y would take the 24 of 1/2/24 for a year of the first century.
         pattern = ".*[0-9]{4}.*" if "%Y" in self.date_format else ".+"
-        return tuple(moments(self.date_format, pattern))
+        return tuple(datetime_formats(self.date_format, pattern))
 
 
 def check_separator(separator: str) -> None:

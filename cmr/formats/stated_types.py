@@ -6,13 +6,13 @@ from typing import Any
 import polars as pl
 
 from cmr.errors import UsageError
-from cmr.formats.spellings import (
-    CLEAR_MOMENTS,
+from cmr.formats.text_formats import (
+    BOOLEAN,
     FLOAT,
     SECONDS,
-    TRUTH,
-    Moment,
-    Number,
+    UNAMBIGUOUS_DATETIMES,
+    DatetimeFormat,
+    NumberFormat,
     only,
 )
 from cmr.frames.schemas import is_text
@@ -33,8 +33,8 @@ def has_text_form(dtype: pl.DataType) -> bool:
 def from_text(
     text: pl.Series,
     dtype: pl.DataType,
-    number: Number = FLOAT,
-    moments: Sequence[Moment] = CLEAR_MOMENTS,
+    number: NumberFormat = FLOAT,
+    datetimes: Sequence[DatetimeFormat] = UNAMBIGUOUS_DATETIMES,
 ) -> tuple[pl.Series, pl.Series]:
     """The values, and which of them the type could not hold."""
     name, text = text.name, text.alias("")  # Polars takes some names for patterns.
@@ -45,13 +45,13 @@ def from_text(
         if dtype.is_numeric():
             values = _numbers(text, dtype, number)
         elif dtype == pl.Boolean:
-            values = TRUTH.parse(text)
+            values = BOOLEAN.parse(text)
         elif dtype == pl.Time:
             full = text.str.replace(r"^(\d+:\d+)$", "${1}:00")
             values = only(full, full.str.contains(f"^{SECONDS}$"))
             values = values.str.to_time("%H:%M:%S%.f", strict=False)
         else:
-            values = _moments(text, dtype, moments)
+            values = _datetimes(text, dtype, datetimes)
     return values.alias(name), values.is_null() & text.is_not_null()
 
 
@@ -61,7 +61,7 @@ def stripped(text: pl.Series) -> pl.Series:
     return only(text, text != "")
 
 
-def _numbers(text: pl.Series, dtype: pl.DataType, number: Number) -> pl.Series:
+def _numbers(text: pl.Series, dtype: pl.DataType, number: NumberFormat) -> pl.Series:
     if number.grouping:  # A mark in the wrong place is not a grouping, and must not be dropped.
         marks = f"[{number.grouping}]"
         grouped = text.str.contains(
@@ -78,15 +78,15 @@ def _numbers(text: pl.Series, dtype: pl.DataType, number: Number) -> pl.Series:
     return text.str.replace(r"\.0*$", "").cast(dtype, strict=False)
 
 
-def _moments(text: pl.Series, dtype: pl.DataType, spellings: Sequence[Moment]) -> pl.Series:
+def _datetimes(text: pl.Series, dtype: pl.DataType, formats: Sequence[DatetimeFormat]) -> pl.Series:
     values = pl.Series(dtype=dtype).clear(len(text))
     left = text.is_not_null().arg_true()
-    for spelling in spellings:
+    for format in formats:
         if left.is_empty():
             break
-        mine = left.filter(spelling.matches(text.gather(left)))
+        mine = left.filter(format.matches(text.gather(left)))
         if len(mine):
-            values = values.scatter(mine, _as_type(spelling.parse(text.gather(mine)), dtype))
+            values = values.scatter(mine, _as_type(format.parse(text.gather(mine)), dtype))
             left = left.filter(values.gather(left).is_null())
     return values
 

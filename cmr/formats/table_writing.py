@@ -11,7 +11,7 @@ from cmr.errors import DataError, UsageError
 from cmr.formats.compression import compressed, suffix_of
 from cmr.formats.csv_options import check_separator
 from cmr.formats.writing import Format
-from cmr.frames.batches import regrouped, size_of
+from cmr.frames.batches import rebatch, size_of
 from cmr.frames.nesting import item_type, leaves, retyped
 from cmr.frames.schemas import side_by_side
 from cmr.task.context import Task
@@ -45,7 +45,7 @@ def _pieces(
     encode: Callable[[pl.DataFrame], bytes], suffix: str, frames: Iterator[pl.DataFrame], task: Task
 ) -> Iterator[Piece]:
     empty, wrote = pl.DataFrame(), False
-    for frame in regrouped(frames, piece_bytes(task)):
+    for frame in rebatch(frames, piece_bytes(task)):
         empty = frame.clear()
         if frame.height:
             wrote = True

@@ -1,4 +1,4 @@
-"""Frames by size: measuring them, regrouping them, and turning them into bytes and back."""
+"""Frames by size: measuring them, rebatching them, and turning them into bytes and back."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -49,7 +49,7 @@ def python_slices(frame: pl.DataFrame) -> Iterator[pl.DataFrame]:
     return slices(frame, _PYTHON_BATCH_BYTES, _PYTHON_BATCH_ROWS)
 
 
-def regrouped(frames: Iterable[pl.DataFrame], at_least_bytes: int) -> Iterator[pl.DataFrame]:
+def rebatch(frames: Iterable[pl.DataFrame], at_least_bytes: int) -> Iterator[pl.DataFrame]:
     """Neighbouring frames of one schema joined into larger ones."""
     held: list[pl.DataFrame] = []
     size = 0

@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from cmr.frames.batches import regrouped, size_of, slices
+from cmr.frames.batches import rebatch, size_of, slices
 from cmr.frames.spool import Spool
 
 _ROW = "__cmr_row"
@@ -109,7 +109,7 @@ class _Run:
 def sorted_frames(
     frames: Iterable[pl.DataFrame], order: Order, limit_bytes: int
 ) -> Iterator[pl.DataFrame]:
-    batches = regrouped(frames, limit_bytes)
+    batches = rebatch(frames, limit_bytes)
     runs: list[_Run] = []
     rows = 0
     unique = order.then(_ROW)

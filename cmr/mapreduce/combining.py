@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from cmr.errors import UsageError
-from cmr.frames.batches import python_slices, regrouped, size_of, working_bytes
+from cmr.frames.batches import python_slices, rebatch, size_of, working_bytes
 from cmr.frames.sorting import Order
 from cmr.mapreduce import columns
 from cmr.mapreduce.columns import KEY, VALUE, from_columns
@@ -59,7 +59,7 @@ def shrunk(
     combiner: Callable[..., Any], frames: Iterator[pl.DataFrame], task: Task
 ) -> Iterator[pl.DataFrame]:
     """Fewer pairs to sort, where combining them needs no sort."""
-    for batch in regrouped(frames, working_bytes(task)):
+    for batch in rebatch(frames, working_bytes(task)):
         native = _combine_natively(combiner, batch, in_order=False)
         yield batch if native is None else native
 

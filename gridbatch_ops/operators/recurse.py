@@ -11,7 +11,7 @@ import polars as pl
 
 from cmr.errors import DataError, UsageError
 from cmr.execute.functions import Caller, LinedUp
-from cmr.frames.batches import Frames, batch_bytes, regrouped, size_of
+from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of
 from cmr.frames.buffering import ROW_KINDS, Named, as_record, snapshot
 from cmr.frames.records import Record, records_of
 from cmr.frames.rows import column_of, frame_of
@@ -98,7 +98,7 @@ def _shrink(function: UserFunction, frames: Frames, task: Task) -> Frames:
 
     results: list[pl.DataFrame] = []
     due_bytes = batch_bytes(task)
-    for frame in regrouped(frames, batch_bytes(task)):
+    for frame in rebatch(frames, batch_bytes(task)):
         results += call(frame)
         if sum(map(size_of, results)) > due_bytes:
             results = merge(results)

@@ -11,7 +11,7 @@ from cmr.connectors.interfaces import Writer
 from cmr.connectors.submission import Output, Submission
 from cmr.errors import UsageError
 from cmr.formats.table_writing import parquet_bytes
-from cmr.frames.batches import Frames, regrouped, slices
+from cmr.frames.batches import Frames, rebatch, slices
 from cmr.frames.schemas import conform, unify
 from cmr.protocol import jobs
 from cmr.protocol.records import File
@@ -91,7 +91,7 @@ class TableWriter(Writer):
 
     def _pieces(self, frames: Frames, schemas: list[pl.Schema], task: Task) -> Iterator[Piece]:
         """A piece's output is its chunk, if that does not follow from the task's number."""
-        for frame in regrouped(frames, piece_bytes(task)):
+        for frame in rebatch(frames, piece_bytes(task)):
             schemas[:] = [frame.schema]
             if self.cut_by:
                 for chunk, rows in cut(self.cut_by, frame, task.fail):

@@ -1,4 +1,4 @@
-"""The ways in which text spells numbers, truth values and times.
+"""The formats in which text may write numbers, booleans, dates and times.
 
 Every pattern is read by both Python and Polars, so it keeps to what they share.
 """
@@ -13,17 +13,17 @@ import polars as pl
 
 SPACES = " \u00a0\u202f'"
 SAFE_DIGITS = 15
-"""A float keeps any number that has no more."""
+"""A float holds any number of up to this many digits without loss."""
 
 
 @dataclass(frozen=True)
-class Spelling(ABC):
+class TextFormat(ABC):
     pattern: str
     dtype: pl.DataType
 
     @abstractmethod
     def parse(self, text: pl.Series) -> pl.Series:
-        """Values that match the pattern and have no padding. Null where one is impossible."""
+        """Parse unpadded values that match the pattern. An impossible one becomes null."""
 
     def may_fit(self, value: str) -> bool:
         return bool(re.fullmatch(self.pattern, value))
@@ -32,19 +32,19 @@ class Spelling(ABC):
         return text.str.contains(f"^(?:{self.pattern})$")
 
     def fits(self, text: pl.Series) -> bool:
-        """Whether it holds every one of these values, none null, without changing any."""
+        """Whether the format parses all of these non-null values without changing any."""
         return self.matches(text).all() and not self.parse(text).has_nulls()
 
 
 @dataclass(frozen=True)
-class Truth(Spelling):
+class BooleanFormat(TextFormat):
     def parse(self, text: pl.Series) -> pl.Series:
         meanings = {"true": True, "false": False, "1": True, "0": False}
         return text.str.to_lowercase().replace_strict(meanings, default=None)
 
 
 @dataclass(frozen=True)
-class Number(Spelling):
+class NumberFormat(TextFormat):
     point: str = "."
     grouping: str = ""
 
@@ -73,35 +73,35 @@ def _float_keeps(text: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Moment(Spelling):
-    format: str = ""
+class DatetimeFormat(TextFormat):
+    strptime: str = ""
 
     def parse(self, text: pl.Series) -> pl.Series:
         if not isinstance(self.dtype, pl.Datetime):
-            return text.str.to_date(self.format, strict=False)
-        micro = text.str.to_datetime(self.format, time_unit="us", strict=False)
+            return text.str.to_date(self.strptime, strict=False)
+        micro = text.str.to_datetime(self.strptime, time_unit="us", strict=False)
         # Polars would cut off the digits that a unit cannot hold.
         if self.dtype.time_unit == "us":
             return only(micro, ~text.str.contains(r":[0-9]{2}\.[0-9]{6}0*[1-9]"))
         held = micro.dt.year().is_between(1678, 2261)
-        return only(text, held).str.to_datetime(self.format, time_unit="ns", strict=False)
+        return only(text, held).str.to_datetime(self.strptime, time_unit="ns", strict=False)
 
 
 def only(values: pl.Series, kept: pl.Series) -> pl.Series:
-    """Null where not kept."""
+    """The values, with a null wherever `kept` is false."""
     return values if kept.all() else pl.select(pl.when(kept).then(values)).to_series()
 
 
-def _numbers(point: str, grouping: str) -> tuple[Number, Number]:
-    """No leading zero or plus, and no bare exponent such as 1e5: those are codes."""
+def _numbers(point: str, grouping: str) -> tuple[NumberFormat, NumberFormat]:
+    """An integer and a float format. Neither takes 007, +1 or 1e5, which are often codes."""
     grouped = f"|[1-9][0-9]{{0,2}}(?:[{grouping}][0-9]{{3}})+" if grouping else ""
     whole = f"(?:0|[1-9][0-9]{{0,15}}{grouped})"
     exponent = "(?:[0-9]{1,2}|[0-2][0-9]{2}|30[0-7])"
     fraction = f"(?:0|[1-9][0-9]*{grouped})?[{point}][0-9]+(?:[eE][+-]?{exponent})?"
     real = f"-?(?:{whole}|{fraction}|[0-9][eE][+-]{exponent}|inf)|NaN|nan"
     return (
-        Number(f"0|-?(?:[1-9][0-9]*{grouped})", pl.Int64(), point, grouping),
-        Number(real, pl.Float64(), point, grouping),
+        NumberFormat(f"0|-?(?:[1-9][0-9]*{grouped})", pl.Int64(), point, grouping),
+        NumberFormat(real, pl.Float64(), point, grouping),
     )
 
 
@@ -115,7 +115,7 @@ _DATES = {
     "%B %d, %Y": f"{_NAME} {_DAY}, {_YEAR}",
     "%B %d %Y": f"{_NAME} {_DAY} {_YEAR}",
 }
-_DOUBTFUL_DATES = {
+_AMBIGUOUS_DATES = {
     **dict.fromkeys(("%d/%m/%Y", "%m/%d/%Y"), f"{_DAY}/{_DAY}/{_YEAR}"),
     **dict.fromkeys(("%d-%m-%Y", "%m-%d-%Y"), f"{_DAY}-{_DAY}-{_YEAR}"),
     **dict.fromkeys(("%d/%m/%y", "%m/%d/%y"), f"{_DAY}/{_DAY}/{_TWO}"),
@@ -139,32 +139,32 @@ _ISO_CLOCKS = {
 }
 
 
-def moments(format: str, pattern: str) -> Iterator[Moment]:
-    """The spellings of one `strptime` format, the coarser type first."""
-    zone = "UTC" if re.search(r"%[:#]*z|%\+", format) else None
-    if not re.search(r"%-?[HIkRTXcs+]", format):
-        yield Moment(pattern, pl.Date(), format)
+def datetime_formats(strptime: str, pattern: str) -> Iterator[DatetimeFormat]:
+    """The formats for one `strptime` string, the coarser type first."""
+    zone = "UTC" if re.search(r"%[:#]*z|%\+", strptime) else None
+    if not re.search(r"%-?[HIkRTXcs+]", strptime):
+        yield DatetimeFormat(pattern, pl.Date(), strptime)
         return
-    yield Moment(pattern, pl.Datetime("us", zone), format)
-    if "f" in format:
-        yield Moment(pattern, pl.Datetime("ns", zone), format)
+    yield DatetimeFormat(pattern, pl.Datetime("us", zone), strptime)
+    if "f" in strptime:
+        yield DatetimeFormat(pattern, pl.Datetime("ns", zone), strptime)
 
 
-def _with_clocks(dates: dict[str, str], clocks: dict[str, str]) -> tuple[Moment, ...]:
+def _with_clocks(dates: dict[str, str], clocks: dict[str, str]) -> tuple[DatetimeFormat, ...]:
     return tuple(
-        moment
+        format
         for date, date_pattern in dates.items()
         for clock, clock_pattern in ({"": ""} | clocks).items()
-        for moment in moments(date + clock, date_pattern + clock_pattern)
+        for format in datetime_formats(date + clock, date_pattern + clock_pattern)
     )
 
 
-TRUTH = Truth("true|True|TRUE|false|False|FALSE", pl.Boolean())
+BOOLEAN = BooleanFormat("true|True|TRUE|false|False|FALSE", pl.Boolean())
 INTEGER, FLOAT = _numbers(".", "")
 WITH_POINT = (INTEGER, FLOAT, *_numbers(".", ","), *_numbers(".", SPACES))
 WITH_COMMA = (*_numbers(",", "."), *_numbers(",", SPACES))
 _ISO = _with_clocks({"%Y-%m-%d": _DATES["%Y-%m-%d"]}, _ISO_CLOCKS)
-CLEAR_MOMENTS = tuple(dict.fromkeys((*_ISO, *_with_clocks(_DATES, _CLOCKS))))
-DOUBTFUL_MOMENTS = _with_clocks(_DOUBTFUL_DATES, _CLOCKS)
-AS_WE_WRITE = (INTEGER, FLOAT, TRUTH, *_ISO)
-EVERY = (*WITH_POINT, *WITH_COMMA, TRUTH, *CLEAR_MOMENTS, *DOUBTFUL_MOMENTS)
+UNAMBIGUOUS_DATETIMES = tuple(dict.fromkeys((*_ISO, *_with_clocks(_DATES, _CLOCKS))))
+AMBIGUOUS_DATETIMES = _with_clocks(_AMBIGUOUS_DATES, _CLOCKS)
+AS_WE_WRITE = (INTEGER, FLOAT, BOOLEAN, *_ISO)
+EVERY = (*WITH_POINT, *WITH_COMMA, BOOLEAN, *UNAMBIGUOUS_DATETIMES, *AMBIGUOUS_DATETIMES)
