@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import gridbatch_ops as gb
-from cmr.cli.app import Json, LocalStack, Workspace, launch, new_app
+from cmr.cli.app import Json, LocalStack, WorkspaceOption, launch, new_app
 from cmr.terminal import echo
 
 app = new_app("Look after a workspace's stored tables.")
@@ -15,7 +15,7 @@ Name = Annotated[str, typer.Argument(metavar="TABLE")]
 
 @app.command()
 def tables(
-    as_json: Json = False, workspace: Workspace = None, localstack: LocalStack = False
+    as_json: Json = False, workspace: WorkspaceOption = None, localstack: LocalStack = False
 ) -> None:
     """List the stored tables."""
     found = gb.tables()
@@ -32,7 +32,7 @@ def show(
     rows: Annotated[int, typer.Option(min=0, help="How many rows to print.")] = 5,
     files: Annotated[bool, typer.Option("--files", help="Print only its Parquet files.")] = False,
     as_json: Json = False,
-    workspace: Workspace = None,
+    workspace: WorkspaceOption = None,
     localstack: LocalStack = False,
 ) -> None:
     """Show a table's schema, index and first rows. It needs no worker."""
@@ -50,7 +50,7 @@ def show(
 
 
 @app.command()
-def compact(name: Name, workspace: Workspace = None, localstack: LocalStack = False) -> None:
+def compact(name: Name, workspace: WorkspaceOption = None, localstack: LocalStack = False) -> None:
     """Merge a table's small files. `cmr gc` later removes the old ones."""
     table = gb.table(name)
     before = len(table.files)
@@ -59,7 +59,7 @@ def compact(name: Name, workspace: Workspace = None, localstack: LocalStack = Fa
 
 
 @app.command()
-def drop(name: Name, workspace: Workspace = None, localstack: LocalStack = False) -> None:
+def drop(name: Name, workspace: WorkspaceOption = None, localstack: LocalStack = False) -> None:
     """Remove a table and its files."""
     gb.drop_table(name)
 

@@ -10,14 +10,14 @@ from cmr.fleet.provision import create_workspace
 from cmr.fleet.stack import Stack, template
 from cmr.services.aws.names import resource_name
 from cmr.services.aws.s3 import S3Store
-from cmr.services.interfaces import TASK_QUEUES, Key, Span
+from cmr.services.interfaces import TASK_QUEUES, LedgerKey, Span
 from cmr.services.workspace import Marker, marker_url, open_workspace
 from tests.services.scripted import Reply, scripted_aws
 
 
 async def use(url):
     async with open_workspace(url) as workspace:
-        assert await workspace.ledger.swap(Key("row"), None, "text")
+        assert await workspace.ledger.swap(LedgerKey("row"), None, "text")
         assert await workspace.queues.names("") == sorted(TASK_QUEUES)
 
 

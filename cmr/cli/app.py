@@ -27,7 +27,7 @@ def _use_localstack(wanted: bool) -> None:
         aim_at_localstack()
 
 
-Workspace = Annotated[
+WorkspaceOption = Annotated[
     str | None,
     typer.Option(
         "--workspace",
@@ -52,7 +52,7 @@ def new_app(summary: str) -> typer.Typer:
     )
 
     @app.callback()
-    def options(workspace: Workspace = None, localstack: LocalStack = False) -> None:
+    def options(workspace: WorkspaceOption = None, localstack: LocalStack = False) -> None:
         """Both also work after the command's name."""
 
     return app

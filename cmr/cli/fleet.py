@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from cmr.cli.app import Json, LocalStack, Workspace, export
+from cmr.cli.app import Json, LocalStack, WorkspaceOption, export
 from cmr.errors import UsageError
 from cmr.terminal import echo
 
@@ -54,7 +54,7 @@ def add(
     lambda_seconds: LambdaSeconds = None,
     max_hours: MaxHours = None,
     requirements: Requirements = None,
-    workspace: Workspace = None,
+    workspace: WorkspaceOption = None,
     localstack: LocalStack = False,
 ) -> None:
     """Add cloud workers, before or during a job. Prints the ids of their fleets."""
@@ -70,7 +70,7 @@ def add(
 
 @app.command("list")
 def list_fleets(
-    as_json: Json = False, workspace: Workspace = None, localstack: LocalStack = False
+    as_json: Json = False, workspace: WorkspaceOption = None, localstack: LocalStack = False
 ) -> None:
     """Show each fleet, with the workers that it has and may have."""
     from cmr.client.session import session
@@ -88,7 +88,7 @@ def list_fleets(
 @app.command()
 def stop(
     fleets: Annotated[list[str] | None, typer.Argument(metavar="[FLEET]...")] = None,
-    workspace: Workspace = None,
+    workspace: WorkspaceOption = None,
     localstack: LocalStack = False,
 ) -> None:
     """End and remove those fleets, or all of them. Their jobs wait for other workers."""

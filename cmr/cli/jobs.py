@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import cmr
-from cmr.cli.app import Json, LocalStack, Workspace
+from cmr.cli.app import Json, LocalStack, WorkspaceOption
 from cmr.terminal import echo
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def chosen(job: str | None) -> "Job":
 
 @app.command()
 def jobs(
-    as_json: Json = False, workspace: Workspace = None, localstack: LocalStack = False
+    as_json: Json = False, workspace: WorkspaceOption = None, localstack: LocalStack = False
 ) -> None:
     """List the workspace's jobs, oldest first."""
     from cmr.client.session import session
@@ -52,7 +52,7 @@ def status(
     job: JobOrLatest = None,
     watch: Annotated[bool, typer.Option("--watch", help="Follow it until it ends.")] = False,
     as_json: Json = False,
-    workspace: Workspace = None,
+    workspace: WorkspaceOption = None,
     localstack: LocalStack = False,
 ) -> None:
     """Show a job's progress, phase by phase."""
@@ -68,7 +68,7 @@ def status(
 
 
 @app.command()
-def wait(job: JobId, workspace: Workspace = None, localstack: LocalStack = False) -> None:
+def wait(job: JobId, workspace: WorkspaceOption = None, localstack: LocalStack = False) -> None:
     """Wait for a job, without working on it. Exits with 0 only if it succeeds."""
     from cmr.settings import Settings
 
@@ -76,13 +76,13 @@ def wait(job: JobId, workspace: Workspace = None, localstack: LocalStack = False
 
 
 @app.command()
-def cancel(job: JobId, workspace: Workspace = None, localstack: LocalStack = False) -> None:
+def cancel(job: JobId, workspace: WorkspaceOption = None, localstack: LocalStack = False) -> None:
     """Stop a job. Its committed tasks are kept, for resume."""
     echo(f"Job {job} is {cmr.attach(job).cancel().state}.", err=True)
 
 
 @app.command()
-def resume(job: JobId, workspace: Workspace = None, localstack: LocalStack = False) -> None:
+def resume(job: JobId, workspace: WorkspaceOption = None, localstack: LocalStack = False) -> None:
     """Go on with a job from its committed tasks.
 
     This machine works on it until it ends, unless CMR_SLOTS is 0 or the workspace is on AWS.

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from cmr.cli.app import Json, LocalStack, Workspace
+from cmr.cli.app import Json, LocalStack, WorkspaceOption
 from cmr.cli.jobs import JobOrLatest, chosen
 from cmr.terminal import PlainStream, echo, plain_output
 
@@ -25,7 +25,7 @@ def logs(
     stage: Annotated[int | None, Option(min=1, help="Only this stage, by its number.")] = None,
     task: Annotated[int | None, Option(min=0, help="Only the tasks of this number.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object to a line.")] = False,
-    workspace: Workspace = None,
+    workspace: WorkspaceOption = None,
     localstack: LocalStack = False,
 ) -> None:
     """Show what a job's functions printed and logged, by task."""
@@ -58,7 +58,7 @@ def logs(
 def debug(
     job: JobOrLatest = None,
     use_pdb: Annotated[bool, Option("--pdb", help="Open pdb where your function fails.")] = False,
-    workspace: Workspace = None,
+    workspace: WorkspaceOption = None,
     localstack: LocalStack = False,
 ) -> None:
     """Run a job's failed task again, in this process.
@@ -94,7 +94,7 @@ def debug(
 
 @app.command()
 def explain(
-    job: JobOrLatest = None, workspace: Workspace = None, localstack: LocalStack = False
+    job: JobOrLatest = None, workspace: WorkspaceOption = None, localstack: LocalStack = False
 ) -> None:
     """Show a job's plan and stages, and what was decided as it ran."""
     echo(chosen(job).explain())
@@ -107,7 +107,7 @@ def report(
         Path | None, Option("--output", "-o", dir_okay=False, help="The default: report-JOB.html")
     ] = None,
     as_json: Json = False,
-    workspace: Workspace = None,
+    workspace: WorkspaceOption = None,
     localstack: LocalStack = False,
 ) -> None:
     """Write one HTML file: stages, timeline, errors and cost."""
@@ -125,7 +125,7 @@ def report(
 @app.command()
 def dashboard(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8642,
-    workspace: Workspace = None,
+    workspace: WorkspaceOption = None,
     localstack: LocalStack = False,
 ) -> None:
     """Serve the workspace's reports, live, to this machine only."""

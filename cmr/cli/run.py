@@ -9,13 +9,13 @@ import typer
 from typer import Option
 
 from cmr.cli import fleet
-from cmr.cli.app import LocalStack, Workspace
+from cmr.cli.app import LocalStack, WorkspaceOption
 from cmr.cli.fleet import export_settings
 from cmr.errors import UsageError
 
 app = typer.Typer()
 
-Slots = Annotated[
+SlotsOption = Annotated[
     int | None, Option(help="Tasks at once on this machine. The default is its cores.")
 ]
 MemoryBytes = Annotated[str | None, Option(help="The budget of one slot, such as 2GB.")]
@@ -27,7 +27,7 @@ def run(
     context: typer.Context,
     script: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
     args: Annotated[list[str] | None, typer.Argument()] = None,
-    slots: Slots = None,
+    slots: SlotsOption = None,
     split_bytes: Annotated[str | None, Option(help="Input for each map task.")] = None,
     memory_bytes: MemoryBytes = None,
     lease_seconds: LeaseSeconds = None,
@@ -58,7 +58,7 @@ def run(
     lambda_megabytes: fleet.LambdaMegabytes = None,
     lambda_seconds: fleet.LambdaSeconds = None,
     max_hours: fleet.MaxHours = None,
-    workspace: Workspace = None,
+    workspace: WorkspaceOption = None,
     localstack: LocalStack = False,
 ) -> None:
     """Run a script here, and its jobs in the workspace."""
@@ -82,13 +82,13 @@ def _set_variable(given: str) -> str:
 
 @app.command()
 def worker(
-    slots: Slots = None,
+    slots: SlotsOption = None,
     idle_exit: Annotated[
         float | None, Option(metavar="SECONDS", min=0, help="Leave after this long with no work.")
     ] = None,
     memory_bytes: MemoryBytes = None,
     lease_seconds: LeaseSeconds = None,
-    workspace: Workspace = None,
+    workspace: WorkspaceOption = None,
     localstack: LocalStack = False,
 ) -> None:
     """Join the workspace from this machine, at any time."""

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from cmr.cli import fleet
-from cmr.cli.app import LocalStack, Workspace
+from cmr.cli.app import LocalStack, WorkspaceOption
 from cmr.errors import UsageError
 from cmr.terminal import echo
 
@@ -45,7 +45,7 @@ def doctor(
     instance_type: fleet.InstanceType = None,
     subnet: fleet.Subnet = None,
     lambdas: fleet.Lambdas = None,
-    workspace: Workspace = None,
+    workspace: WorkspaceOption = None,
     localstack: LocalStack = False,
 ) -> None:
     """Name any credential, permission or resource that is missing.
@@ -72,7 +72,7 @@ def doctor(
 def destroy(
     tables: Annotated[bool, Option("--tables", help="Remove stored tables too.")] = False,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
-    workspace: Workspace = None,
+    workspace: WorkspaceOption = None,
     localstack: LocalStack = False,
 ) -> None:
     """Remove a workspace, with its jobs and its cloud workers. Your own files stay."""
@@ -96,7 +96,7 @@ def gc(
     older_than_days: Annotated[
         float, Option(min=0, help="Keep the jobs and table versions of this many days.")
     ] = 7,
-    workspace: Workspace = None,
+    workspace: WorkspaceOption = None,
     localstack: LocalStack = False,
 ) -> None:
     """Remove old jobs, old versions of tables, and whatever dead workers left."""

@@ -15,8 +15,8 @@ from cmr.lowering.compiler import Compiled
 from cmr.protocol import jobs, rows
 from cmr.protocol.names import JOB_ID
 from cmr.protocol.records import JobRow
-from cmr.services.interfaces import Key
-from cmr.services.records import Record
+from cmr.services.interfaces import LedgerKey
+from cmr.services.records import VersionedModel
 from cmr.shipping.digests import digest
 from cmr.shipping.module_globals import changed_globals
 from cmr.shipping.modules import main_script, without_layout
@@ -30,7 +30,7 @@ _runs: defaultdict[tuple[str, str], list["Place"]] = defaultdict(list)
 _appends: Counter[tuple[str, str, str]] = Counter()
 
 
-class NameRow(Record):
+class NameRow(VersionedModel):
     job: str
     plan: dict[str, str] = Field(default_factory=dict)
     """A digest of each thing that decides the answer, by what a user would call it."""
@@ -129,8 +129,8 @@ class Place:
         self.job = row.job
 
     @property
-    def _key(self) -> Key:
-        return Key(NAMES, f"{self.name}/{self._number}")
+    def _key(self) -> LedgerKey:
+        return LedgerKey(NAMES, f"{self.name}/{self._number}")
 
     def _feeds(self, reader: Submission) -> bool:
         folders = tuple(f"{output}/" for output in self.outputs)

@@ -16,7 +16,7 @@ from cmr.formats.csv_header import Header, read_header
 from cmr.formats.csv_inference import Findings, Stretch, TypeFinder
 from cmr.formats.csv_options import CsvOptions
 from cmr.formats.csv_rows import Cutter, Rows, parse
-from cmr.formats.csv_types import Column, decide
+from cmr.formats.csv_types import CsvColumn, decide
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.framing import at_least_one
 from cmr.frames.schemas import conform
@@ -27,7 +27,7 @@ _GROWTH_IN_MEMORY = 2
 
 
 class _Table(NamedTuple):
-    columns: dict[str, Column]
+    columns: dict[str, CsvColumn]
     hive: Hive
     schema: pl.Schema
 
@@ -110,7 +110,7 @@ class CsvReader(TextTable):
                 yield table.hive.complete(frame, split.file.name, table.schema.names())
 
     def _typed(
-        self, rows: Rows, header: Header, columns: dict[str, Column], places: Places
+        self, rows: Rows, header: Header, columns: dict[str, CsvColumn], places: Places
     ) -> pl.DataFrame:
         types = {name: c.dtype if c.native else pl.String() for name, c in columns.items()}
         frame = parse(rows.data, header, types, self.options.null_values)

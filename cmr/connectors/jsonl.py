@@ -25,7 +25,7 @@ from cmr.formats.json_inference import (
     too_many_fields,
 )
 from cmr.formats.json_rows import MAX_FIELDS, as_stated
-from cmr.formats.json_shapes import Shape
+from cmr.formats.json_shapes import JsonShape
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.framing import NO_COLUMN, at_least_one
 from cmr.frames.inference import Inference
@@ -94,7 +94,7 @@ class JsonlReader(TextTable):
         self, splits: list[Split], table: _Table, trusted: bool, task: Task
     ) -> Iterator[pl.DataFrame]:
         types = {n: dtype for n, dtype in table.schema.items() if n not in table.hive.schema}
-        finish, shape = partial(_finished, types), Shape(table.written)
+        finish, shape = partial(_finished, types), JsonShape(table.written)
         wanted = {n: t for n, t in table.written.items() if n in types} or {NO_COLUMN: pl.Null()}
         # Sparse rows grow when each is given every column.
         growth = 1 + len(leaf_types(types)) // _FIELDS_IN_A_USUAL_ROW
@@ -116,7 +116,7 @@ class JsonlReader(TextTable):
                 task.metrics["input_records"] += frame.height
                 yield table.hive.complete(frame, task.file, table.schema.names())
 
-    def _safe_for_polars(self, data: bytes, shape: Shape, trusted: bool) -> bytes | None:
+    def _safe_for_polars(self, data: bytes, shape: JsonShape, trusted: bool) -> bytes | None:
         if not trusted:
             text = self.parser.text(data)
             if text is None or not shape.admits(text).item():

@@ -13,8 +13,8 @@ from pydantic import Field
 from cmr.fleet import records
 from cmr.fleet.account import Account
 from cmr.fleet.records import FleetRow
-from cmr.services.interfaces import Key
-from cmr.services.records import Model, Record, read, update
+from cmr.services.interfaces import LedgerKey
+from cmr.services.records import Model, VersionedModel, read, update
 from cmr.services.workspace import Workspace
 
 SCALER = 0
@@ -33,7 +33,7 @@ class ScalerProgress(Model):
     """How many scalers in a row have ended with the same work left."""
 
 
-class LeaseRow(Record):
+class LeaseRow(VersionedModel):
     ticket: str
     """Names the reservation. Only the invocation that carries it can acquire the lease."""
     until: float
@@ -46,7 +46,7 @@ class LeaseRow(Record):
     progress: Annotated[ScalerProgress, Field(alias="headway")] = ScalerProgress()
 
 
-class InvocationEvent(Record):
+class InvocationEvent(VersionedModel):
     """The payload of an invocation."""
 
     lease: Annotated[int, Field(alias="seat")]
@@ -162,6 +162,6 @@ async def clear(workspace: Workspace, fleet: str) -> None:
     await workspace.ledger.delete([_key(fleet, int(lease)) for lease in rows])
 
 
-def _key(fleet: str, lease: int) -> Key:
+def _key(fleet: str, lease: int) -> LedgerKey:
     # The prefix is part of the stored format.
-    return Key(f"seats/{fleet}", str(lease))
+    return LedgerKey(f"seats/{fleet}", str(lease))

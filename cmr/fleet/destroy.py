@@ -17,7 +17,7 @@ from cmr.protocol import cleanup, jobs, names, presence, rows
 from cmr.protocol.calls import for_each
 from cmr.services.aws.names import bucket_and_key
 from cmr.services.embedded.privacy import DATABASE, FOLDERS, remove_ignore_files
-from cmr.services.interfaces import OUTPUT_QUEUES, TABLES, TASK_QUEUES, Entry, Key, is_remote
+from cmr.services.interfaces import OUTPUT_QUEUES, TABLES, TASK_QUEUES, Entry, LedgerKey, is_remote
 from cmr.services.routing import RoutingStore, absolute
 from cmr.services.workspace import Workspace, marker_url
 from cmr.task.request import Access
@@ -194,7 +194,7 @@ async def _empty_ledger(workspace: Workspace, tables: bool) -> None:
     groups = [names.JOBS, names.ACTIVE, names.DESTINATIONS, OUTPUT_QUEUES]
     for group in groups + [TABLES] * tables:
         await workspace.ledger.delete(
-            [Key(group, name) for name in await workspace.ledger.rows(group)]
+            [LedgerKey(group, name) for name in await workspace.ledger.rows(group)]
         )
 
 

@@ -11,7 +11,7 @@ from cmr.fleet.account import Account, clients
 from cmr.fleet.grants import granted
 from cmr.protocol import jobs, names, presence
 from cmr.services.aws.sdk import translated
-from cmr.services.interfaces import TASK_QUEUES, Key, Span, is_remote
+from cmr.services.interfaces import TASK_QUEUES, LedgerKey, Span, is_remote
 from cmr.services.workspace import Workspace
 from cmr.settings import Settings
 from cmr.task.request import Access
@@ -74,12 +74,12 @@ def _store(access: Access) -> str:
 
 async def _ledger(workspace: Workspace) -> str:
     ledger, group = workspace.ledger, f"doctor/{workspace.new_id()}"
-    row, tally = Key(group, "row"), Key(group, "tally")
+    row, tally = LedgerKey(group, "row"), LedgerKey(group, "tally")
     await ledger.swap(row, None, "first")
     try:
         overwritten = await ledger.swap(row, None, "second")
         await ledger.add(tally, 1)
-        await ledger.members([tally, Key(group, "none")])
+        await ledger.members([tally, LedgerKey(group, "none")])
         if overwritten or await ledger.get([row]) != ["first"] or not await ledger.rows(group):
             raise ServiceError("The ledger does not keep to conditional writes.")
     finally:

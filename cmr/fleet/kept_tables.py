@@ -7,15 +7,15 @@ rows are set down in a file, and put back when a workspace is made in the same p
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
-from cmr.services.interfaces import TABLES, Key, Span
-from cmr.services.records import Record
+from cmr.services.interfaces import TABLES, LedgerKey, Span
+from cmr.services.records import VersionedModel
 from cmr.services.routing import RoutingStore
 from cmr.services.workspace import open_workspace
 
 """GridBatch's group of rows, and its folder."""
 
 
-class KeptTables(Record):
+class KeptTables(VersionedModel):
     rows: dict[str, str]
 
 
@@ -29,7 +29,7 @@ def restore_in(url: str) -> None:
     async def restore() -> None:
         async with open_workspace(url) as workspace:
             for name, text in KeptTables.load(store.get(Span(kept_url(url)))).rows.items():
-                await workspace.ledger.swap(Key(TABLES, name), None, text)
+                await workspace.ledger.swap(LedgerKey(TABLES, name), None, text)
 
     if store.stat(kept_url(url)):
         with ThreadPoolExecutor(1) as thread:  # The caller may be in a notebook's event loop.

@@ -3,15 +3,15 @@
 from hashlib import sha256
 from typing import Literal
 
-from cmr.services.interfaces import Key
-from cmr.services.records import Record, read, update
+from cmr.services.interfaces import LedgerKey
+from cmr.services.records import VersionedModel, read, update
 from cmr.services.workspace import Workspace
 
 FLEETS = "fleets"
 Kind = Literal["ec2", "lambda"]
 
 
-class FleetRow(Record):
+class FleetRow(VersionedModel):
     id: str
     kind: Kind
     description: str
@@ -38,7 +38,7 @@ def fleet_folder(workspace: str, fleet: str) -> str:
 
 
 async def find(workspace: Workspace, fleet: str) -> FleetRow | None:
-    return await read(workspace.ledger, Key(FLEETS, fleet), FleetRow)
+    return await read(workspace.ledger, LedgerKey(FLEETS, fleet), FleetRow)
 
 
 async def all_fleets(workspace: Workspace) -> list[FleetRow]:
@@ -46,13 +46,13 @@ async def all_fleets(workspace: Workspace) -> list[FleetRow]:
 
 
 async def put(workspace: Workspace, fleet: FleetRow) -> None:
-    await update(workspace.ledger, Key(FLEETS, fleet.id), FleetRow, lambda _: fleet)
+    await update(workspace.ledger, LedgerKey(FLEETS, fleet.id), FleetRow, lambda _: fleet)
 
 
 async def end(workspace: Workspace, fleet: str, reason: str) -> None:
-    key = Key(FLEETS, fleet)
+    key = LedgerKey(FLEETS, fleet)
     await update(workspace.ledger, key, FleetRow, lambda row: row and row.changed(ended=reason))
 
 
 async def forget(workspace: Workspace, fleet: str) -> None:
-    await workspace.ledger.delete([Key(FLEETS, fleet)])
+    await workspace.ledger.delete([LedgerKey(FLEETS, fleet)])

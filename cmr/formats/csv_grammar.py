@@ -15,7 +15,7 @@ _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 _WIDEST_FOR_POLARS = 250  # Beyond it, the pattern outgrows the fast form of Polars' regex engine.
 
 
-class Record(NamedTuple):
+class CsvRecord(NamedTuple):
     fields: list[bytes] | None
     """With their quotes. `None` if text follows a closing quote."""
     end: int
@@ -30,16 +30,16 @@ class Grammar:
         self._field = re.compile(f"{field}({sign}|\\r\\n?|\\n|\\Z)?".encode())
         self.blank_field = f'(?:""|{padding})'
 
-    def record(self, data: bytes, at: int) -> Record | None:
+    def record(self, data: bytes, at: int) -> CsvRecord | None:
         """`None` if a quote is still open where the data ends."""
         if (line := _UNQUOTED_LINE.match(data, at)) is not None:
-            return Record(line[1].split(self.separator), line.end())
+            return CsvRecord(line[1].split(self.separator), line.end())
         fields = []
         while match := self._field.match(data, at):
             fields.append(match[1] or match[2])
             at = match.end()
             if match[3] != self.separator:
-                return Record(None if match[3] is None else fields, at)
+                return CsvRecord(None if match[3] is None else fields, at)
         return None
 
 

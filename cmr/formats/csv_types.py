@@ -91,7 +91,7 @@ def _fitting(formats: list[TextFormat], text: pl.Series) -> tuple[TextFormat, ..
 
 
 @dataclass(frozen=True)
-class Column:
+class CsvColumn:
     """How to read one column."""
 
     dtype: pl.DataType
@@ -108,7 +108,7 @@ class Column:
         return values, unfit
 
 
-def decide(name: str, candidates: Candidates | None, options: CsvOptions) -> Column:
+def decide(name: str, candidates: Candidates | None, options: CsvOptions) -> CsvColumn:
     stated = options.schema.get(name)
     format: TextFormat | None = None
     if candidates and candidates.example:
@@ -121,15 +121,15 @@ def decide(name: str, candidates: Candidates | None, options: CsvOptions) -> Col
     dtype = stated or (format.dtype if format else pl.String())
     plain = format in (INTEGER, FLOAT, text_formats.BOOLEAN) and format and format.dtype == dtype
     if dtype == pl.String or (plain and candidates and not candidates.padded):
-        return Column(dtype, native=True)
+        return CsvColumn(dtype, native=True)
     if isinstance(format, NumberFormat):
-        return Column(dtype, number=format)
+        return CsvColumn(dtype, number=format)
     if isinstance(format, DatetimeFormat):
-        return Column(dtype, datetimes=[format])
+        return CsvColumn(dtype, datetimes=[format])
     number = text_formats.WITH_COMMA[0] if options.decimal_comma else FLOAT
     datetimes = (*options.stated_datetimes, *text_formats.UNAMBIGUOUS_DATETIMES)
     unsure = dtype.is_numeric() and options.decimal_comma is None
-    return Column(
+    return CsvColumn(
         dtype, False, number, datetimes, unsure and bool(candidates and candidates.semicolons)
     )
 

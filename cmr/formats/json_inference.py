@@ -14,7 +14,7 @@ from cmr.formats import json_rows
 from cmr.formats.blocks import BlockReader, Places, count_lines, table_block_bytes
 from cmr.formats.encodings import Encoding
 from cmr.formats.json_rows import MAX_FIELDS, Reject, Row, as_written
-from cmr.formats.json_shapes import Shape
+from cmr.formats.json_shapes import JsonShape
 from cmr.formats.splits import Split
 from cmr.frames.framing import NO_COLUMN
 from cmr.frames.inference import Inference
@@ -83,7 +83,7 @@ class _Learner:
         self._parser = parser
         self._names: set[str] = set()
         self.inference = Inference()
-        self.shape, self.all_safe = Shape(pl.Schema()), True
+        self.shape, self.all_safe = JsonShape(pl.Schema()), True
 
     def study(self, data: bytes, first_line: int, places: Places) -> None:
         text = self._parser.text(data)
@@ -133,7 +133,7 @@ class _Learner:
         if (schema, unsigned) != (self.shape.schema, self.shape.unsigned):
             # A float holds fewer of the integers that were admitted before.
             self.all_safe &= integer_paths(self.shape.schema) <= integer_paths(schema)
-            self.shape = Shape(schema, unsigned)
+            self.shape = JsonShape(schema, unsigned)
 
 
 def infer(parser: JsonParser, splits: list[Split], task: Task) -> Found:

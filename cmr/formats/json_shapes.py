@@ -31,7 +31,7 @@ _SCALARS: dict[pl.DataType, str] = {
 }
 
 
-class Shape:
+class JsonShape:
     """The integers at the `unsigned` paths are admitted only if they are not negative."""
 
     def __init__(self, schema: pl.Schema, unsigned: Set[Path] = frozenset()) -> None:

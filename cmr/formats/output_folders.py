@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cmr.errors import DataError
 from cmr.protocol.names import JOB_ID
 from cmr.services.interfaces import Entry, Span, Store
-from cmr.services.records import Record
+from cmr.services.records import VersionedModel
 
 SUCCESS = "_SUCCESS"
 OUR_PART = re.compile(rf"part-\d+-(?P<job>{JOB_ID})(\.\w+)+")
@@ -25,7 +25,7 @@ class Contents(NamedTuple):
     files: list[str]
 
 
-class _Version1(Record):
+class _Version1(VersionedModel):
     """What `_SUCCESS` held, when there was no other marker."""
 
     job: str

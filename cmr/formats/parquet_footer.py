@@ -25,7 +25,7 @@ _DECODED_BYTES = {0: 1, 1: 4, 2: 8, 3: 8, 4: 4, 5: 8}  # By physical type. The r
 _TIME_UNITS = {1: "ms", 2: "us", 3: "ns"}
 
 
-class Column(NamedTuple):
+class ColumnChunk(NamedTuple):
     """One leaf column of one row group."""
 
     name: str
@@ -43,7 +43,7 @@ class Column(NamedTuple):
 
 class RowGroup(NamedTuple):
     rows: int
-    columns: list[Column]
+    columns: list[ColumnChunk]
 
 
 @contextmanager
@@ -174,14 +174,14 @@ def _int96_as_bytes(schema: bytes) -> bytes:
     return sequence(STRUCT, elements)
 
 
-def _column(metadata: thrift.Struct) -> Column:
+def _column(metadata: thrift.Struct) -> ColumnChunk:
     dictionary, first_page = metadata.get(11), metadata[9]
     # Some writers put 0 for a dictionary that is not there.
     start = dictionary if dictionary and (dictionary < first_page or not first_page) else first_page
     decoded_bytes = metadata[5] * _DECODED_BYTES.get(metadata[1], 16)
     if metadata[1] not in _DECODED_BYTES:
         decoded_bytes += metadata[6]
-    return Column(metadata[3][0].decode(), start, start + metadata[7], decoded_bytes, metadata)
+    return ColumnChunk(metadata[3][0].decode(), start, start + metadata[7], decoded_bytes, metadata)
 
 
 def _moved(group: RowGroup, moved_to: dict[int, int]) -> bytes:
@@ -193,7 +193,7 @@ def _moved(group: RowGroup, moved_to: dict[int, int]) -> bytes:
     return thrift.struct([(1, LIST, sequence(STRUCT, chunks)), (2, I64, rows), (3, I64, rows)])
 
 
-def _chunk(column: Column, start: int) -> bytes:
+def _chunk(column: ColumnChunk, start: int) -> bytes:
     old = column.metadata
     fields = [
         (1, I32, integer(old[1])),
@@ -206,4 +206,4 @@ def _chunk(column: Column, start: int) -> bytes:
     return thrift.struct([(2, I64, integer(start)), (3, STRUCT, thrift.struct(fields))])
 
 
-_ABSENT = _chunk(Column("", 0, 0, 0, {1: 0, 2: [], 4: 0, 5: 0, 6: 0, 7: 0}), len(MAGIC))
+_ABSENT = _chunk(ColumnChunk("", 0, 0, 0, {1: 0, 2: [], 4: 0, 5: 0, 6: 0, 7: 0}), len(MAGIC))

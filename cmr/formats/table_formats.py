@@ -19,7 +19,7 @@ _IN_A_LOG = re.compile(rf"/(_delta_log|\.hoodie|metadata(?=/\.?(?:{_ICEBERG_FILE
 _FILES_PROBED = 200  # Within one page of a listing.
 
 
-class Table(NamedTuple):
+class LakehouseTable(NamedTuple):
     folder: str
     log: str
     """The name of the sub-folder that holds its log."""
@@ -39,7 +39,7 @@ def find_table(
     *,
     wanted: Collection[str] | None = None,
     probed: set[str] | None = None,
-) -> Table | None:
+) -> LakehouseTable | None:
     """A table that the folder is in or holds, given the URLs found below the folder.
 
     With `wanted`, only a table that holds one of those files counts. On S3, each parent costs
@@ -57,7 +57,7 @@ def find_table(
     roots = folders | parents(folders)
     for url in chain(urls, _probe(store, sorted(unlisted))):
         if (found := _IN_A_LOG.search(url)) and url[: found.start()] in roots:
-            return Table(url[: found.start()], found[1])
+            return LakehouseTable(url[: found.start()], found[1])
     return None
 
 

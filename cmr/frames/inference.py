@@ -23,7 +23,7 @@ _WIDE = (pl.Int128(), pl.UInt128())
 _STANDARD = (pl.UInt64(), pl.Int64())
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     """Where in a function's input some values came from."""
 
     dtype: pl.DataType
@@ -37,10 +37,10 @@ class Inference:
     """What holds the types that were seen, whatever their values."""
     ruled_out: set[tuple[Path, pl.DataType]] = field(default_factory=set)
     """The integer types that some value did not fit."""
-    passed_on: dict[Path, list[Source]] = field(default_factory=dict)
-    """The sources that every value came from, the likeliest first."""
+    passed_on: dict[Path, list[Origin]] = field(default_factory=dict)
+    """The origins that every value came from, the likeliest first."""
     constants: dict[Path, object] = field(default_factory=dict)
-    """The only value seen, where that says nothing of its source, like a 1. Otherwise `None`."""
+    """The only value seen, where that says nothing of its origin, like a 1. Otherwise `None`."""
     literals: frozenset[object] = frozenset()
     """The texts and integers in the function's code."""
     inputs: dict[Path, pl.DataType] = field(default_factory=dict)
@@ -58,8 +58,8 @@ class Inference:
         self.ruled_out |= other.ruled_out
         self.literals |= other.literals
         self.inputs = other.inputs | self.inputs
-        for path, sources in other.passed_on.items():
-            self.passed_on[path] = [s for s in self.passed_on.get(path, sources) if s in sources]
+        for path, origins in other.passed_on.items():
+            self.passed_on[path] = [o for o in self.passed_on.get(path, origins) if o in origins]
         for path, value in other.constants.items():
             self.constants[path] = value if self.constants.get(path, value) == value else None
 
@@ -82,20 +82,20 @@ class Inference:
             return self.inputs.get(path, dtype)
         if dtype == pl.Struct({}) and isinstance(self.inputs.get(path), pl.Map):
             return self.inputs[path]
-        for source in self.passed_on.get(path, ()):
+        for origin in self.passed_on.get(path, ()):
             if isinstance(dtype, pl.List):
-                return with_items(source.dtype, item_type(dtype))
-            if self._is_credible(source, path):
-                return source.dtype
+                return with_items(origin.dtype, item_type(dtype))
+            if self._is_credible(origin, path):
+                return origin.dtype
         if dtype == pl.Int128:  # Few other programs can read one.
             return next((t for t in _STANDARD + _WIDE if (path, t) not in self.ruled_out), dtype)
         return dtype
 
-    def _is_credible(self, source: Source, path: Path) -> bool:
+    def _is_credible(self, origin: Origin, path: Path) -> bool:
         """A field that is always 1 need not be a copy of a column that is always 1."""
-        if source.path in (None, path) or (constant := self.constants.get(path)) is None:
+        if origin.path in (None, path) or (constant := self.constants.get(path)) is None:
             return True
-        return constant not in self.literals and not self.literals.isdisjoint(source.path or ())
+        return constant not in self.literals and not self.literals.isdisjoint(origin.path or ())
 
 
 def integer_types(*numbers: int) -> list[pl.DataType]:

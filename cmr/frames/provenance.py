@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from cmr.frames.inference import Inference, Source
+from cmr.frames.inference import Inference, Origin
 from cmr.frames.nesting import Path, inner_types, nested_types
 from cmr.frames.records import Record
 from cmr.frames.schemas import is_text
@@ -71,51 +71,51 @@ class Provenance:
             passed_on={path: [] for path in paths}, literals=self._literals, inputs=self.types
         )
         if self.needed:
-            sources, calls = self._sources(given)
+            origins, calls = self._origins(given)
             for emitted in _walk((), row, records, calls):
                 if (path := emitted.path) in traced.passed_on:
-                    traced.passed_on[path] = sources.of(emitted, found.passed_on.get(path))
+                    traced.passed_on[path] = origins.of(emitted, found.passed_on.get(path))
                     traced.constants[path] = emitted.constant()
         found.merge(traced)
 
-    def _sources(self, given: list[Arguments]) -> tuple["_Sources", list[int]]:
+    def _origins(self, given: list[Arguments]) -> tuple["_Origins", list[int]]:
         calls = list(map(id, given))
         distinct = dict(zip(calls, given, strict=True))
         by_position = zip(self._rows, zip(*distinct.values(), strict=True), strict=True)
         walks = (_walk((), row, list(records), list(distinct)) for row, records in by_position)
-        return _Sources(list(chain.from_iterable(walks)), self._literals), calls
+        return _Origins(list(chain.from_iterable(walks)), self._literals), calls
 
 
-class _Sources:
+class _Origins:
     def __init__(self, inputs: list[_Values], literals: frozenset[object]) -> None:
         self._literals = literals
-        self._values: dict[Source, list[_Values]] = {}
-        self._marks: dict[Source, set[tuple[int, object]]] = {}
+        self._values: dict[Origin, list[_Values]] = {}
+        self._marks: dict[Origin, set[tuple[int, object]]] = {}
         for values in inputs:
             if not isinstance(dtype := values.dtype, pl.BaseExtension | pl.Object):
                 path = values.path if dtype.is_integer() or is_text(dtype) else None
-                self._values.setdefault(Source(dtype, path), []).append(values)
+                self._values.setdefault(Origin(dtype, path), []).append(values)
 
-    def of(self, emitted: _Values, earlier: list[Source] | None) -> list[Source]:
+    def of(self, emitted: _Values, earlier: list[Origin] | None) -> list[Origin]:
         """Those that all the values came from, among those that the earlier ones did."""
 
-        def unlikeliness(source: Source) -> tuple[bool, ...]:
-            named = any(values.path == emitted.path for values in self._values[source])
-            read = not self._literals.isdisjoint(source.path or ())
-            return not named, not read, _is_lost_in_python(source.dtype)
+        def unlikeliness(origin: Origin) -> tuple[bool, ...]:
+            named = any(values.path == emitted.path for values in self._values[origin])
+            read = not self._literals.isdisjoint(origin.path or ())
+            return not named, not read, _is_lost_in_python(origin.dtype)
 
         candidates = self._values if earlier is None else filter(self._values.get, earlier)
         return sorted((s for s in candidates if self._gave(s, emitted)), key=unlikeliness)
 
-    def _gave(self, source: Source, emitted: _Values) -> bool:
-        if source.dtype.is_nested() != emitted.dtype.is_nested():
+    def _gave(self, origin: Origin, emitted: _Values) -> bool:
+        if origin.dtype.is_nested() != emitted.dtype.is_nested():
             return False
-        inputs = self._values[source]
+        inputs = self._values[origin]
         if any(map(emitted.same_as, inputs)):
             return True
-        if source not in self._marks:
-            self._marks[source] = set(chain.from_iterable(values.marks() for values in inputs))
-        return all(map(self._marks[source].__contains__, emitted.marks()))
+        if origin not in self._marks:
+            self._marks[origin] = set(chain.from_iterable(values.marks() for values in inputs))
+        return all(map(self._marks[origin].__contains__, emitted.marks()))
 
 
 def _literals(item: object) -> Iterator[object]:

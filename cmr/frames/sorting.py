@@ -100,7 +100,7 @@ def initials(texts: pl.Series, start: int = 0) -> pl.Series:
 
 
 @dataclass
-class _Run:
+class _SortedRun:
     blocks: Spool
     firsts: pl.DataFrame
     """The first key of each block."""
@@ -110,7 +110,7 @@ def sorted_frames(
     frames: Iterable[pl.DataFrame], order: Order, limit_bytes: int
 ) -> Iterator[pl.DataFrame]:
     batches = rebatch(frames, limit_bytes)
-    runs: list[_Run] = []
+    runs: list[_SortedRun] = []
     rows = 0
     unique = order.then(_ROW)
     for batch in batches:
@@ -129,15 +129,15 @@ def sorted_frames(
         yield from (frame.drop(_ROW) for frame in _merge(runs, unique))
 
 
-def _write_run(frames: Iterable[pl.DataFrame], order: Order, limit_bytes: int) -> _Run:
+def _write_run(frames: Iterable[pl.DataFrame], order: Order, limit_bytes: int) -> _SortedRun:
     blocks, firsts = Spool(0), Spool(0)
     for block in chain.from_iterable(slices(f, limit_bytes // (2 * _FAN_IN)) for f in frames):
         blocks.add(block)
         firsts.add(block.head(1).select(order.columns))  # Through disk, to let go of the block.
-    return _Run(blocks, firsts.whole().rechunk())
+    return _SortedRun(blocks, firsts.whole().rechunk())
 
 
-def _merge(runs: list[_Run], order: Order) -> Iterator[pl.DataFrame]:
+def _merge(runs: list[_SortedRun], order: Order) -> Iterator[pl.DataFrame]:
     """Load blocks in the order of their first keys. What sorts before the latest is final."""
     blocks = [(run.blocks, number) for run in runs for number in range(run.firsts.height)]
     firsts = order.sort(pl.concat(run.firsts for run in runs).with_row_index("__cmr_block"))

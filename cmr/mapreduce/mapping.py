@@ -34,7 +34,7 @@ def pairs(captured: Function, records: Iterator[Any], task: Task) -> Iterator[pl
     The more a pair is like the one before, the less it is checked. `_Batch.add` takes any.
     """
     mapper = all_or_nothing(yielding(captured.load(), "mapper"), task)
-    batch = _Batch(task)
+    batch = _PairBuffer(task)
     keys, values, value_types = batch.keys, batch.values, batch.value_types
     key_type, value_type, text_type, constant, turns = batch.expected()
     for record in records:
@@ -74,7 +74,7 @@ def pairs(captured: Function, records: Iterator[Any], task: Task) -> Iterator[pl
 
 def framed(made: Iterable[tuple[Any, Any]], task: Task) -> Iterator[pl.DataFrame]:
     """Pairs that are not a mapper's, in batches of the same size."""
-    batch, turns = _Batch(task), 0
+    batch, turns = _PairBuffer(task), 0
     for pair in made:
         batch.add(pair, *pair)
         due = (turns := turns - 1) <= 0 or batch.size_bytes >= _MOST_BYTES
@@ -84,7 +84,7 @@ def framed(made: Iterable[tuple[Any, Any]], task: Task) -> Iterator[pl.DataFrame
         yield batch.take()
 
 
-class _Batch:
+class _PairBuffer:
     """While every value is the same object, as the 1 of a count is, only one is kept."""
 
     def __init__(self, task: Task) -> None:

@@ -10,7 +10,7 @@ from cmr.protocol import jobs, names, outputs, presence, segments, usage
 from cmr.protocol.calls import for_each
 from cmr.protocol.records import PLAN, ActiveRow, JobRow, TaskId
 from cmr.protocol.view import JobView
-from cmr.services.interfaces import Key, Store
+from cmr.services.interfaces import LedgerKey, Store
 from cmr.services.workspace import Workspace
 
 # A submitter writes a job's files before its row. One that is silent for this long has died.
@@ -97,7 +97,7 @@ def _sweep_files(
 
 
 async def _delete_job_rows(workspace: Workspace, rows: dict[str, JobRow], orphaned: float) -> None:
-    keys: list[Key] = []
+    keys: list[LedgerKey] = []
     for active in map(ActiveRow.load, (await workspace.ledger.rows(names.ACTIVE)).values()):
         row = rows.get(active.job)
         if row.expired if row else active.due < orphaned:

@@ -8,15 +8,15 @@ from cmr.errors import UsageError
 from cmr.protocol import names
 from cmr.protocol.calls import persist
 from cmr.protocol.records import ActiveRow, Failure, Graph, JobRow, State, TaskMessage, Waiter
-from cmr.services.interfaces import INPUT_QUEUE, Key
-from cmr.services.records import Record, read, update_from
+from cmr.services.interfaces import INPUT_QUEUE, LedgerKey
+from cmr.services.records import VersionedModel, read, update_from
 from cmr.services.workspace import Workspace
 
 _DEFAULT_LEASE_SECONDS = 30
 _YEAR_2000 = 946_684_800
 
 
-class DestinationRow(Record):
+class DestinationRow(VersionedModel):
     job: str
     publishing: bool
     """Set before the job first looks there. The change also foils a rival's stale swap."""
@@ -129,7 +129,7 @@ async def take_destination(
     workspace: Workspace, destination: str, job: str, *, publishing: bool = False
 ) -> None:
     """Only one running job may write to a folder or an output queue."""
-    key = Key(names.DESTINATIONS, destination)
+    key = LedgerKey(names.DESTINATIONS, destination)
     mine = DestinationRow(job=job, publishing=publishing).dump()
     while (text := (await workspace.ledger.get([key]))[0]) != mine:
         if publishing and (await get(workspace, job)).state != "running":  # We are a zombie.
@@ -141,7 +141,7 @@ async def take_destination(
 
 async def holder_of(workspace: Workspace, destination: str) -> str | None:
     """The job that took a destination last."""
-    held = await read(workspace.ledger, Key(names.DESTINATIONS, destination), DestinationRow)
+    held = await read(workspace.ledger, LedgerKey(names.DESTINATIONS, destination), DestinationRow)
     return held.job if held else None
 
 

@@ -1,7 +1,7 @@
 """Every ledger key, queue name and store path of a job."""
 
 from cmr.protocol.records import PLAN, TaskId
-from cmr.services.interfaces import Key
+from cmr.services.interfaces import LedgerKey
 
 JOBS = "jobs"
 ACTIVE = "active"
@@ -12,25 +12,25 @@ JOB_ID = r"\d{6}-\d{6}-[0-9a-f]{10}"
 """Users may keep files of their own in a workspace, so nothing is deleted without this."""
 
 
-def job_key(job: str) -> Key:
-    return Key(JOBS, job)
+def job_key(job: str) -> LedgerKey:
+    return LedgerKey(JOBS, job)
 
 
-def active_key(job: str, epoch: int) -> Key:
-    return Key(ACTIVE, f"{job}/{epoch}")
+def active_key(job: str, epoch: int) -> LedgerKey:
+    return LedgerKey(ACTIVE, f"{job}/{epoch}")
 
 
 # A group is DynamoDB's partition key, so these three spread a job's load over many.
-def task_key(task: TaskId) -> Key:
-    return Key(f"task/{task.job}/{task.stage}/{task.number}")
+def task_key(task: TaskId) -> LedgerKey:
+    return LedgerKey(f"task/{task.job}/{task.stage}/{task.number}")
 
 
-def tally_key(job: str, stage: int, shard: int) -> Key:
-    return Key(f"tally/{job}/{stage}/{shard}")
+def tally_key(job: str, stage: int, shard: int) -> LedgerKey:
+    return LedgerKey(f"tally/{job}/{stage}/{shard}")
 
 
-def sent_key(job: str, stage: int) -> Key:
-    return Key(f"sent/{job}/{stage}")
+def sent_key(job: str, stage: int) -> LedgerKey:
+    return LedgerKey(f"sent/{job}/{stage}")
 
 
 def usage_group(job: str) -> str:

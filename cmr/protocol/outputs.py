@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from cmr.errors import DataError, UsageError
 from cmr.protocol import jobs, names
-from cmr.services.interfaces import OUTPUT_QUEUES, Key
-from cmr.services.records import Record, read, update
+from cmr.services.interfaces import OUTPUT_QUEUES, LedgerKey
+from cmr.services.records import VersionedModel, read, update
 from cmr.services.workspace import Workspace
 
 _EMPTY_POLLS = 2
 
 
-class OutputRow(Record):
+class OutputRow(VersionedModel):
     job: str
     stage: int
     """The stage whose committed files hold the same records."""
@@ -19,7 +19,7 @@ class OutputRow(Record):
     read: bool = False
 
 
-class Tag(Record):
+class Tag(VersionedModel):
     """The fields of an output message besides its records."""
 
     job: str
@@ -27,7 +27,7 @@ class Tag(Record):
 
 
 async def find(workspace: Workspace, name: str) -> OutputRow | None:
-    return await read(workspace.ledger, Key(OUTPUT_QUEUES, name), OutputRow)
+    return await read(workspace.ledger, LedgerKey(OUTPUT_QUEUES, name), OutputRow)
 
 
 async def create_queue(workspace: Workspace, name: str) -> None:
@@ -77,7 +77,7 @@ async def _replace(workspace: Workspace, name: str, old: OutputRow | None, new: 
     def change(row: OutputRow | None) -> OutputRow | None:
         return new if (row and row.job) == (old and old.job) else None
 
-    await update(workspace.ledger, Key(OUTPUT_QUEUES, name), OutputRow, change)
+    await update(workspace.ledger, LedgerKey(OUTPUT_QUEUES, name), OutputRow, change)
 
 
 def _id_in(body: str, job: str) -> str | None:

@@ -3,12 +3,12 @@
 from pydantic import Field
 
 from cmr.protocol import names
-from cmr.services.interfaces import Key
-from cmr.services.records import Record, update
+from cmr.services.interfaces import LedgerKey
+from cmr.services.records import VersionedModel, update
 from cmr.services.workspace import Workspace
 
 
-class WorkerRow(Record):
+class WorkerRow(VersionedModel):
     id: str
     slots: int
     joined: float
@@ -24,11 +24,11 @@ class WorkerRow(Record):
 
 
 async def announce(workspace: Workspace, worker: WorkerRow) -> None:
-    await update(workspace.ledger, Key(names.WORKERS, worker.id), WorkerRow, lambda _: worker)
+    await update(workspace.ledger, LedgerKey(names.WORKERS, worker.id), WorkerRow, lambda _: worker)
 
 
 async def leave(workspace: Workspace, worker: str) -> None:
-    await workspace.ledger.delete([Key(names.WORKERS, worker)])
+    await workspace.ledger.delete([LedgerKey(names.WORKERS, worker)])
 
 
 async def live_workers(workspace: Workspace, job: str | None = None) -> list[WorkerRow]:
@@ -42,7 +42,7 @@ async def live_workers(workspace: Workspace, job: str | None = None) -> list[Wor
 
 async def forget_silent(workspace: Workspace) -> None:
     silent = [worker for worker in await all_workers(workspace) if worker.until <= workspace.now()]
-    await workspace.ledger.delete([Key(names.WORKERS, worker.id) for worker in silent])
+    await workspace.ledger.delete([LedgerKey(names.WORKERS, worker.id) for worker in silent])
 
 
 async def all_workers(workspace: Workspace) -> list[WorkerRow]:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from cmr.services.records import Model, Record
+from cmr.services.records import Model, VersionedModel
 
 PLAN = -1
 """The number of the task that plans a stage. The stage's other tasks count from 0."""
@@ -78,7 +78,7 @@ class Limits(Model):
     max_bad_records: int = 0
 
 
-class Graph(Record):
+class Graph(VersionedModel):
     """A job as submitted. Parents come before their children."""
 
     stages: tuple[Stage, ...]
@@ -109,7 +109,7 @@ class Failure(Model):
         return "\n".join(filter(None, lines))
 
 
-class JobRow(Record):
+class JobRow(VersionedModel):
     id: str
     name: str
     created: float
@@ -137,7 +137,7 @@ class Waiter(Model):
     until: float
 
 
-class ActiveRow(Record):
+class ActiveRow(VersionedModel):
     """Exists from before an epoch of a job begins until it has been cleaned up."""
 
     job: str
@@ -149,7 +149,7 @@ class ActiveRow(Record):
     waiter: Waiter | None = None
 
 
-class TaskMessage(Record):
+class TaskMessage(VersionedModel):
     """A message on a task queue. Without a stage it is a job's `start`."""
 
     job: str
@@ -187,11 +187,11 @@ class Assignment(Model):
     """Pickled, and read only by the task process."""
 
 
-class Page(Record):
+class Page(VersionedModel):
     assignments: list[Assignment]
 
 
-class Plan(Model):
+class StagePlan(Model):
     """A stage's tasks: on one page held here, or on several in the store."""
 
     tasks: int
@@ -224,7 +224,7 @@ class Skipped(Model):
     record: str
 
 
-class Result(Record):
+class Result(VersionedModel):
     """Everything that an attempt made. Readers see nothing but what a committed one names."""
 
     files: list[File] = Field(default_factory=list)
@@ -234,7 +234,7 @@ class Result(Record):
     counters: dict[str, int] = Field(default_factory=dict)
     metrics: dict[str, int] = Field(default_factory=dict)
     skipped: list[Skipped] = Field(default_factory=list)
-    plan: Plan | None = None
+    plan: StagePlan | None = None
 
 
 class Commit(Model):
@@ -260,7 +260,7 @@ class Attempt(Model):
     backup: bool = False
 
 
-class TaskRow(Record):
+class TaskRow(VersionedModel):
     attempts: tuple[Attempt, ...] = ()
     failure: Failure | None = None
     """Why the latest attempt that failed did so."""

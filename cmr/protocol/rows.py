@@ -2,15 +2,15 @@
 
 import asyncio
 
-from cmr.services.interfaces import Key
+from cmr.services.interfaces import LedgerKey
 from cmr.services.workspace import Workspace
 
 
-async def get(workspace: Workspace, key: Key) -> str | None:
+async def get(workspace: Workspace, key: LedgerKey) -> str | None:
     return (await workspace.ledger.get([key]))[0]
 
 
-async def swap(workspace: Workspace, key: Key, old: str | None, new: str) -> bool:
+async def swap(workspace: Workspace, key: LedgerKey, old: str | None, new: str) -> bool:
     return await workspace.ledger.swap(key, old, new)
 
 

@@ -8,7 +8,7 @@ from cmr.errors import MissingError, ServiceError
 from cmr.protocol import names
 from cmr.protocol.calls import for_each
 from cmr.protocol.view import JobView
-from cmr.services.records import Record
+from cmr.services.records import VersionedModel
 from cmr.services.workspace import Workspace
 
 INLINE_SEGMENT_BYTES = 16 << 10
@@ -33,7 +33,7 @@ class Segment(NamedTuple):
     data: bytes | None = None
 
 
-class SegmentMessage(Record):
+class SegmentMessage(VersionedModel):
     format: int = 2
     segment: Segment
 

@@ -16,9 +16,9 @@ from cmr.errors import DataError, ServiceError
 from cmr.protocol import names
 from cmr.protocol.records import JobRow, TaskMessage
 from cmr.services import meter
-from cmr.services.interfaces import Key
+from cmr.services.interfaces import LedgerKey
 from cmr.services.meter import Meter, Usage
-from cmr.services.records import Model, Record
+from cmr.services.records import Model, VersionedModel
 from cmr.services.workspace import Workspace
 
 BETWEEN_TASKS = -1
@@ -37,7 +37,7 @@ class WorkerSpan(Model):
     lambda_megabytes: int = 0
 
 
-class UsageRow(Record):
+class UsageRow(VersionedModel):
     stages: dict[int, Usage]
     written: float
     span: Annotated[WorkerSpan | None, Field(alias="visit")] = None
@@ -73,8 +73,8 @@ class JobUsage:
                     )
 
     @cached_property
-    def _key(self) -> Key:
-        return Key(names.usage_group(self._job), self.workspace.new_id())
+    def _key(self) -> LedgerKey:
+        return LedgerKey(names.usage_group(self._job), self.workspace.new_id())
 
     async def _write(self, row: UsageRow) -> None:
         ledger = self.workspace.ledger
@@ -165,4 +165,6 @@ async def usage_rows(workspace: Workspace, job: str) -> list[UsageRow]:
 
 async def forget(workspace: Workspace, job: str) -> None:
     group = names.usage_group(job)
-    await workspace.ledger.delete([Key(group, name) for name in await workspace.ledger.rows(group)])
+    await workspace.ledger.delete(
+        [LedgerKey(group, name) for name in await workspace.ledger.rows(group)]
+    )

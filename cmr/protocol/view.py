@@ -12,12 +12,12 @@ from cmr.protocol.records import (
     Commit,
     Graph,
     Page,
-    Plan,
     Result,
+    StagePlan,
     TaskId,
     TaskRow,
 )
-from cmr.services.interfaces import Key, Span, Store
+from cmr.services.interfaces import LedgerKey, Span, Store
 from cmr.services.workspace import Workspace
 
 # Keeps a shard within one DynamoDB write unit, and under its key's rate limit.
@@ -32,7 +32,7 @@ class JobView:
         self.graph = graph
         self.paths = names.JobPaths(workspace.url, job)
         self._plan_commits: dict[int, Commit] = {}
-        self._plans: dict[int, Plan] = {}
+        self._plans: dict[int, StagePlan] = {}
         self._pages: dict[str, Page] = {}
         self._finished: set[int] = set()
 
@@ -61,7 +61,7 @@ class JobView:
             self.learn_plan(stage, row.commit)
         return self._plan_commits.get(stage)
 
-    def learn_plan(self, stage: int, commit: Commit | None, plan: Plan | None = None) -> None:
+    def learn_plan(self, stage: int, commit: Commit | None, plan: StagePlan | None = None) -> None:
         if commit:
             self._plan_commits[stage] = commit
         if plan:
@@ -77,7 +77,7 @@ class JobView:
         commit = await self._plan_commit(stage)
         return commit.partitions if commit else 0
 
-    async def plan(self, stage: int) -> Plan:
+    async def plan(self, stage: int) -> StagePlan:
         if stage not in self._plans:
             commit = await self._plan_commit(stage)
             if commit is None:
@@ -107,12 +107,12 @@ class JobView:
             return list(results)
         return await asyncio.to_thread(lambda: list(results))
 
-    def tally_keys(self, stage: int, task_count: int) -> list[Key]:
+    def tally_keys(self, stage: int, task_count: int) -> list[LedgerKey]:
         """Task n is tallied in shard n modulo their number, so neighbours do not contend."""
         shards = -(-task_count // TASKS_PER_SHARD)
         return [names.tally_key(self.id, stage, shard) for shard in range(shards)]
 
-    async def shard_of(self, task: TaskId) -> tuple[Key, range]:
+    async def shard_of(self, task: TaskId) -> tuple[LedgerKey, range]:
         """The shard of a task, and all of the tasks that it holds when full."""
         count = await self.task_count(task.stage) or 0
         keys = self.tally_keys(task.stage, count)

@@ -30,7 +30,7 @@ class Bar(NamedTuple):
     backup: bool
 
 
-class Worker(NamedTuple):
+class WorkerTimeline(NamedTuple):
     id: str
     joined: float
     until: float
@@ -43,7 +43,7 @@ class Worker(NamedTuple):
 @dataclass
 class History:
     seconds: float
-    workers: list[Worker]
+    workers: list[WorkerTimeline]
     bars: list[Bar]
 
     def for_the_page(self) -> dict[str, Any]:
@@ -123,5 +123,5 @@ def _add(made: History, worker: _Traces, job: JobProgress, now: float) -> None:
     span = worker.rows[0].span if worker.rows else None
     megabytes = span.lambda_megabytes / span.slots if span else 0
     made.workers.append(
-        Worker(worker.id, clock(worker.joined), clock(until), fate, len(lanes), megabytes)
+        WorkerTimeline(worker.id, clock(worker.joined), clock(until), fate, len(lanes), megabytes)
     )

@@ -73,7 +73,7 @@ class Queues(Protocol):
         """Delete the messages. A stale receipt does nothing."""
 
 
-class Key(NamedTuple):
+class LedgerKey(NamedTuple):
     """A ledger row's address. Load is limited for each group, and only a group can be listed."""
 
     group: str
@@ -83,25 +83,25 @@ class Key(NamedTuple):
 class Ledger(Protocol):
     """Small rows with consistent reads. A key holds either text or a set of numbers."""
 
-    async def get(self, keys: Sequence[Key]) -> list[str | None]:
+    async def get(self, keys: Sequence[LedgerKey]) -> list[str | None]:
         """The text of each row, in the order asked."""
 
-    async def swap(self, key: Key, old: str | None, new: str) -> bool:
+    async def swap(self, key: LedgerKey, old: str | None, new: str) -> bool:
         """Write `new` if the row holds `old`, which is `None` for no row.
 
         False may also mean that this very write was applied, and then retried: read the row.
         """
 
-    async def add(self, key: Key, member: int) -> set[int]:
+    async def add(self, key: LedgerKey, member: int) -> set[int]:
         """Add to a set, and return the set as that left it."""
 
-    async def members(self, keys: Sequence[Key]) -> list[set[int]]:
+    async def members(self, keys: Sequence[LedgerKey]) -> list[set[int]]:
         """Each set, in the order asked. A missing one is empty."""
 
     async def rows(self, group: str) -> dict[str, str]:
         """The text rows of a group, by name, in order."""
 
-    async def delete(self, keys: Sequence[Key]) -> None:
+    async def delete(self, keys: Sequence[LedgerKey]) -> None:
         """Remove the rows that are there."""
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from cmr.errors import DataError
-from cmr.services.interfaces import Key, Ledger
+from cmr.services.interfaces import Ledger, LedgerKey
 
 
 class Model(BaseModel):
@@ -24,7 +24,7 @@ class Model(BaseModel):
         return self.model_copy(update=fields)
 
 
-class Record(Model):
+class VersionedModel(Model):
     """A model that stands alone as JSON, and so says which format it is in."""
 
     format: int = 1
@@ -50,16 +50,16 @@ class Record(Model):
             ) from None
 
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=VersionedModel)
 
 
-async def read(ledger: Ledger, key: Key, kind: type[R]) -> R | None:
+async def read(ledger: Ledger, key: LedgerKey, kind: type[R]) -> R | None:
     (text,) = await ledger.get([key])
     return None if text is None else kind.load(text)
 
 
 async def update(
-    ledger: Ledger, key: Key, kind: type[R], change: Callable[[R | None], R | None]
+    ledger: Ledger, key: LedgerKey, kind: type[R], change: Callable[[R | None], R | None]
 ) -> R | None:
     """Change a row by compare-and-set, and return it as it then stands.
 
@@ -78,7 +78,7 @@ async def update(
 
 async def update_from(
     ledger: Ledger,
-    key: Key,
+    key: LedgerKey,
     kind: type[R],
     change: Callable[[R | None], R | None],
     likely: R | None,

@@ -17,7 +17,7 @@ from cmr.services.embedded.sqlite import Database
 from cmr.services.embedded.stand_ins import LedgerAsDynamo, QueuesAsSqs
 from cmr.services.interfaces import Ledger, Queues, Span, Store, is_remote
 from cmr.services.processes import Processes
-from cmr.services.records import Record
+from cmr.services.records import VersionedModel
 from cmr.services.routing import RoutingStore, absolute
 
 
@@ -40,7 +40,7 @@ class Workspace:
         return f"{self.random.getrandbits(48):012x}"
 
 
-class Marker(Record):
+class Marker(VersionedModel):
     """The file that makes a folder or a prefix a workspace."""
 
     region: str | None = None

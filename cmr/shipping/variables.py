@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from cmr.errors import UsageError
 from cmr.services.interfaces import Span, Store
-from cmr.services.records import Record
+from cmr.services.records import VersionedModel
 
 _SHORTEST_SECRET = 8  # Hiding every "1" or "true" would ruin a log.
 
 
-class Variables(Record):
+class Variables(VersionedModel):
     values: dict[str, str]
 
 

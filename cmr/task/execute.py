@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from cmr.errors import UnfitWorkerError
-from cmr.protocol.records import PLAN, Assignment, Page, Plan, Result
+from cmr.protocol.records import PLAN, Assignment, Page, Result, StagePlan
 from cmr.services.interfaces import Span, Store
 from cmr.task import failures
 from cmr.task.context import Part, Program, Task, running
@@ -55,7 +55,7 @@ def _programs(store: Store, url: str) -> list[Program]:
     return programs
 
 
-def _write_plan(parts: Sequence[Part], task: Task) -> Plan:
+def _write_plan(parts: Sequence[Part], task: Task) -> StagePlan:
     lines = [
         Assignment(label=failures.clip(part.label), part=pickle.dumps(part.detail))
         for part in parts
@@ -63,7 +63,7 @@ def _write_plan(parts: Sequence[Part], task: Task) -> Plan:
     size = sum(len(line.part) + len(line.label) for line in lines)
     per_page = max(1, len(lines) * PAGE_BYTES // max(size, 1))
     homes = tuple(part.home for part in parts) if any(p.home is not None for p in parts) else ()
-    plan = Plan(
+    plan = StagePlan(
         tasks=len(lines),
         tasks_per_page=per_page,
         homes=homes,

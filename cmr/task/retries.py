@@ -15,8 +15,8 @@ from cmr.task.blame import Blame, blame, http_status, is_about_a_value
 from cmr.task.context import Task
 
 T = TypeVar("T")
-Arguments = tuple[Any, ...]
-Copies = Callable[[Arguments], Iterator[Arguments]]
+CallArguments = tuple[Any, ...]
+Copies = Callable[[CallArguments], Iterator[CallArguments]]
 """Gives the arguments of each try, since a try may change them or use them up."""
 
 _PAUSES_SECONDS: tuple[float, ...] = (0.05, 0.25, 1, 4)
@@ -41,7 +41,7 @@ class _Allowance:
 _allowance = _Allowance()
 
 
-def pickled_copies(arguments: Arguments) -> Iterator[Arguments]:
+def pickled_copies(arguments: CallArguments) -> Iterator[CallArguments]:
     try:
         frozen = freeze(arguments)
     except UsageError:  # Between steps, a record need not pickle.

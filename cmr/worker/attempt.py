@@ -9,7 +9,7 @@ from typing import Any
 
 from cmr.errors import Error, ServiceError
 from cmr.protocol import advance, attempts, jobs, locality, presence, segments, stragglers
-from cmr.protocol.records import PLAN, Attempt, Failure, Plan, Result, TaskId, TaskRow
+from cmr.protocol.records import PLAN, Attempt, Failure, Result, StagePlan, TaskId, TaskRow
 from cmr.protocol.view import JobView
 from cmr.task import failures
 from cmr.task.request import Answer, Request
@@ -33,7 +33,7 @@ class Host:
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Run:
+class RunningAttempt:
     def __init__(
         self, host: Host, job: JobView, task: TaskId, attempt: Attempt, row: TaskRow
     ) -> None:
@@ -83,7 +83,7 @@ class Run:
             return failures.describe(error)
         return answer
 
-    async def _with_offers(self, plan: Plan) -> Plan:
+    async def _with_offers(self, plan: StagePlan) -> StagePlan:
         workers = await presence.live_workers(self._workspace, self._job.id)
         offers = await asyncio.to_thread(locality.offer, plan.homes, workers) if workers[1:] else {}
         return plan.changed(homes=(), offers=offers)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cmr.errors import Error
-from cmr.protocol.records import Assignment, Page, Plan, Result
+from cmr.protocol.records import Assignment, Page, Result, StagePlan
 from cmr.protocol.segments import Segment
 from cmr.services import meter
 from cmr.services.cache import CachingReader
@@ -100,7 +100,7 @@ class Child:
         self._send(wire.Send(segments))
 
     def call(self, function: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
-        self._send(wire.Call(function, args, kwargs))
+        self._send(wire.RemoteCall(function, args, kwargs))
         reply: wire.Reply = self._receive()
         if reply.error:
             raise reply.error
@@ -120,7 +120,7 @@ def preload(packages: Sequence[str]) -> None:
     """What every task process would do first. It must not run Polars, whose threads no fork has."""
     for name in ("polars", *packages):
         __import__(name)
-    for model in (Assignment, Page, Plan, Result):
+    for model in (Assignment, Page, StagePlan, Result):
         model.model_rebuild()
 
 

@@ -22,7 +22,7 @@ from cmr.protocol.records import (
 from cmr.protocol.view import JobView
 from cmr.services.workspace import Workspace
 from cmr.task.request import Declined
-from cmr.worker.attempt import Host, Run
+from cmr.worker.attempt import Host, RunningAttempt
 
 _JOBS_KEPT = 16
 _TASKS_LOOKED_AT = 32
@@ -179,7 +179,7 @@ class TaskHandler:
         claimed: TaskRow,
         free_slot: Callable[[], None],
     ) -> TaskRow:
-        run = Run(self._host, job, task, attempt, claimed)
+        run = RunningAttempt(self._host, job, task, attempt, claimed)
         self.attempts_running += 1
         try:
             answer = await run.answer()

@@ -94,13 +94,13 @@ class TaskProcess:
         while True:
             (size,) = wire.HEADER.unpack(await self._receive(wire.HEADER.size))
             attempt, said = pickle.loads(await self._receive(size))
-            message: wire.Send | wire.Call | Answer = said
+            message: wire.Send | wire.RemoteCall | Answer = said
             if attempt != request.attempt:
                 self._fork.kill()
                 return Failure(kind="crash", message="The task's process answered another task.")
             if isinstance(message, wire.Send):
                 await listener.on_segments(message.segments)
-            elif isinstance(message, wire.Call):
+            elif isinstance(message, wire.RemoteCall):
                 try:
                     value = await message.function(
                         listener.workspace, *message.args, **message.kwargs

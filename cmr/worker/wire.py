@@ -31,7 +31,7 @@ class Send(NamedTuple):
     segments: Sequence[Segment]
 
 
-class Call(NamedTuple):
+class RemoteCall(NamedTuple):
     function: Callable[..., Awaitable[Any]]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

@@ -9,8 +9,8 @@ from pydantic import Field
 from cmr.errors import UsageError
 from cmr.frames.batches import decode
 from cmr.protocol.names import JOB_ID
-from cmr.services.interfaces import TABLES, Key
-from cmr.services.records import Record
+from cmr.services.interfaces import TABLES, LedgerKey
+from cmr.services.records import VersionedModel
 from cmr.shuffle.index import Index
 
 _NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
@@ -24,7 +24,7 @@ class DataFile(NamedTuple):
     size: int
 
 
-class Manifest(Record):
+class Manifest(VersionedModel):
     """One version of a table. It never changes."""
 
     version: int = 0
@@ -49,7 +49,7 @@ class Manifest(Record):
         return decode(self.arrow_schema).schema
 
 
-class Pointer(Record):
+class Pointer(VersionedModel):
     """A table's row in the ledger."""
 
     manifest: str
@@ -68,7 +68,7 @@ class TablePaths:
                 f"A table's name is up to 100 letters, digits, _, - and ., not {name!r}."
             )
         self.workspace, self.name = workspace, name
-        self.key = Key(TABLES, name)
+        self.key = LedgerKey(TABLES, name)
         # Marked, or `Scans` and `scans` would share a folder on macOS.
         self.folder = f"{workspace}/{TABLES}/" + re.sub("[A-Z]", lambda m: f"!{m[0].lower()}", name)
 

@@ -16,7 +16,7 @@ from cmr.protocol import cleanup, usage
 from cmr.protocol.usage import UsageRow
 from cmr.report import prices
 from cmr.services import meter
-from cmr.services.interfaces import Key
+from cmr.services.interfaces import LedgerKey
 from cmr.services.meter import Usage
 from scripts import cost_model
 from scripts.emulators import RECEIVED_PATH
@@ -56,8 +56,8 @@ def test_the_embedded_services_count_the_units_that_aws_does(aws_workspace, work
         await workspace.queues.send("q", ["x" * 100_000])
         await workspace.queues.receive("q", 1, wait_seconds=1, hide_seconds=60)
         await workspace.queues.send("q", ["small"] * 21)
-        await workspace.ledger.swap(Key("g"), None, "x" * 5000)
-        await workspace.ledger.get([Key("g", f"{n}") for n in range(100)] + [Key("g")])
+        await workspace.ledger.swap(LedgerKey("g"), None, "x" * 5000)
+        await workspace.ledger.get([LedgerKey("g", f"{n}") for n in range(100)] + [LedgerKey("g")])
         workspace.store.put(f"{workspace.url}/f/file", b"12345")
         list(workspace.store.walk(f"{workspace.url}/f"))
         return counted.read()

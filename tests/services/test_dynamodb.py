@@ -5,13 +5,13 @@ import pytest
 from cmr.errors import AccessError, ServiceError, UnavailableError
 from cmr.services.aws.connect import connect
 from cmr.services.aws.names import resource_name
-from cmr.services.interfaces import Key
-from cmr.services.records import Record, update
+from cmr.services.interfaces import LedgerKey
+from cmr.services.records import VersionedModel, update
 from tests.services.scripted import HANG_UP, json_error
 
 URL = "s3://bucket/workspace"
 TABLE = resource_name(URL)
-KEYS = [Key("g", f"{n}") for n in range(130)]
+KEYS = [LedgerKey("g", f"{n}") for n in range(130)]
 LOST = json_error("ConditionalCheckFailedException")
 
 
@@ -68,9 +68,9 @@ def test_an_empty_page_does_not_end_a_listing(ledger, server, run):
 
 
 def test_a_write_whose_reply_was_lost_is_found_by_reading(ledger, server, run):
-    written = Record()
+    written = VersionedModel()
     server.answer({}, HANG_UP, LOST, {"Item": item("0", written.dump())})
-    assert run(update(ledger, KEYS[0], Record, lambda old: written)) == written
+    assert run(update(ledger, KEYS[0], VersionedModel, lambda old: written)) == written
     assert [r.operation for r in server.requests] == ["GetItem", "PutItem", "PutItem", "GetItem"]
     assert server.requests[0].json["ConsistentRead"]
 

@@ -5,12 +5,12 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 from cmr.services.embedded.folder import FolderStore, replace_file
-from cmr.services.interfaces import INPUT_QUEUE, Key, Span
+from cmr.services.interfaces import INPUT_QUEUE, LedgerKey, Span
 from cmr.services.workspace import open_workspace
 
 RACERS = 4
 ROUNDS = 100
-COUNTER, TALLY = Key("counter"), Key("tally")
+COUNTER, TALLY = LedgerKey("counter"), LedgerKey("tally")
 
 
 async def race(location, racer, barrier):

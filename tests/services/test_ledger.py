@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from cmr.services.interfaces import Key
+from cmr.services.interfaces import LedgerKey
 
-KEY = Key("job", "status")
+KEY = LedgerKey("job", "status")
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_one_of_many_racing_swaps_wins(ledger, run):
 
 
 def test_many_rows_are_read_in_order_and_deleted(ledger, run):
-    keys = [Key(f"group {n % 3}", f"{n}") for n in range(230)]
+    keys = [LedgerKey(f"group {n % 3}", f"{n}") for n in range(230)]
     texts = {key: f"text {key.name}" for key in keys[::10]}
     run(together(ledger.swap(key, None, text) for key, text in texts.items()))
     asked = [keys[0], *reversed(keys), keys[0]]
@@ -54,7 +54,7 @@ def test_nothing_may_be_asked(ledger, run):
 def test_a_set_holds_each_member_once(ledger, run):
     assert run(ledger.add(KEY, 0)) == run(ledger.add(KEY, 0)) == {0}
     assert run(ledger.add(KEY, 2**53 + 1)) == {0, 2**53 + 1}
-    assert run(ledger.members([Key("other"), KEY])) == [set(), {0, 2**53 + 1}]
+    assert run(ledger.members([LedgerKey("other"), KEY])) == [set(), {0, 2**53 + 1}]
     run(ledger.delete([KEY]))
     assert run(ledger.members([KEY])) == [set()]
 
@@ -68,8 +68,8 @@ def test_some_racing_adder_sees_the_whole_set(ledger, run):
 def test_a_group_lists_its_own_text_rows_in_order(ledger, run):
     names = ["name", "count", "é" * 512, "10", "9", "Z", "a b/#:c", "😀", "\uffee"]
     for name in names:
-        run(ledger.swap(Key("state", name), None, name[:3]))
-    run(ledger.swap(Key("state2", "x"), None, "another group"))
-    run(ledger.add(Key("state", "set"), 1))
+        run(ledger.swap(LedgerKey("state", name), None, name[:3]))
+    run(ledger.swap(LedgerKey("state2", "x"), None, "another group"))
+    run(ledger.add(LedgerKey("state", "set"), 1))
     assert list(run(ledger.rows("state")).items()) == [(name, name[:3]) for name in sorted(names)]
     assert run(ledger.rows("stat")) == {}

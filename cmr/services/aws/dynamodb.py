@@ -9,7 +9,7 @@ from typing import Any
 
 from cmr.services import meter
 from cmr.services.aws.calls import call, in_batches, submit_all
-from cmr.services.interfaces import Key
+from cmr.services.interfaces import LedgerKey
 
 Item = dict[str, Any]
 
@@ -22,10 +22,10 @@ class DynamoLedger:
         self._client = client
         self._table = table
 
-    async def get(self, keys: Sequence[Key]) -> list[str | None]:
+    async def get(self, keys: Sequence[LedgerKey]) -> list[str | None]:
         return [item["text"]["S"] if "text" in item else None for item in await self._items(keys)]
 
-    async def swap(self, key: Key, old: str | None, new: str) -> bool:
+    async def swap(self, key: LedgerKey, old: str | None, new: str) -> bool:
         condition: dict[str, Any] = {"ConditionExpression": "attribute_not_exists(#text)"}
         if old is not None:
             condition["ConditionExpression"] = "#text = :old"
@@ -41,7 +41,7 @@ class DynamoLedger:
         )
         return reply is not None
 
-    async def add(self, key: Key, member: int) -> set[int]:
+    async def add(self, key: LedgerKey, member: int) -> set[int]:
         meter.count(ledger_write_units=1)
         reply = await self._call(
             "UpdateItem",
@@ -54,7 +54,7 @@ class DynamoLedger:
         )
         return _members(reply["Attributes"])
 
-    async def members(self, keys: Sequence[Key]) -> list[set[int]]:
+    async def members(self, keys: Sequence[LedgerKey]) -> list[set[int]]:
         return [_members(item) for item in await self._items(keys)]
 
     async def rows(self, group: str) -> dict[str, str]:
@@ -74,8 +74,8 @@ class DynamoLedger:
                 return {item["name"]["S"]: item["text"]["S"] for item in items if "text" in item}
             request["ExclusiveStartKey"] = page["LastEvaluatedKey"]
 
-    async def delete(self, keys: Sequence[Key]) -> None:
-        async def submit(batch: list[Key]) -> list[Key]:
+    async def delete(self, keys: Sequence[LedgerKey]) -> None:
+        async def submit(batch: list[LedgerKey]) -> list[LedgerKey]:
             deletions = [{"DeleteRequest": {"Key": _address(key)}} for key in batch]
             reply = await self._call("BatchWriteItem", RequestItems={self._table: deletions})
             left = reply.get("UnprocessedItems", {}).get(self._table, [])
@@ -84,16 +84,16 @@ class DynamoLedger:
         meter.count(ledger_write_units=len(keys))
         await submit_all(_batches(keys, _WRITE_BATCH_ITEMS), submit, f"The table {self._table}")
 
-    async def _items(self, keys: Sequence[Key]) -> list[Item]:
+    async def _items(self, keys: Sequence[LedgerKey]) -> list[Item]:
         """Each key's item, which is empty if there is none."""
         if len(keys) == 1:
             reply = await self._call(
                 "GetItem", TableName=self._table, Key=_address(keys[0]), ConsistentRead=True
             )
             return _charged([reply.get("Item", {})])
-        found: dict[Key, Item] = {}
+        found: dict[LedgerKey, Item] = {}
 
-        async def submit(batch: list[Key]) -> list[Key]:
+        async def submit(batch: list[LedgerKey]) -> list[LedgerKey]:
             wanted = {"Keys": [_address(key) for key in batch], "ConsistentRead": True}
             reply = await self._call("BatchGetItem", RequestItems={self._table: wanted})
             found.update({_key(item): item for item in reply["Responses"].get(self._table, [])})
@@ -107,7 +107,7 @@ class DynamoLedger:
         return await call(self._client, f"dynamodb:{operation}", self._table, **request)
 
 
-def _batches(keys: Sequence[Key], size: int) -> list[list[Key]]:
+def _batches(keys: Sequence[LedgerKey], size: int) -> list[list[LedgerKey]]:
     """DynamoDB refuses a batch that names a key twice."""
     return in_batches(list(dict.fromkeys(keys)), size)
 
@@ -122,12 +122,12 @@ def _size(item: Item) -> int:
     return len(item["text"]["S"]) if "text" in item else 0
 
 
-def _address(key: Key) -> Item:
+def _address(key: LedgerKey) -> Item:
     return {"group": {"S": key.group}, "name": {"S": key.name}}
 
 
-def _key(item: Item) -> Key:
-    return Key(item["group"]["S"], item["name"]["S"])
+def _key(item: Item) -> LedgerKey:
+    return LedgerKey(item["group"]["S"], item["name"]["S"])
 
 
 def _members(item: Item) -> set[int]:

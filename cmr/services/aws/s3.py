@@ -12,8 +12,8 @@ from typing import IO, TypeVar
 from cmr.errors import MissingError, UsageError
 from cmr.services.aws.names import bucket_and_key
 from cmr.services.aws.refusals import changed
-from cmr.services.aws.s3_access import Access
-from cmr.services.aws.s3_native import BeyondObstoreError, Piece, can_spell
+from cmr.services.aws.s3_access import S3Access
+from cmr.services.aws.s3_native import BeyondObstoreError, ObjectRange, can_spell
 from cmr.services.embedded.folder import local_errors, replace_file
 from cmr.services.interfaces import Entry, Span, Store, is_remote
 
@@ -30,7 +30,7 @@ _PART_BYTES = 16 << 20
 
 class S3Store(Store):
     def __init__(self) -> None:
-        self._access = Access()
+        self._access = S3Access()
 
     def put(self, url: str, data: bytes) -> None:
         self._access.use(_bucket(url), lambda s3: s3.write(url, data))
@@ -43,13 +43,13 @@ class S3Store(Store):
         return self._read(span).data
 
     def get_all(self, spans: Iterable[Span]) -> Iterator[bytes]:
-        def begin(span: Span) -> tuple[Span, Piece]:
+        def begin(span: Span) -> tuple[Span, ObjectRange]:
             return span, self._read(_opening(span))
 
         for span, first in _ahead(begin, spans, lambda span: _length(_opening(span))):
             yield first.data if span.stop is not None else b"".join(self._parts(span, first))
 
-    def _parts(self, span: Span, first: Piece) -> Iterator[bytes]:
+    def _parts(self, span: Span, first: ObjectRange) -> Iterator[bytes]:
         """All of a span with no end, given its opening. Every part is of the same version."""
         yield first.data
         starts = range(span.start + _OPENING_BYTES, first.size, _PART_BYTES)
@@ -57,17 +57,17 @@ class S3Store(Store):
             parts = (Span(span.url, start, start + _PART_BYTES, first.version) for start in starts)
             yield from _ahead(self.get, parts, _length)
 
-    def _read(self, span: Span) -> Piece:
+    def _read(self, span: Span) -> ObjectRange:
         if span.stop is not None and span.stop <= span.start:  # HTTP has no empty range.
             entry = self._head(span.url)
             if span.version not in (None, entry.version):
                 raise changed(span.url)
-            return Piece(b"", entry.size, entry.version)
+            return ObjectRange(b"", entry.size, entry.version)
         piece = self._access.use(_bucket(span.url), lambda s3: s3.read(span))
         if piece is None and span.version is not None:
             # No bytes there, which some stores say before they look at the version.
             return self._read(span._replace(stop=0))
-        return piece or Piece(b"", 0, "")
+        return piece or ObjectRange(b"", 0, "")
 
     def _head(self, url: str) -> Entry:
         return self._access.use(_bucket(url), lambda s3: s3.head(url))

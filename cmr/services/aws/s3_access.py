@@ -24,7 +24,7 @@ _LEFT_TO_BOTO3 = (
 )
 
 
-class Access:
+class S3Access:
     """Safe to share between threads."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from botocore.exceptions import ClientError, NoCredentialsError
 
 from cmr.services.aws.metering import metered
 from cmr.services.aws.names import bucket_and_key
-from cmr.services.aws.s3_native import PART_BYTES, SINGLE_PUT_BYTES, Piece, quoted
+from cmr.services.aws.s3_native import PART_BYTES, SINGLE_PUT_BYTES, ObjectRange, quoted
 from cmr.services.aws.sdk import CLIENT_OPTIONS, configured_region, error_code, translated
 from cmr.services.interfaces import Entry, Span
 
@@ -74,7 +74,7 @@ class BotoS3:
                     raise
         return _region_in(reply) or self.region
 
-    def read(self, span: Span) -> Piece | None:
+    def read(self, span: Span) -> ObjectRange | None:
         request = _object(span.url)
         if span.start or span.stop is not None:
             request["Range"] = f"bytes={span.start}-{'' if span.stop is None else span.stop - 1}"
@@ -83,7 +83,7 @@ class BotoS3:
         with translated("s3:GetObject", span.url, ignore=("InvalidRange",)):
             reply = self._client.get_object(**request)
             size = reply.get("ContentRange", "").rpartition("/")[2] or reply["ContentLength"]
-            return Piece(reply["Body"].read(), int(size), quoted(reply["ETag"]))
+            return ObjectRange(reply["Body"].read(), int(size), quoted(reply["ETag"]))
         return None
 
     def head(self, url: str) -> Entry:

@@ -28,7 +28,7 @@ _RETRIES: Any = {
 _UNSPELLABLE = re.compile(r"(^|/)\.{0,2}(/|\Z)|[\x00-\x1f\x7f]")
 
 
-class Piece(NamedTuple):
+class ObjectRange(NamedTuple):
     """Bytes of a file, with the size and the version of the whole."""
 
     data: bytes
@@ -70,7 +70,7 @@ class NativeBucket:
         options: Any = {"allow_http": True, "timeout": "1h", **self._options, **more}
         return S3Store(self._name, client_options=options, retry_config=_RETRIES, **self._access)
 
-    def read(self, span: Span) -> Piece | None:
+    def read(self, span: Span) -> ObjectRange | None:
         """`None` if the span starts at or past the end of the file."""
         options: Any = {} if span.version is None else {"if_match": span.version}
         if span.stop is not None:
@@ -82,7 +82,7 @@ class NativeBucket:
             reply = obstore.get(self._store, _key(span.url), options=options)
             entry, data = self._entry(reply.meta), bytes(reply.bytes())
             meter.count(bytes_read=len(data))
-            return Piece(data, entry.size, entry.version)
+            return ObjectRange(data, entry.size, entry.version)
         return None
 
     def head(self, url: str) -> Entry:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from cmr.errors import MissingError, ServiceError, UnavailableError
-from cmr.services.interfaces import DURABLE_GROUPS, TASK_QUEUES, Key, Message
+from cmr.services.interfaces import DURABLE_GROUPS, TASK_QUEUES, LedgerKey, Message
 
 _POLL_SECONDS = 0.025
 _BUSY_SECONDS = 10
@@ -187,13 +187,13 @@ class SqliteLedger:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def get(self, keys: Sequence[Key]) -> list[str | None]:
+    async def get(self, keys: Sequence[LedgerKey]) -> list[str | None]:
         select = "SELECT value FROM rows WHERE grp = ? AND name = ?"
         return [
             found[0][0] if (found := self._database.run(select, *key)) else None for key in keys
         ]
 
-    async def swap(self, key: Key, old: str | None, new: str) -> bool:
+    async def swap(self, key: LedgerKey, old: str | None, new: str) -> bool:
         if key.group not in DURABLE_GROUPS:
             return self._swap(key, old, new)
         self._database.run("PRAGMA synchronous = FULL")
@@ -202,21 +202,21 @@ class SqliteLedger:
         finally:
             self._database.run("PRAGMA synchronous = NORMAL")
 
-    def _swap(self, key: Key, old: str | None, new: str) -> bool:
+    def _swap(self, key: LedgerKey, old: str | None, new: str) -> bool:
         if old is None:
             insert = "INSERT OR IGNORE INTO rows VALUES (?, ?, ?) RETURNING 1"
             return bool(self._database.run(insert, *key, new))
         update = "UPDATE rows SET value = ? WHERE grp = ? AND name = ? AND value = ? RETURNING 1"
         return bool(self._database.run(update, new, *key, old))
 
-    async def add(self, key: Key, member: int) -> set[int]:
+    async def add(self, key: LedgerKey, member: int) -> set[int]:
         self._database.run("INSERT OR IGNORE INTO members VALUES (?, ?, ?)", *key, member)
         return self._members(key)
 
-    async def members(self, keys: Sequence[Key]) -> list[set[int]]:
+    async def members(self, keys: Sequence[LedgerKey]) -> list[set[int]]:
         return [self._members(key) for key in keys]
 
-    def _members(self, key: Key) -> set[int]:
+    def _members(self, key: LedgerKey) -> set[int]:
         select = "SELECT member FROM members WHERE grp = ? AND name = ?"
         return {member for (member,) in self._database.run(select, *key)}
 
@@ -224,6 +224,6 @@ class SqliteLedger:
         select = "SELECT name, value FROM rows WHERE grp = ? ORDER BY name"
         return dict(self._database.run(select, group))
 
-    async def delete(self, keys: Sequence[Key]) -> None:
+    async def delete(self, keys: Sequence[LedgerKey]) -> None:
         for table in ("rows", "members"):
             self._database.run_many(f"DELETE FROM {table} WHERE grp = ? AND name = ?", keys)

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 from cmr.services import meter
 from cmr.services.embedded.folder import FolderStore
 from cmr.services.embedded.sqlite import SqliteLedger, SqliteQueues
-from cmr.services.interfaces import Entry, Key, Message, Span
+from cmr.services.interfaces import Entry, LedgerKey, Message, Span
 
 _BATCH_MESSAGES = 10
 _READ_BATCH_ITEMS = 100
@@ -61,7 +61,7 @@ class QueuesAsSqs(SqliteQueues):
 
 
 class LedgerAsDynamo(SqliteLedger):
-    async def get(self, keys: Sequence[Key]) -> list[str | None]:
+    async def get(self, keys: Sequence[LedgerKey]) -> list[str | None]:
         texts = await super().get(keys)
         meter.count(
             ledger_reads=_batches(len(keys), _READ_BATCH_ITEMS),
@@ -69,16 +69,16 @@ class LedgerAsDynamo(SqliteLedger):
         )
         return texts
 
-    async def swap(self, key: Key, old: str | None, new: str) -> bool:
+    async def swap(self, key: LedgerKey, old: str | None, new: str) -> bool:
         units = meter.write_units(max(len(old or ""), len(new)))
         meter.count(ledger_writes=1, ledger_write_units=units)
         return await super().swap(key, old, new)
 
-    async def add(self, key: Key, member: int) -> set[int]:
+    async def add(self, key: LedgerKey, member: int) -> set[int]:
         meter.count(ledger_writes=1, ledger_write_units=1)
         return await super().add(key, member)
 
-    async def members(self, keys: Sequence[Key]) -> list[set[int]]:
+    async def members(self, keys: Sequence[LedgerKey]) -> list[set[int]]:
         requests = _batches(len(keys), _READ_BATCH_ITEMS)
         meter.count(ledger_reads=requests, ledger_read_units=len(keys))
         return await super().members(keys)
@@ -89,7 +89,7 @@ class LedgerAsDynamo(SqliteLedger):
         meter.count(ledger_reads=1, ledger_read_units=units)
         return found
 
-    async def delete(self, keys: Sequence[Key]) -> None:
+    async def delete(self, keys: Sequence[LedgerKey]) -> None:
         requests = _batches(len(keys), _WRITE_BATCH_ITEMS)
         meter.count(ledger_writes=requests, ledger_write_units=len(keys))
         await super().delete(keys)
