@@ -16,7 +16,7 @@ from cmr.formats.csv_header import Header, read_header
 from cmr.formats.csv_inference import Findings, Stretch, TypeFinder
 from cmr.formats.csv_options import CsvOptions
 from cmr.formats.csv_rows import Cutter, Rows, parse
-from cmr.formats.csv_types import Column, decide
+from cmr.formats.csv_types import CsvColumn, decide
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.framing import at_least_one
 from cmr.frames.schemas import conform
@@ -27,7 +27,7 @@ _GROWTH_IN_MEMORY = 2
 
 
 class _Table(NamedTuple):
-    columns: dict[str, Column]
+    columns: dict[str, CsvColumn]
     hive: Hive
     schema: pl.Schema
 
@@ -68,8 +68,8 @@ class CsvReader(TextTable):
             stretches.append(found.stretches)
             for header, path in found.headers.items():
                 whole.headers.setdefault(header, path)
-            for name, evidence in found.evidence.items():
-                whole.add(name, evidence)
+            for name, candidates in found.candidates.items():
+                whole.add(name, candidates)
         table = share(self._table(whole), task)
         return [p._replace(detail=(s, table)) for p, s in zip(parts, stretches, strict=True)]
 
@@ -89,7 +89,7 @@ class CsvReader(TextTable):
             names, every = names + unknown, [*names, *unknown, *hive.schema]
         check_required(self.required, every, self.paths)
         picked = pick(every, self.columns)
-        columns = {n: decide(n, found.evidence.get(n), options) for n in picked if n in names}
+        columns = {n: decide(n, found.candidates.get(n), options) for n in picked if n in names}
         types = hive.schema | {name: column.dtype for name, column in columns.items()}
         return _Table(columns, hive, pl.Schema({name: types[name] for name in picked}))
 
@@ -111,7 +111,7 @@ class CsvReader(TextTable):
                 yield table.hive.complete(frame, split.file.name, table.schema.names())
 
     def _typed(
-        self, rows: Rows, header: Header, columns: dict[str, Column], places: Places
+        self, rows: Rows, header: Header, columns: dict[str, CsvColumn], places: Places
     ) -> pl.DataFrame:
         types = {name: c.dtype if c.native else pl.String() for name, c in columns.items()}
         frame = parse(rows.data, header, types, self.options.null_values)
@@ -141,8 +141,8 @@ def _column_names(found: Findings) -> list[str]:
                 "Read them apart, or pass has_header=False if they have no headers."
             )
         for name in header.names:
-            evidence = found.evidence.get(name)
-            if name not in header.unnamed or (evidence and evidence.example):
+            candidates = found.candidates.get(name)
+            if name not in header.unnamed or (candidates and candidates.example):
                 names[name] = None
     return list(names)
 
