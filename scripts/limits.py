@@ -11,6 +11,8 @@ import tempfile
 import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import reduce
+from operator import add, or_
 from pathlib import Path
 
 import polars as pl
@@ -56,6 +58,44 @@ def overhead(folder):
     cmr.configure(split_bytes=None)
     tasks = cmr.last_job().status().tasks_done
     print(f"{tasks:,} empty tasks: {seconds / tasks * 1000:.2f} ms each")
+
+
+def compiling(folder):
+    """Declaring and explaining each plan, at its size and at a quarter of it."""
+    c = pl.col
+    plans = {
+        "columns aggregated": (2000, lambda t, n: t.group_by("c0").agg(pl.all().mean())),
+        "unions": (
+            1000,
+            lambda t, n: reduce(gb.Table.union, (t.filter(c("c0") > i) for i in range(n))),
+        ),
+        "terms of a sum": (
+            1000,
+            lambda t, n: t.select(reduce(add, (c("c1") * i for i in range(n)))),
+        ),
+        "terms of a filter": (
+            1000,
+            lambda t, n: t.filter(reduce(or_, (c("c1") == i for i in range(n)))),
+        ),
+        "terms aggregated": (
+            1000,
+            lambda t, n: t.group_by("c0").agg(reduce(add, ((c("c1") + i).max() for i in range(n)))),
+        ),
+        "steps": (1000, lambda t, n: reduce(lambda t, i: t.with_columns(c("c1") + i), range(n), t)),
+        "joins": (
+            200,
+            lambda t, n: reduce(
+                lambda u, i: u.join(t.select("c0", c("c1").alias(f"j{i}")), on="c0"), range(n), t
+            ),
+        ),
+    }
+    for name, (count, plan) in plans.items():
+        seconds = []
+        for n in (count // 4, count):
+            width = n if name == "columns aggregated" else 4
+            table = gb.from_frame(pl.DataFrame({f"c{i}": [i] for i in range(width)}))
+            seconds.append(median_seconds(lambda: plan(table, n).explain(), runs=1))  # noqa: B023
+        print(f"{count:,} {name}: {seconds[1]:.2f} s, and a quarter as many {seconds[0]:.2f} s")
 
 
 def slots(folder):
@@ -190,7 +230,7 @@ def locality(folder):
             close_sessions()
 
 
-CHECKS = {check.__name__: check for check in (overhead, growth, slots, memory, locality)}
+CHECKS = {check.__name__: check for check in (overhead, compiling, growth, slots, memory, locality)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CHECKS:

@@ -19,7 +19,9 @@ COPIED = ("cmr", "gridbatch_ops", "infra", "workers", "scripts", "tests")
 TESTS = "tests/simulator"
 PYTEST = ("-m", "pytest", "-xq", "--tb=short", "-p", "pytest_timeout", "--timeout=120")
 # These would show that the edit is broken, and not that the rule is needed.
-BROKEN = re.compile(r"^E +(NameError|SyntaxError|ImportError|UnboundLocalError)", re.MULTILINE)
+BROKEN = re.compile(
+    r"^E +(NameError|AttributeError|SyntaxError|ImportError|UnboundLocalError)", re.MULTILINE
+)
 
 
 def first_failure(tree, *selection):

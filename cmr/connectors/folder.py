@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from cmr.connectors.interfaces import PublishingWriter
 from cmr.connectors.overwriting import old_output
-from cmr.connectors.submission import Output, Submission
+from cmr.connectors.submission import Change, Submission
 from cmr.errors import MissingError, ServiceError, UsageError
 from cmr.formats import output_folders
 from cmr.formats.output_folders import MARKER, OUR_PART, SUCCESS
@@ -162,7 +162,7 @@ class FolderWriter(PublishingWriter):
             job.after_success.append(partial(_download, job, len(job.fetched), self.destination))
             return replace(self, fetched=True)
         job.destinations.append(folder)
-        job.outputs[folder] = Output(partial(output_folders.writer_of, access.store, folder))
+        job.outputs[folder] = Change(partial(output_folders.writer_of, access.store, folder))
         return self
 
     def write(self, batches: Iterator[Any], attempt: str) -> list[File]:

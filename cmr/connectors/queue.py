@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from cmr.connectors.interfaces import PublishingWriter, Reader
-from cmr.connectors.submission import Output, Submission
+from cmr.connectors.submission import Change, Submission
 from cmr.errors import UsageError
 from cmr.formats.writing import json_line
 from cmr.protocol import jobs, outputs
@@ -55,7 +55,7 @@ class QueueWriter(PublishingWriter):
 
     def opened(self, job: Submission) -> "QueueWriter":
         job.checks.append(partial(_previous_output, job.access, self.name, self.overwrite))
-        job.outputs[f"the queue {self.name}"] = Output(partial(_writer_of, job.access, self.name))
+        job.outputs[f"the queue {self.name}"] = Change(partial(_writer_of, job.access, self.name))
         job.destinations.append(f"queue {self.name}")
         return self
 

@@ -15,7 +15,7 @@ from cmr.task.request import Access
 from cmr.task.sizing import Sizing
 
 
-class Output(NamedTuple):
+class Change(NamedTuple):
     """A folder, queue or table that a job changes."""
 
     writer: Callable[[], str | None]
@@ -41,7 +41,7 @@ class Submission:
     """The tables and queues that the job reads, named as outputs are."""
     pins: list[str] = field(default_factory=list)
 
-    outputs: dict[str, Output] = field(default_factory=dict)
+    outputs: dict[str, Change] = field(default_factory=dict)
     destinations: list[str] = field(default_factory=list)
     updates: list[str] = field(default_factory=list)
     """For each stored table that the job changes, how the pins of that table begin."""

@@ -97,16 +97,12 @@ def _sort(node: Sort, inputs: list[Pipeline], stages: Stages) -> Pipeline:
         return rows.then(str(node), step, load=load)
     if not (node.within_chunks or rows.single):
         rows = rereadable(rows, stages)
-        sample = stages.add(
-            "map", sort.Sample(rows.operator, order, sizing), rows, "sample the keys"
-        )
-        count, decide = (
-            sizing.partitions(rows.load.size_bytes),
-            partial(sort.by_ranges, order, sample),
-        )
-        moved = shuffled(
-            rows, decide, count, f"shuffle in ranges by {order}", stages, after=[sample]
-        )
+        count = sizing.partitions(rows.load.size_bytes)
+        count, load = (count, rows.load) if count > 1 else (0, Load())
+        sampling = sort.Sample(rows.operator, order, sizing)
+        sample = stages.add("map", sampling, rows, "sample the keys", load=load)
+        decide, line = partial(sort.by_ranges, order, sample), f"shuffle in ranges by {order}"
+        moved = shuffled(rows, decide, count, line, stages, after=[sample])
         rows = unless_in_place(moved, rows.coalesced())
     return rows.then(f"sort each chunk by {order}", partial(sort.sorted_rows, order))
 

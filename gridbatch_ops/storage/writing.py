@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import polars as pl
 
 from cmr.connectors.interfaces import Writer
-from cmr.connectors.submission import Output, Submission
+from cmr.connectors.submission import Change, Submission
 from cmr.errors import UsageError
 from cmr.formats.table_writing import parquet_bytes
 from cmr.frames.batches import Frames, rebatch, slices
@@ -60,7 +60,7 @@ class TableWriter(Writer):
             job.checks.append(partial(change.check, existing.manifest if existing else None))
         job.updates.append(TablePaths(job.access.url, name).pin(""))
         replaced = isinstance(change, Save) and not change.read
-        job.outputs[output_name(name)] = Output(partial(catalog.origin, job.access, name), replaced)
+        job.outputs[output_name(name)] = Change(partial(catalog.origin, job.access, name), replaced)
         return replace(self, change=change)
 
     def write(self, batches: Frames, attempt: str) -> list[File | _Written]:
