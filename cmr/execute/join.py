@@ -12,7 +12,7 @@ from cmr.plan.joins import LEFT, RIGHT, SIDE_NAMES, JoinType
 from cmr.shuffle.reading import Slice
 from cmr.shuffle.spills import WORTH_SPLITTING_BYTES
 from cmr.task.context import Part, Task
-from cmr.task.shared import Shared, share
+from cmr.task.shared import share
 from cmr.task.sizing import Sizing
 from cmr.words import size
 
@@ -26,15 +26,17 @@ Combine = Callable[[int, bool, Frames, Frames, Task], Iterator[Any]]
 
 class Broadcast(NamedTuple):
     side: int
+    shuffled: bool = False
+    """It proved small only once it had been shuffled."""
 
 
 @dataclass
 class ChooseMethod:
-    """The planner of a join's first shuffle decides. Its note binds the stages after it."""
+    """The planner of a join's first shuffle. Its note binds the stages after it."""
 
     inputs: Sequence[Operator]
-    candidates: Sequence[int]
-    """The sides that may be broadcast."""
+    measured: Sequence[int]
+    """The sides whose sizes are known, and which may be broadcast."""
     route: Route
     sizing: Sizing
     otherwise: Partitioning | None = None
@@ -42,18 +44,38 @@ class ChooseMethod:
 
     def __call__(self, task: Task) -> Partitioning | Broadcast:
         sizes = [input.size_bytes(task) for input in self.inputs]
-        for side in sorted(self.candidates, key=sizes.__getitem__)[:1]:
-            fits = sizes[side] <= self.sizing.broadcast_bytes(sizes[1 - side])
-            verdict = "broadcast it" if fits else "too large to broadcast"
-            task.decisions.append(f"the {SIDE_NAMES[side]} side is {size(sizes[side])}: {verdict}")
-            if fits:
+        for side in sorted(self.measured, key=sizes.__getitem__)[:1]:
+            if _fits(side, sizes[side], sizes[1 - side], self.sizing, task):
                 return Broadcast(side)
         return self.otherwise or by_size(self.route, self.sizing, sum(sizes))
 
 
-def like_the_first(stage: int, route: Route, task: Task) -> Partitioning | None:
-    shape = task.plan_note(stage)
-    return Partitioning(route, shape.partitions, shape.fan) if isinstance(shape, Shape) else None
+@dataclass
+class FollowFirst:
+    """The planner of its second. If the first side has proved small, this one need not move."""
+
+    first: ShuffleReader
+    first_side: int | None
+    """`None` if it may not be broadcast."""
+    input: Operator
+    route: Route
+
+    def __call__(self, task: Task) -> Partitioning | Broadcast:
+        shape: Shape | Broadcast = task.plan_note(self.first.stage)
+        if isinstance(shape, Broadcast):
+            return shape
+        if (side := self.first_side) is not None:
+            sizes = self.first.size_bytes(task), self.input.size_bytes(task)
+            if _fits(side, *sizes, self.first.sizing, task):
+                return Broadcast(side, shuffled=True)
+        return Partitioning(self.route, shape.partitions, shape.fan)
+
+
+def _fits(side: int, size_bytes: int, other_bytes: int, sizing: Sizing, task: Task) -> bool:
+    fits = size_bytes <= sizing.broadcast_bytes(other_bytes)
+    verdict = "broadcast it" if fits else "too large to broadcast"
+    task.decisions.append(f"the {SIDE_NAMES[side]} side is {size(size_bytes)}: {verdict}")
+    return fits
 
 
 @dataclass
@@ -68,31 +90,30 @@ class JoinInputs(Operator):
     together: bool = True
 
     def plan(self, task: Task) -> list[Part]:
-        if (method := self._method(task)) is not None:
-            return self._broadcast(method.side, task)
+        if method := self._method(task):
+            return self._broadcast(method, task)
         left, right = self.shuffled
         if left and right:
             return self._shuffled((left, right), task)
-        sides = self._placed()
+        sides = self._sides(None)
         build = self._build_side([side.size_bytes(task) for side in sides])
         pairs = zip(*(side.plan(task) for side in sides), strict=True)
         return [_paired(parts, build) for parts in pairs]
 
-    def read(self, detail: tuple[int, Any, Any], task: Task) -> Iterator[Any]:
-        build, probe_detail, build_details = detail
-        broadcast = isinstance(build_details, Shared)
-        sides = self.inputs if broadcast else self._placed()
+    def read(self, detail: tuple[Broadcast | int, Any, Any], task: Task) -> Iterator[Any]:
+        chosen, probe_detail, build_detail = detail
+        method, build = (chosen, chosen.side) if isinstance(chosen, Broadcast) else (None, chosen)
+        sides = self._sides(method)
 
         def build_rows() -> Frames:  # Lazily: this process may have them already.
-            details = build_details.load(task) if broadcast else build_details
+            details = build_detail.load(task) if method else [build_detail]
             yield from sides[build].read_several(details, task)
 
         probe_rows = sides[1 - build].read_several([probe_detail], task)
-        return self.combine(build, broadcast, probe_rows, build_rows(), task)
+        return self.combine(build, bool(method), probe_rows, build_rows(), task)
 
     def size_bytes(self, task: Task) -> int:
-        sides = self._placed() if self._method(task) is None else self.inputs
-        return sum(side.size_bytes(task) for side in sides)
+        return sum(side.size_bytes(task) for side in self._sides(self._method(task)))
 
     def is_clustered(self, task: Task) -> bool:
         left, right = self.shuffled
@@ -104,16 +125,23 @@ class JoinInputs(Operator):
         method = task.plan_note(self.method) if isinstance(self.method, int) else self.method
         return method if isinstance(method, Broadcast) else None
 
-    def _placed(self) -> list[Operator]:
-        return [moved or input for moved, input in zip(self.shuffled, self.inputs, strict=True)]
+    def _sides(self, method: Broadcast | None) -> list[Operator]:
+        """Where each side's rows are."""
+        moved = (not method or method == Broadcast(side, shuffled=True) for side in (LEFT, RIGHT))
+        return [
+            reader if reader and is_moved else input
+            for input, reader, is_moved in zip(self.inputs, self.shuffled, moved, strict=True)
+        ]
 
     def _build_side(self, sizes: Sequence[float]) -> int:
         return RIGHT if self.type.how in ("semi", "anti") else int(sizes[RIGHT] <= sizes[LEFT])
 
-    def _broadcast(self, build: int, task: Task) -> list[Part]:
-        whole = share([part.detail for part in self.inputs[build].plan(task)], task)
-        parts = self.inputs[1 - build].plan(task)
-        return [part._replace(detail=(build, part.detail, whole)) for part in parts]
+    def _broadcast(self, method: Broadcast, task: Task) -> list[Part]:
+        sides = self._sides(method)
+        build, probe = sides[method.side], sides[1 - method.side]
+        parts = [build.whole(task)] if isinstance(build, ShuffleReader) else build.plan(task)
+        whole = share([part.detail for part in parts], task)
+        return [part._replace(detail=(method, part.detail, whole)) for part in probe.plan(task)]
 
     def _shuffled(self, sides: tuple[ShuffleReader, ShuffleReader], task: Task) -> list[Part]:
         measured = [side.measured(task) for side in sides]
@@ -154,4 +182,4 @@ class JoinInputs(Operator):
 def _paired(parts: Sequence[Part], build: int) -> Part:
     probe, other = parts[1 - build], parts[build]
     home = other.home if probe.home is None else probe.home
-    return Part((build, probe.detail, [other.detail]), probe.label, home)
+    return Part((build, probe.detail, other.detail), probe.label, home)

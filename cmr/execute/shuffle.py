@@ -182,6 +182,11 @@ class ShuffleReader(Operator):
         slices = rebalanced([measured], self.sizing, task)
         return [self.part(each, task) for each in slices]
 
+    def whole(self, task: Task) -> Part:
+        """For any number of tasks to read."""
+        measured = self.measured(task)
+        return self.part(Slice(0, len(measured.sizes) * measured.fan, alone=False), task)
+
     def part(self, slice: Slice, task: Task) -> Part:
         stage, measured = self._last_stage(task), self.measured(task)
         schemas, winners = task.once(("shuffled", stage), lambda: self._shared(measured, task))

@@ -1,14 +1,15 @@
 """Lowering a join: what is certain is settled here, and the rest is left to a planner."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import polars as pl
 
 from cmr.execute import cross_join, routes
 from cmr.execute.hash_join import HashJoin, look_alike
-from cmr.execute.join import Broadcast, ChooseMethod, Combine, JoinInputs, like_the_first
+from cmr.execute.join import Broadcast, ChooseMethod, Combine, FollowFirst, JoinInputs
 from cmr.execute.key_filter import BuildKeys, KeyFiltered, ScanPredicate
 from cmr.execute.shuffle import ShuffleReader
 from cmr.frames.expressions import all_of
@@ -16,12 +17,23 @@ from cmr.lowering.lower import lower, rereadable
 from cmr.lowering.shuffles import shuffled
 from cmr.lowering.stages import Load, Pipeline, Stages, branches
 from cmr.plan.joins import LEFT, RIGHT, SIDE_NAMES, Join, KeyFilter
-from cmr.plan.nodes import Materialize, Scan
+from cmr.plan.nodes import Materialize, Scan, listed
 from cmr.shuffle.index import Index, can_place
+from cmr.task.context import Task
 
 _LARGEST_CHUNK_BYTES = 2 << 30
 _SURELY_SMALL_SHARE = 8
 """A source's size is an estimate. One this many times under the limit need not be measured."""
+
+
+class _Method(NamedTuple):
+    line: str
+    chosen: Broadcast | int | None = None
+    """A broadcast that is certain, or the stage whose planner has the last word."""
+    layout: list[Index] | None = None
+    """The index that a side keeps, in the column names of each side."""
+    moved: Sequence[Pipeline | None] = (None, None)
+    likely_in_place: bool = False
 
 
 def scan_predicates(scan: Scan, builds: Sequence[Pipeline]) -> tuple[pl.Expr | None, ScanPredicate]:
@@ -46,22 +58,14 @@ def _join(join: Join, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     if join.type.how == "cross":
         return _cross(join, inputs, stages)
     sizing, on = stages.job.sizing, join.type.on
-    sizes = [input.size.bytes for input in join.inputs]
-    smaller = int(sizes[RIGHT] <= sizes[LEFT])
     indexes = [_seen_from_both(join, side, rows.index) for side, rows in enumerate(inputs)]
-    left, right = indexes
-    if (
-        left
-        and right
-        and left[RIGHT].columns == right[RIGHT].columns
-        and left[RIGHT].places_like(right[RIGHT])
-    ):
-        return _joined(
-            join, inputs, stages, None, "both sides are laid out alike, so nothing moves", left
-        )
+    left, right = (pair and pair[RIGHT] for pair in indexes)
+    if left and right and left.columns == right.columns and left.places_like(right):
+        method = _Method("both sides are laid out alike, so nothing moves", layout=indexes[LEFT])
+        return _joined(join, inputs, method, stages)
 
-    candidates = []
-    for side in (smaller, 1 - smaller):
+    allowed = []
+    for side in (smaller := _smaller(join), 1 - smaller):
         rows, other = inputs[side], inputs[1 - side]
         asked = bool(rows.index and rows.index.everywhere)
         unseen = not join.together or other.keeps_together(on[1 - side])
@@ -69,101 +73,85 @@ def _join(join: Join, inputs: list[Pipeline], stages: Stages) -> Pipeline:
             limit_bytes = sizing.broadcast_bytes(other.load.size_bytes) // _SURELY_SMALL_SHARE
             small = rows.bounded and rows.load.size_bytes <= limit_bytes
             if asked or (small and (side == smaller or not join.type.can_broadcast(smaller))):
-                inputs = [rereadable(x, stages) if n == side else x for n, x in enumerate(inputs)]
-                return _joined(
-                    join, inputs, stages, Broadcast(side), f"broadcast the {SIDE_NAMES[side]} side"
-                )
-            candidates += [side] * rows.rereadable
-    return _shuffled(join, inputs, stages, candidates, indexes)
+                return _broadcast(join, inputs, side, stages)
+            allowed.append(side)
+    return _joined(join, inputs, _shuffles(join, inputs, allowed, indexes, stages), stages)
 
 
-def _shuffled(
+def _broadcast(join: Join, inputs: list[Pipeline], side: int, stages: Stages) -> Pipeline:
+    inputs = [rereadable(rows, stages) if n == side else rows for n, rows in enumerate(inputs)]
+    method = _Method(f"broadcast the {SIDE_NAMES[side]} side", Broadcast(side))
+    return _joined(join, inputs, method, stages)
+
+
+def _shuffles(
     join: Join,
     inputs: list[Pipeline],
-    stages: Stages,
-    candidates: list[int],
+    allowed: list[int],
     indexes: Sequence[list[Index] | None],
-) -> Pipeline:
-    """The first stage's planner may still broadcast a candidate. Then no stage has work."""
-    sizing, sizes = stages.job.sizing, [int(input.size.bytes) for input in join.inputs]
-    total_bytes = sum(rows.load.size_bytes for rows in inputs)
-    likely = [s for s in candidates if sizes[s] <= sizing.broadcast_bytes(sizes[1 - s])][:1]
-    staying = [
-        side
-        for side in sorted((LEFT, RIGHT), key=sizes.__getitem__, reverse=True)
-        if side not in likely and _can_stay(join, indexes[side], total_bytes)
-    ][:1]
-    moving = [side for side in (LEFT, RIGHT) if side not in staying]
-    index = indexes[staying[0]] if staying else None
-    candidates = [side for side in candidates if side in moving]
-    by = [partial(routes.by_hash, "join", keys) for keys in join.type.on]
-    into_index = routes.into_index(index[moving[0]]) if index else None
-    count = 0 if likely else index[LEFT].chunks if index else sizing.partitions(total_bytes)
-    choose = ChooseMethod(
-        [x.operator for x in inputs], candidates, by[moving[0]], sizing, into_index
-    )
-    moved: list[Pipeline | None] = [None, None]
-    first, after = len(stages.all), inputs[LEFT].after | inputs[RIGHT].after
-    for side in moving:
-        decide = choose if side == moving[0] else partial(like_the_first, first, by[side])
-        line = (
-            f"shuffle by {', '.join(join.type.on[side])} for a join"
-            + ", unless a side is broadcast" * bool(candidates)
-        )
-        rows = replace(inputs[side], lines=()) if likely else inputs[side]
-        moved[side] = shuffled(rows, decide, count, line, stages, after=after)
-        after = frozenset([first])
-    method = (
-        f"distribute the {SIDE_NAMES[moving[0]]} side only" if staying else "distribute both sides"
-    )
-    if candidates:
-        which = f"the {SIDE_NAMES[(likely or candidates)[0]]} side"
-        method = f"broadcast {which} if it proves small, or else {method}"
-    elif join.together and any(map(join.type.can_broadcast, moving)):
-        method += " (together=False would allow a broadcast)"
-    return _joined(join, inputs, stages, first, method, index, moved, bool(likely))
-
-
-def _joined(
-    join: Join,
-    inputs: list[Pipeline],
     stages: Stages,
-    method: Broadcast | int | None,
-    how: str,
-    index: list[Index] | None = None,
-    moved: Sequence[Pipeline | None] = (None, None),
-    likely_in_place: bool = False,
-) -> Pipeline:
-    on = join.type.on[LEFT]
-    by_user = (
-        [on.index(n) for n in index[LEFT].columns] if index and index[LEFT].partitioner else []
+) -> _Method:
+    """A stage for each side that may move. Either's planner may broadcast an `allowed` side."""
+    sizing, sizes = stages.job.sizing, [int(input.size.bytes) for input in join.inputs]
+    total_bytes, smaller = sum(rows.load.size_bytes for rows in inputs), _smaller(join)
+    measured = [side for side in allowed if inputs[side].rereadable]
+    likely = [s for s in measured if sizes[s] <= sizing.broadcast_bytes(sizes[1 - s])][:1]
+    can_stay = (s for s in (1 - smaller, smaller) if _can_stay(join, indexes[s], total_bytes))
+    staying = next((side for side in can_stay if side not in likely), None)
+    index = None if staying is None else indexes[staying]
+    # A side of unknown size goes first, since its shuffle measures it.
+    moving = sorted({smaller, 1 - smaller} - {staying}, key=lambda s: (s in measured, s != smaller))
+    first, allowed = moving[0], [side for side in allowed if side in moving]
+    by = [partial(routes.by_hash, "join", keys) for keys in join.type.on]
+    decide: Callable[[Task], object] = ChooseMethod(
+        [rows.operator for rows in inputs],
+        [side for side in measured if side in moving],
+        by[first],
+        sizing,
+        routes.into_index(index[first]) if index else None,
     )
-    combine: Combine = HashJoin(join.type, join.together, bool(join.pairs), join.assumed, by_user)
-    if join.type.how == "cross":
-        combine = cross_join.products
+    count = index[LEFT].chunks if index else sizing.partitions(total_bytes)
+    moved: list[Pipeline | None] = [None, None]
+    after = inputs[LEFT].after | inputs[RIGHT].after
+    for side in moving:
+        line = f"shuffle by {listed(join.type.on[side])} for a join"
+        line += ", unless a side is broadcast" if allowed else ""
+        rows = replace(inputs[side], lines=()) if likely else inputs[side]
+        moved[side] = done = shuffled(
+            rows, decide, count, line, stages, after=after, likely=not likely
+        )
+        reader = done.operator
+        assert isinstance(reader, ShuffleReader)
+        unmeasured = side if side in allowed and side not in measured else None
+        decide = FollowFirst(reader, unmeasured, inputs[1 - side].operator, by[1 - side])
+        after, decide_in = done.after, reader.stage
+    line = f"distribute the {SIDE_NAMES[first]} side only" if index else "distribute both sides"
+    if options := likely or [side for side in allowed if side in measured or not index]:
+        line = f"broadcast the {SIDE_NAMES[options[0]]} side if it proves small, or else {line}"
+    elif join.together and any(map(join.type.can_broadcast, moving)):
+        line += " (together=False would allow a broadcast)"
+    return _Method(line, decide_in, index, moved, likely_in_place=bool(likely))
+
+
+def _joined(join: Join, inputs: list[Pipeline], method: _Method, stages: Stages) -> Pipeline:
+    on, (line, chosen, index, moved, likely_in_place) = join.type.on[LEFT], method
+    combine: Combine = cross_join.products
+    if join.type.how != "cross":
+        by_user = index[LEFT].columns if index and index[LEFT].partitioner else ()
+        places = list(map(on.index, by_user))
+        combine = HashJoin(join.type, join.together, bool(join.pairs), join.assumed, places)
     readers = [m.operator if m and isinstance(m.operator, ShuffleReader) else None for m in moved]
-    operator = JoinInputs(
-        join.type,
-        [x.operator for x in inputs],
-        combine,
-        stages.job.sizing,
-        method,
-        readers,
-        join.together,
-    )
+    sides, sizing = [rows.operator for rows in inputs], stages.job.sizing
     read = inputs if likely_in_place else [m or x for m, x in zip(moved, inputs, strict=True)]
-    probe = inputs[1 - method.side] if isinstance(method, Broadcast) else None
-    tasks = (probe or max(read, key=lambda rows: rows.load.tasks)).load.tasks
-    keeps_left = not (join.pairs or join.type.keeps_unmatched(RIGHT))
-    # A side that stays is not broadcast. But one that is broadcast takes no layout with it.
-    layout = inputs[LEFT].index if method != Broadcast(LEFT) and not moved[LEFT] else None
-    if index and moved[LEFT]:
-        layout = index[LEFT]
+    probe = inputs[1 - chosen.side] if isinstance(chosen, Broadcast) else None
+    tasks = probe.load.tasks if probe else max(rows.load.tasks for rows in read)
+    keeps_left = not (join.pairs or join.type.keeps_unmatched(RIGHT) or chosen == Broadcast(LEFT))
+    layout = (index[LEFT] if index else None) if moved[LEFT] else inputs[LEFT].index
     return Pipeline(
-        operator,
+        JoinInputs(join.type, sides, combine, sizing, chosen, readers, join.together),
         tabular=True,
         load=Load.of_all([rows.load for rows in read], tasks),
-        lines=(f"{join}: {how}", *branches(read)),
+        lines=(f"{join}: {line}", *branches(read)),
         after=frozenset[int]().union(*(rows.after for rows in [*inputs, *filter(None, moved)])),
         depth=1 + max(rows.depth for rows in inputs),
         single=bool(probe and probe.single),
@@ -172,10 +160,13 @@ def _joined(
     )
 
 
+def _smaller(join: Join) -> int:
+    return int(join.inputs[RIGHT].size.bytes <= join.inputs[LEFT].size.bytes)
+
+
 def _cross(join: Join, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     measured = [isinstance(input, Materialize) for input in join.inputs]
-    sizes = [input.size.bytes for input in join.inputs]
-    build = measured.index(True) if any(measured) else int(sizes[RIGHT] <= sizes[LEFT])
+    build = measured.index(True) if any(measured) else _smaller(join)
     small, large, sizing = rereadable(inputs[build], stages), inputs[1 - build], stages.job.sizing
     many_pairs = join.on(*join.inputs, predicates=()).size.bytes > 2 * cross_join.WORTH_A_TASK_BYTES
     if many_pairs and (large.rereadable or large.load.tasks <= 2 * sizing.slots):
@@ -183,8 +174,7 @@ def _cross(join: Join, inputs: list[Pipeline], stages: Stages) -> Pipeline:
         shared = cross_join.SharedParts(large.operator, small.operator, sizing)
         large = large.through(shared, single=False)
     inputs = [small, large] if build == LEFT else [large, small]
-    how = f"broadcast the {SIDE_NAMES[build]} side"
-    rows = _joined(join, inputs, stages, Broadcast(build), how).unplaced()
+    rows = _broadcast(join, inputs, build, stages).unplaced()
     merging = partial(cross_join.merged_products, join.predicates, join.assumed)
     return rows if join.pairs else rows.then("", merging)
 

@@ -10,6 +10,9 @@ from cmr.lowering.stages import Load, Pipeline, Stages
 from cmr.shuffle.index import Index, require_placeable
 from cmr.task.context import Task
 
+_SWELLING_ALLOWED_FOR = 30
+"""A stage cannot be added once the size is known, and one that is not needed costs little."""
+
 
 def shuffled(
     rows: Pipeline,
@@ -19,33 +22,34 @@ def shuffled(
     stages: Stages,
     *,
     after: Iterable[int] = (),
+    likely: bool = True,
 ) -> Pipeline:
-    """With no partitions expected, the stage will most likely have nothing to do."""
-    sizing, count = stages.job.sizing, expected_partitions
-    load = rows.load if count else Load()
-    levels = shuffle.two_levels(sizing, load.size_bytes, load.tasks, count)
-    program = ShuffleStage(rows.operator, decide, sizing, has_second_round=bool(levels))
-    into = (levels.groups * levels.bands, levels.groups) if levels else (count, count)
-    rounds = f"{line}, round 1 of 2" if levels else line
+    """Unless it is `likely`, its planner will probably find that nothing need move."""
+    sizing, count, (tasks, size_bytes, *_) = stages.job.sizing, expected_partitions, rows.load
+    levels = shuffle.two_levels(sizing, size_bytes, tasks, count)
+    swollen_bytes = size_bytes * _SWELLING_ALLOWED_FOR * bool(rows.after and not rows.bounded)
+    twice = levels or shuffle.two_levels(sizing, swollen_bytes, 1, sizing.partitions(swollen_bytes))
+    program = ShuffleStage(rows.operator, decide, sizing, has_second_round=bool(twice))
+    load, into = (rows.load if likely else Load()), (count, count)
+    if levels:
+        into = levels.groups * levels.bands, levels.groups
+    rounds = f"{line}, round 1 of 2" if twice else line
     first = last = stages.add(
         "map", program, rows, rounds, after=after, load=load, shuffles_into=into
     )
-    if levels:
-        program_2, line = SecondRound(ShuffleReader(first, sizing)), f"{line}, round 2 of 2"
-        between = Load(into[0], load.size_bytes, shuffles=(first,))
+    drained = (first,)
+    if twice:
+        second, line = SecondRound(ShuffleReader(first, sizing)), f"{line}, round 2 of 2, if needed"
+        between = Load(into[0], size_bytes, shuffles=drained) if levels and likely else Load()
+        into = count, levels.width if levels else count
         last = stages.add(
-            "map",
-            program_2,
-            None,
-            line,
-            after=[first],
-            load=between,
-            shuffles_into=(count, levels.width),
+            "map", second, None, line, after=[first], load=between, shuffles_into=into
         )
+        drained = (last,) if levels else drained
     return Pipeline(
-        ShuffleReader(first, sizing, last if levels else None),
+        ShuffleReader(first, sizing, last if twice else None),
         tabular=True,
-        load=Load(count, load.size_bytes, shuffles=(last,) if count else ()),
+        load=Load(count, size_bytes, shuffles=drained) if likely else Load(),
         lines=(f"read the reduce queues of stage {last + 1}",),
         after=frozenset([last]),
         bounded=rows.bounded,

@@ -98,11 +98,11 @@ def _sort(node: Sort, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     if not (node.within_chunks or rows.single):
         rows = rereadable(rows, stages)
         count = sizing.partitions(rows.load.size_bytes)
-        count, load = (count, rows.load) if count > 1 else (0, Load())
+        load = rows.load if count > 1 else Load()
         sampling = sort.Sample(rows.operator, order, sizing)
         sample = stages.add("map", sampling, rows, "sample the keys", load=load)
         decide, line = partial(sort.by_ranges, order, sample), f"shuffle in ranges by {order}"
-        moved = shuffled(rows, decide, count, line, stages, after=[sample])
+        moved = shuffled(rows, decide, count, line, stages, after=[sample], likely=count > 1)
         rows = unless_in_place(moved, rows.coalesced())
     return rows.then(f"sort each chunk by {order}", partial(sort.sorted_rows, order))
 

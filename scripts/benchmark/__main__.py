@@ -11,7 +11,7 @@ from pathlib import Path
 
 from scripts.benchmark import measure, processes, report
 from scripts.benchmark.results import Results, contends, faults
-from scripts.benchmark.workloads import BY_REQUEST, ENGINES, INPUTS, ON_AWS, OURS, PEERS, runs_on
+from scripts.benchmark.workloads import ENGINES, INPUTS, ON_AWS, OURS, PEERS, runs_on
 
 WARM_UP_SCALE = 0.001
 
@@ -37,8 +37,7 @@ def parse_options():
     option("--chart", type=Path, metavar="FILE.svg", help="draw the whole-command times")
     options = parser.parse_args()
     on_aws = options.aws or options.latency
-    usual = [workload for workload in INPUTS if workload not in BY_REQUEST]
-    options.workloads = options.workloads or (ON_AWS if on_aws else usual)
+    options.workloads = options.workloads or (ON_AWS if on_aws else list(INPUTS))
     options.engines = options.engines or ([OURS, *PEERS] if on_aws else list(ENGINES))
     options.results = options.results or options.data / "results.json"
     if on_aws and (set(options.workloads) - {"tiny", *ON_AWS} or "polars" in options.engines):

@@ -57,10 +57,3 @@ def violation(scan, rule):
     if scan["source"] == rule["source"] and scan["weight"] > rule["max_weight"]:
         return {"barcode": scan["barcode"], "rule": rule["rule"]}
     return None
-
-
-def opaque_violation(scan, rule):
-    """The same, but for a look at a global. cmr can foresee none of its calls."""
-    if RULES and scan["source"] == rule["source"] and scan["weight"] > rule["max_weight"]:
-        return {"barcode": scan["barcode"], "rule": rule["rule"]}
-    return None

@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 
 from scripts.benchmark.results import MEASURES, best_peer, medians
-from scripts.benchmark.workloads import BY_REQUEST, ENGINES, INPUTS, OURS, PEERS
+from scripts.benchmark.workloads import ENGINES, INPUTS, OURS, PEERS
 
 TITLES = {"whole": "Whole command", "started": "Engine already started"}
 
@@ -28,10 +28,6 @@ def _in_order(rows):
     return {workload: rows[workload] for workload in INPUTS if workload in rows}
 
 
-def _usual(rows):
-    return {name: row for name, row in _in_order(rows).items() if name not in BY_REQUEST}
-
-
 def _table(rows, measure):
     engines = [engine for engine in ENGINES if any(engine in row for row in rows.values())]
     lines = [
@@ -47,7 +43,7 @@ def _table(rows, measure):
 
 def comparison(rows):
     parts = [_table(rows, measure) for measure in MEASURES]
-    long = [row for row in _usual(rows).values() if (best_peer(row, "started") or 0) > 1]
+    long = [row for row in _in_order(rows).values() if (best_peer(row, "started") or 0) > 1]
     speedups = [speedup for row in long if (speedup := _speedup(row, "started"))]
     if speedups:
         parts.append(
@@ -76,7 +72,7 @@ def slowdown(rows):
 def chart(rows):
     """Whole-command times: ours and the best peer's, as two bars a workload on one scale."""
     pairs = {}
-    for workload, row in _usual(rows).items():
+    for workload, row in _in_order(rows).items():
         seconds = medians(row, "whole")
         if OURS in seconds and (peers := [peer for peer in PEERS if peer in seconds]):
             pairs[workload] = {name: seconds[name] for name in (OURS, min(peers, key=seconds.get))}

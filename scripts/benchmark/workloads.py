@@ -14,10 +14,7 @@ INPUTS = {
     "join": ["lineitem", "orders"],
     "skewed": ["payments", "accounts"],
     "sort": ["records"],
-    "opaque": ["scans"],
 }
-BY_REQUEST = ["opaque"]
-"""These show what one optimisation is worth, and only cmr and Dask have them."""
 MAP_REDUCE = ["tiny", "wordcount", "sessions", "inverted", "nested"]
 ON_AWS = ["wordcount", "sessions", "duplicates", "join"]
 
@@ -35,8 +32,6 @@ ENGINES = {
 
 def runs_on(engine, workload):
     """Polars alone is a reference only where no Python function is called."""
-    if workload in BY_REQUEST:
-        return engine in (OURS, "dask")
     return engine != "polars" or workload not in [*MAP_REDUCE, "rules"]
 
 

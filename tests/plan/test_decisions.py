@@ -52,6 +52,13 @@ def test_a_joins_method_follows_the_measured_size(width, verdict):
     assert (cmr.last_job().metrics["shuffle_records"] > 100) == (width > 1)
 
 
+def test_a_side_that_looked_large_is_broadcast_once_its_shuffle_proves_small():
+    cmr.configure(memory_bytes="1MB")
+    rare = numbers(60_000).map(lambda row: row if row["n"] < 3 else None, schema={"n": pl.Int64})
+    assert rare.join(numbers(40_000), on="n").count() == 3
+    assert cmr.last_job().metrics["shuffle_records"] == 3
+
+
 @pytest.mark.parametrize("how", ["inner", "left", "semi", "anti", "right", "full"])
 def test_a_hot_key_is_shared_between_tasks_where_that_is_exact(how):
     left = pl.DataFrame({"k": [7] * 400_000 + list(range(3000)), "text": "x" * 50}).with_row_index()

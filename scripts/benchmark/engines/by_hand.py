@@ -107,7 +107,7 @@ def reduced(table, reducer):
     ]
 
 
-def violations(path, predicate=violation):
+def violations(path):
     """The broken rules in a file of scans."""
     found = []
     for batch in read_table(path, RULE_COLUMNS).to_batches(max_chunksize=20_000):
@@ -115,7 +115,7 @@ def violations(path, predicate=violation):
         for barcode, source, weight in zip(*columns, strict=True):
             scan = {"barcode": barcode, "source": source, "weight": weight}
             for rule in RULES:
-                if (broken := predicate(scan, rule)) is not None:
+                if (broken := violation(scan, rule)) is not None:
                     found.append((broken["barcode"], broken["rule"]))
     return found
 

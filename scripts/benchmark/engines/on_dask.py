@@ -3,7 +3,6 @@
 import pickle
 from collections import Counter
 from contextlib import contextmanager
-from functools import partial
 
 import dask
 from distributed import Client, LocalCluster, get_client
@@ -96,13 +95,9 @@ def nested(data, out):
     return _map_reduce(f"{data}/baskets", programs.baskets, reducer, by_hand.pickled_pairs, object)
 
 
-def rules(data, out, predicate=programs.violation):
-    violations = partial(by_hand.violations, predicate=predicate)
-    parts = _each(by_hand.files_in(f"{data}/scans"), violations)
+def rules(data, out):
+    parts = _each(by_hand.files_in(f"{data}/scans"), by_hand.violations)
     return [found for part in parts for found in part]
-
-
-opaque = partial(rules, predicate=programs.opaque_violation)
 
 
 def duplicates(data, out):

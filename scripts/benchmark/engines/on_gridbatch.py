@@ -1,7 +1,6 @@
 """The table workloads of the engine `cmr`, through GridBatch's public API with default settings."""
 
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -12,13 +11,10 @@ from scripts.benchmark import programs
 started = nullcontext
 
 
-def rules(data, out, predicate=programs.violation):
+def rules(data, out):
     scans = gb.read_parquet(f"{data}/scans").select(programs.RULE_COLUMNS)
     all_rules = gb.from_frame(pl.DataFrame(programs.RULES))
-    return scans.cartesian(all_rules, predicate).collect()
-
-
-opaque = partial(rules, predicate=programs.opaque_violation)
+    return scans.cartesian(all_rules, programs.violation).collect()
 
 
 def _repeated(scans):
