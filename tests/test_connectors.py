@@ -93,6 +93,12 @@ def test_a_sink_cannot_lose_rows_unseen():
             except Exception:
                 return []
 
+    class Forgetful(Listed):
+        def write(self, batches, attempt):
+            super().write(batches, attempt)
+
+    with pytest.raises(cmr.JobFailedError, match="write returned None"):
+        numbers(3).write(Forgetful())
     with pytest.raises(cmr.JobFailedError, match="before it had taken every batch"):
         numbers(3).write(Lazy())
     with pytest.raises(cmr.JobFailedError, match="ZeroDivisionError"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -9,7 +10,7 @@ import polars as pl
 from cmr.connectors.hive import Hive
 from cmr.connectors.interfaces import Pushdown, check_required, pick
 from cmr.connectors.submission import Submission
-from cmr.connectors.text_tables import TextTable
+from cmr.connectors.table_files import TextTable
 from cmr.errors import DataError, UsageError
 from cmr.formats.blocks import BlockReader, Places, table_block_bytes
 from cmr.formats.csv_header import Header, read_header
@@ -55,23 +56,29 @@ class CsvReader(TextTable):
         for entry in self.entries[:1]:  # Its faults come to light before any job.
             if self.seen.get(entry.url) is None:
                 self.names_in(InputFile.of(entry), blocks)
-        if all(self.seen.get(entry.url) for entry in self.entries) and not self._unnamed:
+        if self.sampled_columns and len(self.seen) == len(self.listing.entries):
             check_required(self.required, self.known_columns(), self.paths)
 
-    def infer(self, split: list[Split]) -> Findings | None:
-        return TypeFinder(self.options, self.columns)(split, this_task())
+    def infer_from(self, splits: list[Split]) -> Findings | None:
+        return TypeFinder(self.options, self.columns)(splits, this_task())
 
     def splits(self, columns: Collection[str] | None, predicate: Any, limit: Any) -> list[Part]:
-        task, parts, whole, stretches = this_task(), self.parts(), Findings(), []
+        task, parts, whole = this_task(), self.parts(), Findings()
         finder = TypeFinder(self.options, self.columns)
-        for found in finder.confirmed([part.detail for part in parts], self.findings, task):
-            stretches.append(found.stretches)
+        own = list(finder.confirmed([part.detail for part in parts], self.findings, task))
+        names = {name for found in own for header in found.headers for name in header.names}
+        for found in [*own, *(sample for _, sample in self.samples)]:
             for header, path in found.headers.items():
-                whole.headers.setdefault(header, path)
+                if not names or not names.isdisjoint(header.names):
+                    whole.headers[header] = min(path, whole.headers.get(header, path))
             for name, candidates in found.candidates.items():
                 whole.add(name, candidates)
-        table = share(self._table(whole), task)
-        return [p._replace(detail=(s, table)) for p, s in zip(parts, stretches, strict=True)]
+        whole.headers = dict(sorted(whole.headers.items(), key=itemgetter(1)))
+        table = self._table(whole)
+        passed = table.hive.passes([s.split.file.name for f in own for s in f.stretches], predicate)
+        wanted = ([s for s in found.stretches if s.split.file.name in passed] for found in own)
+        shared = share(table, task)
+        return [p._replace(detail=(some, shared)) for p, some in zip(parts, wanted, strict=True)]
 
     def read(self, split: tuple[list[Stretch], Shared[_Table]]) -> Iterator[pl.DataFrame]:
         table = split[1].load(task := this_task())
@@ -81,10 +88,9 @@ class CsvReader(TextTable):
         options = self.options
         names = _column_names(found) if found.headers else options.schema.names()
         hive = self.hive_beside(names if found.headers else ()).without(names)
-        names = list(dict.fromkeys([*names, *self.sampled]))  # Those may be of files left unread.
         every = [*names, *hive.schema]
         if unknown := [name for name in options.schema if name not in every]:
-            if not self.pruned_by:
+            if not self.skips_folders:
                 raise UsageError(f"schema names {unknown[0]!r}, but the columns are {every}.")
             names, every = names + unknown, [*names, *unknown, *hive.schema]
         check_required(self.required, every, self.paths)

@@ -9,7 +9,7 @@ from cmr.connectors.interfaces import Reader, Sink, Source, Writer, pick
 from cmr.connectors.submission import Submission
 from cmr.errors import UsageError
 from cmr.shipping.capture import Captured, freeze
-from cmr.task import failures
+from cmr.task import failures, forks
 from cmr.task.context import USER_ERRORS, Part, this_task
 from cmr.task.results import finished, from_pieces, to_pieces
 
@@ -21,7 +21,11 @@ _BATCH_BYTES = 1 << 20
 
 def capture(connector: Any, kind: type[Source | Sink], role: str) -> Captured[Any]:
     if not isinstance(connector, kind):
-        raise UsageError(f"{role} takes a cmr.{kind.__name__}, not a {type(connector).__name__}.")
+        given = "its class" if isinstance(connector, type) else f"a {type(connector).__name__}"
+        raise UsageError(f"{role} takes a cmr.{kind.__name__}, not {given}.")
+    for name in ("schema", "version", "size_bytes") if kind is Source else ():
+        if not callable(getattr(connector, name)):
+            raise UsageError(f"{type(connector).__name__}.{name} must be a method.")
     return Captured(connector)
 
 
@@ -30,7 +34,9 @@ class CustomRecords(Reader):
 
     def __init__(self, job: Submission, source: Captured[Source]) -> None:
         self._source, own = source, source.copy()
-        self._size_bytes, self._version = int(own.size_bytes()), freeze(own.version())
+        if not hasattr(size_bytes := own.size_bytes(), "__int__"):
+            raise UsageError(f"{self}.size_bytes gave {size_bytes!r}, which is not a number.")
+        self._size_bytes, self._version = int(size_bytes), freeze(own.version())
 
     def __str__(self) -> str:
         return self._source.name
@@ -58,7 +64,7 @@ class CustomRecords(Reader):
     def items(self, split: bytes | None) -> Iterator[Any]:
         task = this_task()
         task.file, task.place = None, lambda: task.request.label
-        with _calling(f"{self}.read"):
+        with _calling(f"{self}.read", labelled=True):
             items: Any = self._source.load().read(pickle.loads(split)) if split else ()
             for item in [items] if _is_frame(items) else _several(items, "read"):
                 task.metrics["input_records"] += item.height if _is_frame(item) else 1
@@ -127,7 +133,7 @@ class CustomWriter(Writer):
         unread = map(counted, given())
         with _calling(f"{self._sink.name}.write", ours):
             files = self._sink.load().write(unread, attempt)
-            frozen = list(map(freeze, () if files is None else _several(files, "write")))
+            frozen = list(map(freeze, _several(files, "write")))
         if any(map(len, unread)):
             raise UsageError(f"{self._sink.name}.write returned before it had taken every batch.")
         return frozen
@@ -139,13 +145,23 @@ class CustomWriter(Writer):
 
 
 @contextmanager
-def _calling(method: str, upstream: Sequence[BaseException] = ()) -> Iterator[None]:
+def _calling(
+    method: str, upstream: Sequence[BaseException] = (), *, labelled: bool = False
+) -> Iterator[None]:
     """An error of an earlier step is raised as it is, even if the method has swallowed it."""
     try:
         yield
     except USER_ERRORS as error:
         if not upstream:
-            this_task().fail(method, error)
+            forks.exit_if_copy(error)
+            if isinstance(error, ModuleNotFoundError) and this_task().lacks(error):
+                raise
+            place = failures.clip(
+                f"{method}, for {this_task().request.label}" if labelled else method
+            )
+            raise failures.RecordError(
+                failures.describe(error, in_user_code=True).changed(place=place)
+            ) from error
     if upstream:
         raise upstream[0]
 

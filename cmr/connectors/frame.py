@@ -13,6 +13,7 @@ from cmr.connectors.submission import Submission
 from cmr.frames.batches import decode, encode, size_of, slices
 from cmr.services.interfaces import Span
 from cmr.task.context import Part, this_task
+from cmr.words import several
 
 _LARGEST_PART_BYTES = 32 << 20
 
@@ -35,7 +36,7 @@ class FrameReader(Reader):
         return {"_spans": vars(self).get("_spans")}
 
     def __str__(self) -> str:
-        return f"{self._frame.height:,} rows from memory"
+        return f"{several(self._frame.height, 'row')} from memory"
 
     def schema(self) -> pl.Schema:
         return self._frame.schema

@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from cmr.errors import UsageError
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from cmr.shuffle.index import Index
 
 _UNKNOWN_BYTES = 1 << 30
+_MOST_LISTED = 50
 
 
 class Source(ABC):
@@ -172,7 +174,9 @@ def pick(names: Iterable[str], columns: Collection[str] | None) -> list[str]:
 def check_required(required: Iterable[str], names: Collection[str], where: object) -> None:
     """A misspelt column is found where it should have come from, before any step has run."""
     if names and (missing := sorted(set(required).difference(names))):
+        many = len(names) > _MOST_LISTED
+        shown = get_close_matches(missing[0], names, 10, 0) if many else list(names)
         raise UsageError(
-            f"There is no column {missing[0]!r}, and no step makes it. "
-            f"The columns of {where} are {json.dumps(list(names), ensure_ascii=False)}."
+            f"There is no column {missing[0]!r}, and no step makes it. The {'nearest ' * many}"
+            f"columns of {where} are {json.dumps(shown, ensure_ascii=False)}."
         )

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -11,7 +12,7 @@ import polars as pl
 from cmr.connectors.hive import Hive
 from cmr.connectors.interfaces import check_required, pick
 from cmr.connectors.submission import Submission
-from cmr.connectors.text_tables import TextTable
+from cmr.connectors.table_files import TextTable
 from cmr.errors import DataError
 from cmr.formats import json_rows
 from cmr.formats.blocks import BlockReader, table_block_bytes
@@ -58,24 +59,25 @@ class JsonlReader(TextTable):
                 for _, frame in json_rows.frames_of(rows, lambda frame: frame, lambda *_: None):
                     yield from (name for name in frame.columns if name != NO_COLUMN)
 
-    def infer(self, split: list[Split]) -> Found:
-        return infer(self.parser, split, this_task())
+    def infer_from(self, splits: list[Split]) -> Found:
+        return infer(self.parser, splits, this_task())
 
     def splits(self, columns: Collection[str] | None, predicate: Any, limit: Any) -> list[Part]:
         parts, whole = list(zip(self.parts(), self.findings, strict=True)), Inference()
-        for part, found in parts:
+        own = [
+            (part.detail[0].file.name, part.label, found) for part, found in parts if part.detail
+        ]
+        skipped = [(path, path, found) for path, found in self.samples]
+        for _, place, found in sorted([*own, *skipped], key=itemgetter(0)):
             try:
                 whole.merge(found.inference)
             except DataError as error:
-                raise conflict(part.label, error) from None
+                raise conflict(place, error) from None
             if len({n for path in leaf_types(whole.common) for n in path} - {None}) > MAX_FIELDS:
-                raise too_many_fields(part.label)
+                raise too_many_fields(place)
         written = whole.schema()
         hive, integers = self.hive_beside(written), integer_paths(written)
-        unread = {
-            name: pl.Null() for name in self.sampled if name not in written and self.pruned_by
-        }
-        types = written | unread | hive.schema | self.parser.stated
+        types = written | hive.schema | self.parser.stated
         check_required(self.required, types, self.paths)
         schema = pl.Schema({name: types[name] for name in pick(types, self.columns)})
         table = share(_Table(written, hive, schema), this_task())
@@ -83,7 +85,13 @@ class JsonlReader(TextTable):
         def is_trusted(found: Found) -> bool:
             return found.all_safe and integer_paths(found.inference.common) <= integers
 
-        return [p._replace(detail=(p.detail, table, is_trusted(found))) for p, found in parts]
+        passed = hive.passes([split.file.name for p, _ in parts for split in p.detail], predicate)
+        return [
+            p._replace(
+                detail=([s for s in p.detail if s.file.name in passed], table, is_trusted(f))
+            )
+            for p, f in parts
+        ]
 
     def read(self, split: tuple[list[Split], Shared[_Table], bool]) -> Iterator[pl.DataFrame]:
         (splits, shared, trusted), task = split, this_task()

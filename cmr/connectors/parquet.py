@@ -1,18 +1,17 @@
 """Parquet files as a table. The script reads a few footers, and a first stage reads the rest."""
 
-import copy
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import compress
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import polars as pl
 
-from cmr.connectors.files import FileReader
 from cmr.connectors.hive import Hive
-from cmr.connectors.interfaces import InferringReader, Pushdown, check_required, pick
+from cmr.connectors.interfaces import Pushdown, check_required, pick
 from cmr.connectors.submission import Submission
+from cmr.connectors.table_files import FILES_PER_TASK, TableFiles, in_tasks
 from cmr.errors import DataError
 from cmr.formats.parquet_footer import parsing
 from cmr.formats.parquet_reading import GetAll, RowGroupReader, open_files, sampled_schema
@@ -25,7 +24,6 @@ from cmr.task.shared import Shared, share
 
 FOOTERS_IN_THE_SCRIPT = 64
 _SAMPLED_FILES = 16
-_FOOTERS_PER_TASK = 256
 
 
 class _Footers(NamedTuple):
@@ -39,7 +37,7 @@ class _Scan(NamedTuple):
     predicate: pl.Expr | None
 
 
-class ParquetReader(FileReader, InferringReader):
+class ParquetReader(TableFiles):
     kind = "Parquet"
     rereadable = skips_rows = True
 
@@ -47,26 +45,24 @@ class ParquetReader(FileReader, InferringReader):
         super().__init__(job, patterns)
         self.entries = [entry for entry in self.entries if entry.size]
         files, get_all = list(map(InputFile.of, self.entries)), job.access.store.get_all
-        self.infers_schema = len(files) > FOOTERS_IN_THE_SCRIPT
+        self.infers_schema = len(files) > FOOTERS_IN_THE_SCRIPT and not self.are_uploaded(job)
         self._footers = _Footers(pl.Schema(), {})
         self._growth: dict[str, float] = {}
         if not self.infers_schema:
             self._footers = _read_footers(files, get_all, self._growth)
         else:
-            with suppress(
-                DataError
-            ):  # A filter may rule that file out, or schema inference reports it.
-                last = len(files) - 1
-                spread = [files[last * n // (_SAMPLED_FILES - 1)] for n in range(_SAMPLED_FILES)]
+            last = len(files) - 1
+            spread = [files[last * n // (_SAMPLED_FILES - 1)] for n in range(_SAMPLED_FILES)]
+            with suppress(DataError):  # A filter may rule that file out. If not, a task reports it.
                 self._footers = _read_footers(spread, get_all, self._growth)
-        self._hive = Hive.of(self.listing).without(self._footers.schema)
+        self.hive = Hive.of(self.listing).without(self._footers.schema)
         self._share, self.sampled_columns = 1.0, bool(self._footers.schema)
 
     def schema(self) -> pl.Schema | None:
-        return None if self.infers_schema else pl.Schema(self._footers.schema | self._hive.schema)
+        return None if self.infers_schema else pl.Schema(self._footers.schema | self.hive.schema)
 
     def known_columns(self) -> Collection[str]:
-        return self._footers.schema | self._hive.schema
+        return self._footers.schema | self.hive.schema
 
     def share_of(self, columns: Collection[str]) -> float:
         whole = sum(self._growth.values())
@@ -77,40 +73,24 @@ class ParquetReader(FileReader, InferringReader):
         return Extent(units, int(entry.size * (sum(self._growth.values()) or 1) * self._share))
 
     def narrowed(self, job: Submission, pushdown: Pushdown) -> None:
-        passed = self._hive.passes([entry.url for entry in self.entries], pushdown.predicate)
-        self.entries = [entry for entry in self.entries if entry.url in passed]
-        self._required = pushdown.required
+        super().narrowed(job, pushdown)
         if pushdown.columns is not None:
             self._share = self.share_of(pick(self._growth, pushdown.columns))
-        if self.infers_schema and not self._footers.schema:
-            self.entries = self.entries or self.listing.entries[:1]
 
     def inference_load(self, tasks: int, size_bytes: int, reads: int) -> tuple[int, int, int]:
-        return -(-self.file_count // _FOOTERS_PER_TASK), 0, self.file_count
+        return -(-len(self.listing.entries) // FILES_PER_TASK), 0, len(self.listing.entries)
 
-    def inference_splits(self) -> list[Part]:
-        files = [file for file, _ in self.files()]
-        some = (
-            files[at : at + _FOOTERS_PER_TASK] for at in range(0, len(files), _FOOTERS_PER_TASK)
-        )
-        return [Part(files, label(list(map(Split, files)))) for files in some]
+    def own_inference_splits(self) -> list[Part]:
+        return [Part(some, label(some)) for some in in_tasks([Split(f) for f, _ in self.files()])]
 
-    def infer(self, split: list[InputFile]) -> _Footers:
-        return _read_footers(split, this_task().store.get_all, {})
-
-    def informed(self, findings: list[_Footers]) -> Self:
-        reader, schema, counts = copy.copy(self), pl.Schema(), dict[str, int]()
-        for found in findings:
-            schema = _widened(schema, found.schema, next(iter(found.group_counts)))
-            counts |= found.group_counts
-        reader._footers = _Footers(_widened(schema, self._footers.schema, self.paths), counts)
-        return reader
+    def infer_from(self, splits: list[Split]) -> _Footers:
+        return _read_footers([split.file for split in splits], this_task().store.get_all, {})
 
     def splits(self, columns: Collection[str] | None, predicate: Any, limit: Any) -> list[Part]:
-        stored, counts = self._footers
-        hive = self._hive.without(stored)
+        stored, counts = self._all_footers() if self.infers_schema else self._footers
+        hive = self.hive_beside(stored)
         full = stored | hive.schema
-        check_required(self._required, full, self.paths)
+        check_required(self.required, full, self.paths)
         files = [(f, extent._replace(units=counts[f.name])) for f, extent in self.files()]
         passed = hive.passes([file.name for file, _ in files], predicate)
         shares = pack(compress(files, (f.name in passed for f, _ in files)), self.split_bytes)
@@ -121,6 +101,14 @@ class ParquetReader(FileReader, InferringReader):
     def read(self, split: tuple[list[Split], Shared[_Scan]]) -> Iterator[pl.DataFrame]:
         scan = split[1].load(this_task())
         return at_least_one(_frames(split[0], scan), scan.schema)
+
+    def _all_footers(self) -> _Footers:
+        every = [*self.findings, *(found for _, found in self.samples)]
+        schema, counts = pl.Schema(), dict[str, int]()
+        for path, found in sorted((next(iter(found.group_counts)), found) for found in every):
+            schema = _widened(schema, found.schema, path)
+            counts |= found.group_counts
+        return _Footers(schema, counts)
 
 
 def _frames(splits: list[Split], scan: _Scan) -> Iterator[pl.DataFrame]:

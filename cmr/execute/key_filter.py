@@ -11,6 +11,7 @@ from cmr.frames.batches import Frames
 from cmr.frames.expressions import Expression, all_of, column
 from cmr.task.context import Part, Task
 from cmr.task.shared import Shared, share
+from cmr.words import several
 
 _LARGEST_BUILD_BYTES = 64 << 20
 _MOST_LISTED_KEYS = 100
@@ -78,7 +79,7 @@ class KeyFiltered(Unary):
         keys = self.keys.find(task)
         test = None if keys is None else _test_for(keys)
         if keys is not None and test:
-            task.decisions.append(f"filter {self.column} by {len(keys):,} keys of a join")
+            task.decisions.append(f"filter {self.column} by {several(len(keys), 'key')} of a join")
         shared = share(test, task)
         return [part._replace(detail=(part.detail, shared)) for part in self.input.plan(task)]
 

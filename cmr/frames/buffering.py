@@ -179,7 +179,9 @@ def gathered(rows: Iterable[Any], step: str, schema: pl.Schema | None = None) ->
         if isinstance(row, pl.DataFrame):
             yield from (*buffer.take(), ("", row.clone()))
         elif (record := as_record(row)) is None:
-            raise UsageError(f"{step} needs records that are {ROW_KINDS}, not {show(row)}.")
+            raise UsageError(
+                f"{step} needs Polars frames, or records that are {ROW_KINDS}, not {show(row)}."
+            )
         elif buffer.add("", *snapshot(record)):
             yield from buffer.take()
     yield from buffer.take()

@@ -73,7 +73,9 @@ class Expression:
         return Expression, (self._data,)
 
     def __str__(self) -> str:
-        return self.name if self.name is not None and self.copies == self.name else str(self.polars)
+        if self.name is not None and self.copies == self.name:
+            return self.name
+        return str(self.polars).replace("dyn int: ", "").replace("dyn float: ", "")
 
     @cached_property
     def polars(self) -> pl.Expr:
@@ -103,6 +105,10 @@ class Expression:
     @property
     def size_bytes(self) -> int:
         return len(self._data)
+
+    @property
+    def is_selector(self) -> bool:
+        return _kind(self._tree)[0] == "Selector"
 
     @property
     def is_wildcard(self) -> bool:

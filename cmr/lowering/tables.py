@@ -18,7 +18,7 @@ from cmr.lowering.stages import Load, Pipeline, Stages
 from cmr.plan.joins import Join
 from cmr.plan.nodes import Node
 from cmr.plan.projections import Computed, Filter, Projection, Prune, Rename
-from cmr.plan.tables import Aggregate, Call, FromRecords, Output, Repartition, Sort
+from cmr.plan.tables import Aggregate, Call, FromRecords, Output, Repartition, Sort, Until
 from cmr.task.context import Task
 
 
@@ -114,13 +114,17 @@ def _repartition(node: Repartition, inputs: list[Pipeline], stages: Stages) -> P
 
 @lower.register
 def _call(node: Call, inputs: list[Pipeline], stages: Stages) -> Pipeline:
-    """Types that a function's results decide are known only once its tasks are done."""
     (rows,), until = inputs, node.until
     if not (isinstance(node.input, Join) and node.input.pairs):
         rows = rows.then("", partial(one_by_one, until is not None))
     rows = rows.then(str(node), Caller(node.function)).unplaced()
     if "" in node.function.schemas:
         return rows.then("", only_frames)
+    return _typed(rows, until, stages)
+
+
+def _typed(rows: Pipeline, until: Until | None, stages: Stages) -> Pipeline:
+    """Types that emitted values decide are known only once the tasks that emit them are done."""
     if until is None:
         return stored(rows, stages)
     rows = rows.then("", partial(native.until_enough, until.n, list(map(_run_of, until.steps))))
@@ -140,7 +144,7 @@ def _output(node: Output, inputs: list[Pipeline], stages: Stages) -> Pipeline:
 
 @lower.register
 def _from_records(node: FromRecords, inputs: list[Pipeline], stages: Stages) -> Pipeline:
-    return stored(inputs[0].then(str(node), _gathered, tabular=True), stages)
+    return _typed(inputs[0].then(str(node), _gathered, tabular=True), node.until, stages)
 
 
 def _gathered(records: Iterator[Any], task: Task) -> Iterator[Emitted]:

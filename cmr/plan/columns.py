@@ -155,6 +155,8 @@ def _rename(node: Rename, use: _Use) -> Rewrite[_Use]:
 
 def _aggregate(node: Aggregate, use: _Use) -> Rewrite[_Use]:
     aggregation = node.aggregation
+    if node.all_seen:
+        check_required(use.required, node.columns, "the aggregation before it")
     kept = _needed(aggregation.expressions, node, use) if node.schema else aggregation.expressions
     kept = kept or ([] if aggregation.keys else aggregation.expressions[:1])
     below = _NOTHING.reading(aggregation.keys).reading(columns_read(kept))

@@ -6,7 +6,7 @@ It decides which records a function is called with, so it is part of a plan's me
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cmr.plan.nodes import Limit, Node, Scan
+from cmr.plan.nodes import Apply, Limit, Node, Scan, Union
 from cmr.plan.rewriting import Plan, Rewrite, top_down
 
 
@@ -34,6 +34,8 @@ def _rewrite(node: Node, need: _Need) -> Rewrite[_Need]:
         below = _Need(False, node.n or None)  # With no rows to show, the types come from all.
     elif need.n and node.row_by_row and not node.calls_user:
         below = need._replace(steps=(node, *need.steps))
+    elif isinstance(node, Union) or (isinstance(node, Apply) and not node.function):
+        below = need
     elif need.n and not node.schema:
         node = node.stopping_after(need.n, need.steps)
     return Rewrite([(input, below) for input in node.inputs], node.on)

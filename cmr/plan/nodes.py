@@ -306,7 +306,7 @@ class Materialize(SameRows):
     """Its rows are kept as chunks, so that later planners can measure them."""
 
     def __str__(self) -> str:
-        return "keep and measure"
+        return "run this side first, and measure it"
 
 
 @node

@@ -12,7 +12,7 @@ from itertools import chain
 from cmr.frames.expressions import Expression, all_of, any_of, column
 from cmr.plan.joins import LEFT, RIGHT, SUFFIX, Join, JoinType, KeyFilter
 from cmr.plan.nodes import KeyHint, Materialize, Node, Scan, Schema, Union
-from cmr.plan.projections import Filter, Projection
+from cmr.plan.projections import Filter, Projection, Select
 from cmr.plan.rewriting import Plan, Rewrite, top_down
 from cmr.plan.tables import Aggregate, Repartition, Sort
 
@@ -148,6 +148,8 @@ def _through_projection(node: Projection, predicate: _Predicate, names: frozense
         whole = predicate.expression.substituted(sources)
         if whole.size_bytes <= _LARGEST_SUBSTITUTE_BYTES:
             return [(0, replace(predicate, expression=whole))], True
+    if not sources and isinstance(node, Select) and node.only_selects_or_names:
+        return [(0, predicate.as_hint)], False  # If a selector keeps them, it is unchanged.
     implied = _renamed(predicate, copies)
     return [(0, implied)] if implied else [], len(copies) == len(names)
 
@@ -166,7 +168,11 @@ def _through_join(join: Join, predicate: _Predicate, names: frozenset[str]) -> R
         if mirrored := _renamed(implied, keys):
             schemas = join.inputs[side].schema, join.inputs[other].schema
             routes += [(other, p) for p in _in_other_types(mirrored, keys, *schemas)]
-    if not origins and not join.type.keeps_unmatched(RIGHT) and join.type.how != "right":
+    if (
+        not origins
+        and not join.type.keeps_unmatched(RIGHT)
+        and not any(n in join.inputs[RIGHT].columns for n in names)
+    ):
         # If the left side turns out to have these columns, they are its own.
         routes += [(LEFT, predicate.as_hint)] * (not any(n.endswith(SUFFIX) for n in names))
     return routes, all_of_it

@@ -113,6 +113,10 @@ class Select(Computed):
             [*(self.input.columns if everything else ()), *self.named]
         )
 
+    @property
+    def only_selects_or_names(self) -> bool:
+        return all(e.name is not None or e.is_selector for e in self.expressions)
+
     def source_of(self, name: str) -> Expression | None:
         everything = name not in self.named and any(e.is_wildcard for e in self.expressions)
         others_named = len(self.named) == len(self.expressions) - 1

@@ -25,7 +25,9 @@ class Aggregate(Node):
     reads_all = True
 
     def __str__(self) -> str:
-        return f"aggregate {self.aggregation.by}: {listed(self.aggregation.expressions)}"
+        return (
+            f"aggregate {self.aggregation.by}: {listed(self.aggregation.expressions) or 'the keys'}"
+        )
 
     @cached_property
     def schema(self) -> Schema | None:
@@ -174,6 +176,11 @@ class Output(Node):
 
 @node
 class FromRecords(Node):
+    until: Until | None = None
+
+    def stopping_after(self, n: int, steps: tuple[Node, ...]) -> Self:
+        return self.on(self.input, until=Until(n, steps))
+
     def __str__(self) -> str:
         return "gather records into frames"
 

@@ -67,6 +67,22 @@ def test_folders_of_text_are_skipped_unread(kind):
     assert both.collect()["n"].to_list() == [2, 3]
 
 
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "parquet"])
+def test_skipping_folders_changes_neither_the_columns_nor_their_types(kind):
+    for day in range(70):
+        odd = {"n": [0.5], "rare": [2], "zip": ["007"]} if day == 41 else {"n": [day], "zip": ["1"]}
+        Path(f"in/day={day}").mkdir(parents=True)
+        getattr(pl.DataFrame(odd), f"write_{kind.replace('jsonl', 'ndjson')}")(f"in/day={day}/a")
+    days = getattr(gb, f"read_{kind}")("in")
+    expected = days.collect().filter(day=3)
+    for one in (days.filter(day=3), days.select(pl.exclude("x")).filter(day=3)):
+        assert_frame_equal(one.collect(), expected)
+        assert cmr.last_job().metrics["input_records"] == 1
+    assert days.filter(day=99).collect().schema == expected.schema
+    assert days.join(gb.from_frame(expected.select("day")), on="day").collect().equals(expected)
+    assert cmr.last_job().metrics["input_records"] == 1
+
+
 def test_a_column_of_the_files_wins_over_a_folder_of_its_name():
     for day, text in ((1, "day\n2\n"), (2, "day\n1\n")):
         Path(f"in/day={day}").mkdir(parents=True)
@@ -128,6 +144,20 @@ def test_a_head_stops_a_function_that_states_no_schema(batch, after, sizes):
 
     found = after(chunked(FRAME, *sizes).map(counted, batch=batch)).head(5).collect()
     assert_frame_equal(found, after(FRAME).head(5))
+    assert cmr.last_job().counters["rows"] < 200
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        lambda t, f: t.map(f).union(t),
+        lambda t, f: t.map(f).to_dataset(),
+        lambda t, f: gb.from_dataset(t.to_dataset().map(f)),
+    ],
+)
+def test_a_head_reaches_a_function_through_a_union_or_a_dataset(query):
+    first = query(chunked(FRAME, 900), lambda row: cmr.increment("rows") or row).head(2).collect()
+    assert pl.DataFrame(first).equals(FRAME.head(2))
     assert cmr.last_job().counters["rows"] < 200
 
 
