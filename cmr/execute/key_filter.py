@@ -36,7 +36,9 @@ class BuildKeys:
             return None
         counted = task.metrics.copy()
         frames = self.build.read_several([part.detail for part in self.build.plan(task)], task)
-        found = [frame[self.column] for frame in frames if self.column in frame.columns]
+        found = [
+            frame[self.column].alias("key") for frame in frames if self.column in frame.columns
+        ]
         task.metrics = counted  # The join's own tasks count them.
         keys = pl.concat(found).drop_nulls().unique() if found else pl.Series()
         exact = keys.dtype.is_integer() or keys.dtype in (pl.String, pl.Date)
@@ -89,7 +91,7 @@ class KeyFiltered(Unary):
             worthwhile = seen < _TRIAL_ROWS or kept < _WORTH_KEEPING_SHARE * seen
             if test and worthwhile and self.column in frame.columns:
                 seen += frame.height
-                if (matches := test(frame[self.column])) is not None:
+                if (matches := test(frame[self.column].alias("key"))) is not None:
                     frame = frame.filter(matches)
                 kept += frame.height
             yield frame

@@ -9,7 +9,7 @@ from cmr.execute.writing import WriteStage
 from cmr.task.context import Part, Task
 
 FOUND = "head_records"
-"""The metric for the rows that a task has found."""
+"""The metric for a function's rows that will reach a `head`."""
 WAVES = (slice(0, 1), slice(1, 17), slice(17, None))
 
 
@@ -17,6 +17,7 @@ WAVES = (slice(0, 1), slice(1, 17), slice(17, None))
 class Wave(WriteStage):
     """Some of the parts, unless the earlier waves have found enough. The first lists them all."""
 
+    metric: str
     wanted: int
     earlier: tuple[int, ...]
 
@@ -25,21 +26,18 @@ class Wave(WriteStage):
             parts = task.note = self.input.plan(task)
             return parts[WAVES[0]]
         results = (result for stage in self.earlier for result in task.results(stage))
-        if sum(result.metrics.get(FOUND, 0) for result in results) >= self.wanted:
+        if sum(result.metrics.get(self.metric, 0) for result in results) >= self.wanted:
             return []
         listed: list[Part] = task.plan_note(self.earlier[0])
         return listed[WAVES[len(self.earlier)]]
 
 
 def first_records(n: int, records: Iterator[Any], task: Task) -> Iterator[Any]:
-    for record in islice(records, n):
-        task.metrics[FOUND] += 1
-        yield record
+    return islice(records, n)
 
 
 def first_rows(n: int, frames: Iterator[Any], task: Task) -> Iterator[Any]:
     for frame in frames:
-        task.metrics[FOUND] += min(frame.height, n)
         yield frame.head(n)
         if (n := n - frame.height) <= 0:
             return

@@ -48,6 +48,8 @@ def _may_hold(condition: Expression, bounds: pl.Schema) -> pl.Expr:
     if not condition.comparison or f"least {condition.comparison.column}" not in bounds:
         return pl.lit(True)
     name, relation, values = condition.comparison
+    if bounds[f"least {name}"] == pl.Datetime and pl.select(values[0]).dtypes[0].is_integer():
+        return pl.lit(True)  # The filter may have been meant for a column in another unit.
     least, most = column(f"least {name}").polars, column(f"most {name}").polars
     if relation == "in":
         listed = pl.select(values[0]).to_series().explode().drop_nulls()

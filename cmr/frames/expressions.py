@@ -33,7 +33,7 @@ _USERS_CODE = {"AnonymousFunction", "AnonymousAgg", "FfiPlugin", "callback"}
 _TOTAL_FUNCTIONS = {
     *("Boolean", "Abs", "Negate", "Round", "Floor", "Ceil", "FillNull", "Coalesce", "NullCount"),
     *("Year", "Quarter", "Month", "Week", "WeekDay", "Day", "Hour", "Minute", "Second", "Date"),
-    *("StartsWith", "EndsWith", "LenChars", "LenBytes", "Uppercase", "Lowercase", "Slice"),
+    *("StartsWith", "EndsWith", "LenChars", "LenBytes", "Uppercase", "Lowercase"),
 }
 _NARROW_INTEGERS = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32)
 _deep_lock = threading.RLock()
@@ -130,7 +130,9 @@ class Expression:
     def can_raise(self, schema: Schema | None, *, overflow: bool = True) -> bool:
         """Whether some values could make it fail. The overflow of a decimal counts if asked."""
         read = [schema[n] for n in self.columns or () if n in schema] if schema else []
-        decimals = any(dtype.is_decimal() for dtype in read)
+        if read[1:] and any(dtype.is_nested() or dtype == pl.Enum for dtype in read):
+            return True  # Two lists may differ in length, and a text may not be in an enum.
+        decimals = any(dtype.is_decimal() for dtype in read) or bool(_find(self._tree, "Decimal"))
         pending = [self._tree]
         while pending:
             kind, body = _kind(node := pending.pop())
@@ -161,6 +163,8 @@ class Expression:
 
     def implied(self, columns: Collection[str]) -> "Expression | None":
         """A predicate on those columns alone, which holds wherever this one does."""
+        if self.columns and all(name in columns for name in self.columns):
+            return self
         options = []
         for option in self.disjuncts():
             own = [
@@ -197,14 +201,35 @@ class Expression:
         return Comparison(compared, operator, [_built(value).polars for value in values])
 
     @cached_property
-    def holds_in_wider_types(self) -> bool:
-        """Whether it only compares columns with constants that no type would round."""
+    def in_any_type(self) -> "Expression | None":
+        """As a hint for a column that has equal values, in a type that may be another.
+
+        It must only compare with constants that no type rounds, and an enum has its own order.
+        """
         terms = [term.comparison for option in self.disjuncts() for term in option.conjuncts()]
-        with suppress(pl.exceptions.PolarsError):
-            dtypes = (pl.select(v).dtypes[0] for term in terms if term for v in term.values)
-            items = (getattr(dtype, "inner", dtype) for dtype in dtypes)
-            return all(terms) and all(t.is_integer() or t in (pl.String, pl.Date) for t in items)
-        return False
+        kinds = set()
+        for term in terms:
+            for value in term.values if term else ():
+                dtype = pl.LazyFrame().select(value).collect_schema().dtypes()[0]
+                item = getattr(dtype, "inner", dtype)
+                text = item == pl.String and term and term.operator in ("==", "in")
+                kinds.add("plain" if text or item.is_integer() else item.base_type())
+        if not all(terms) or not kinds <= {"plain", pl.Date}:
+            return None
+        # A date means another instant in another zone. This form skips folders, but no row group.
+        return Expression.of(~~self.polars) if pl.Date in kinds else self
+
+    @cached_property
+    def tells_zeros_apart(self) -> bool:
+        """Whether it might differ for 0.0 and -0.0, which are one key."""
+        operators = {node["BinaryExpr"]["op"] for node in _find(self._tree, "BinaryExpr")}
+        return bool(operators & _DIVISIONS or _find(self._tree, "Cast")) and not self.comparison
+
+    def typed(self, dtype: pl.DataType | None) -> "Expression | None":
+        """As it would be in a column. An untyped constant takes its type from what it meets."""
+        if not _find(self._tree, "Dyn"):
+            return self
+        return None if dtype is None else Expression.of(self.polars.cast(dtype, strict=False))
 
     @property
     def equated(self) -> tuple[str, str] | None:
@@ -524,8 +549,8 @@ def _is_total(kind: str, body: Any, schema: Schema | None) -> bool:
     """Whether a node gives an answer for all values of its inputs."""
     if kind == "Function":
         names = _function_names(body)
-        constant_pattern = names[-1] == "Contains" and _is_constant(body["input"][-1])
-        return constant_pattern or not _TOTAL_FUNCTIONS.isdisjoint(names)
+        constants = names[-1] in ("Contains", "Slice") and all(map(_is_constant, body["input"][1:]))
+        return (constants and "StringExpr" in names) or not _TOTAL_FUNCTIONS.isdisjoint(names)
     if kind == "Cast" and "Literal" in body["dtype"]:
         source, target = (
             (schema or {}).get(_column_in(body["expr"]) or ""),

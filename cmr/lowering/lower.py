@@ -207,11 +207,13 @@ def chunks_of(
     )
 
 
-def in_waves(rows: Pipeline, n: int, stages: Stages) -> Pipeline:
+def in_waves(rows: Pipeline, n: int, stages: Stages, metric: str = "output_records") -> Pipeline:
     """Chunks of its first parts, and of more only while fewer than `n` rows have been found."""
     written: list[int] = []
     for _ in WAVES:
-        wave = Wave(rows.operator, chunk_writer(rows.tabular), rows.tabular, n, tuple(written))
+        wave = Wave(
+            rows.operator, chunk_writer(rows.tabular), rows.tabular, metric, n, tuple(written)
+        )
         if written:
             line = f"more parts of stage {written[0] + 1}'s input, if rows are still wanted"
             written.append(stages.add("map", wave, None, line, after=written))

@@ -8,6 +8,7 @@ from typing import Any
 from cmr.execute import aggregate, native, routes, sort
 from cmr.execute.frame_chunks import FrameChunks
 from cmr.execute.functions import Caller, one_by_one, only_frames
+from cmr.execute.limit import FOUND
 from cmr.execute.native import NativeRun
 from cmr.execute.operators import Piped
 from cmr.execute.shuffle import Partitioning, ShuffleReader
@@ -130,7 +131,7 @@ def _typed(rows: Pipeline, until: Until | None, stages: Stages) -> Pipeline:
     rows = rows.then("", partial(native.until_enough, until.n, list(map(_run_of, until.steps))))
     if rows.single:
         return stored(rows, stages)
-    found = in_waves(rows, until.n, stages)
+    found = in_waves(rows, until.n, stages, FOUND)
     return found if any(step.drops_rows for step in until.steps) else found.coalesced()
 
 

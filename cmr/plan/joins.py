@@ -109,6 +109,11 @@ class Join(Node):
             return None
         return (LEFT, name) if right.schema else (RIGHT, name) if left.schema else None
 
+    def rests_on_a_sample(self, name: str) -> bool:
+        """Whether it is the right side's only if the left side's other files lack it too."""
+        on_the_right = self.origin(name) == (RIGHT, name) and name not in self.type.on[LEFT]
+        return on_the_right and not self.input.schema
+
     @cached_property
     def _origins(self) -> dict[str, tuple[int, str]]:
         sides = zip(self.inputs, self.type.on, strict=True)

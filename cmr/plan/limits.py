@@ -32,7 +32,7 @@ def _rewrite(node: Node, need: _Need) -> Rewrite[_Need]:
         return Rewrite([], lambda: node.on(whole=need.whole, limit=limit))
     if isinstance(node, Limit):
         below = _Need(False, node.n or None)  # With no rows to show, the types come from all.
-    elif need.n and node.row_by_row and not node.calls_user:
+    elif need.n and node.row_by_row and not node.calls_user and not node.has_selectors:
         below = need._replace(steps=(node, *need.steps))
     elif isinstance(node, Union) or (isinstance(node, Apply) and not node.function):
         below = need

@@ -117,6 +117,11 @@ class Node(metaclass=_Interned):
         return True
 
     @property
+    def has_selectors(self) -> bool:
+        """Whether its values depend on which columns its input turns out to have."""
+        return False
+
+    @property
     def can_raise(self) -> bool:
         """Whether it may fail on some rows. If so, no rule takes rows away from it."""
         return self.calls_user

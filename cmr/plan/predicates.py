@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
+import polars as pl
+
 from cmr.frames.expressions import Expression, all_of, any_of, column
 from cmr.plan.joins import LEFT, RIGHT, SUFFIX, Join, JoinType, KeyFilter
 from cmr.plan.nodes import KeyHint, Materialize, Node, Scan, Schema, Union
@@ -19,7 +21,7 @@ from cmr.plan.tables import Aggregate, Repartition, Sort
 _MOST_KEY_FILTERS = 4
 _MOST_HINTS = 64
 _LARGEST_BUILD_BYTES = 2 << 30
-_LARGEST_SUBSTITUTE_BYTES = 2000
+_LARGEST_DERIVED_BYTES = 20_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,10 +113,10 @@ def _pushed(node: Node, predicates: Predicates) -> Rewrite[Predicates]:
         if blocks or not all_of_it:
             staying.append(predicate)
     build: Callable[..., Node] = node.on
-    if isinstance(node, Join) and not node.input.schema and node.type.how not in ("semi", "anti"):
-        named = (name for predicate in predicates for name in predicate.expression.columns or ())
-        assumed = {n for n in named if (node.origin(n) or (LEFT,))[0] == RIGHT and below[RIGHT]}
-        build = partial(node.on, assumed=node.assumed | assumed.difference(node.type.on[LEFT]))
+    if isinstance(node, Join):
+        named = (name for p in predicates if not p.build for name in p.expression.columns or ())
+        assumed = set(filter(node.rests_on_a_sample, named) if below[RIGHT] else ())
+        build = partial(node.on, assumed=node.assumed | assumed)
     requests = [(input, _distinct(some)) for input, some in zip(node.inputs, below, strict=True)]
     return _applying(staying, Rewrite(requests, build))
 
@@ -132,7 +134,11 @@ def _routes(node: Node, predicate: _Predicate) -> Routes:
             return _through_union(node, predicate, names)
         case Aggregate():
             keys = dict(zip(node.aggregation.key_names, node.aggregation.keys, strict=True))
-            implied = _renamed(predicate, keys)
+            implied, schema = _renamed(predicate, keys), node.input.schema or {}
+            if not _treats_keys_alike(
+                predicate, (schema.get(keys.get(name, "")) for name in names)
+            ):
+                return [], False
             return [(0, implied)] if implied else [], names <= keys.keys()
         case Filter() | Repartition() | Sort(limit=None):
             return [(0, predicate)], True
@@ -142,11 +148,14 @@ def _routes(node: Node, predicate: _Predicate) -> Routes:
 def _through_projection(node: Projection, predicate: _Predicate, names: frozenset[str]) -> Routes:
     sources = {name: source for name in names if (source := node.source_of(name))}
     copies = {name: source.copies for name, source in sources.items() if source.copies is not None}
-    # A constant has its type only as a column.
-    simple = all(s.columns and not s.can_raise(node.input.schema) for s in sources.values())
-    if simple and len(copies) < len(names) == len(sources) and not predicate.build:
-        whole = predicate.expression.substituted(sources)
-        if whole.size_bytes <= _LARGEST_SUBSTITUTE_BYTES:
+    computed = {
+        name: source.typed((node.schema or {}).get(name))
+        for name, source in sources.items()
+        if source.columns and not source.can_raise(node.input.schema)
+    }
+    if len(copies) < len(names) == len(computed) and not predicate.build:
+        whole = predicate.expression.substituted({n: e for n, e in computed.items() if e})
+        if all(computed.values()) and whole.size_bytes <= _LARGEST_DERIVED_BYTES:
             return [(0, replace(predicate, expression=whole))], True
     if not sources and isinstance(node, Select) and node.only_selects_or_names:
         return [(0, predicate.as_hint)], False  # If a selector keeps them, it is unchanged.
@@ -156,6 +165,8 @@ def _through_projection(node: Projection, predicate: _Predicate, names: frozense
 
 def _through_join(join: Join, predicate: _Predicate, names: frozenset[str]) -> Routes:
     origins = {name: origin for name in names if (origin := join.origin(name))}
+    if predicate.build and any(map(join.rests_on_a_sample, names)):
+        return [], False  # No one asked for this filter, so it must not be a cause of failure.
     routes, all_of_it = [], False
     for side, other in ((LEFT, RIGHT), (RIGHT, LEFT)):
         own = {name: old for name, (its_side, old) in origins.items() if its_side == side}
@@ -191,20 +202,26 @@ def _through_union(union: Union, predicate: _Predicate, names: frozenset[str]) -
 def _in_other_types(
     predicate: _Predicate, names: dict[str, str], old: Schema | None, new: Schema | None
 ) -> list[_Predicate]:
-    """For columns that hold equal values. Even floats of one type may differ, as 0.0 and -0.0."""
+    """For columns that hold equal values."""
     read = predicate.expression.columns or ()
     pairs = [((old or {}).get(a), (new or {}).get(b)) for a, b in names.items() if b in read]
-    if all(a is not None and a == b and not a.is_float() and not a.is_nested() for a, b in pairs):
-        return [predicate]
-    plain = predicate.build or predicate.expression.holds_in_wider_types
-    exact = predicate.expression.comparison and all(a is not None and a == b for a, b in pairs)
-    return [predicate] if exact else [predicate.as_hint] if plain else []
+    if all(a is not None and a == b for a, b in pairs):
+        return [predicate] * _treats_keys_alike(predicate, (a for a, _ in pairs))
+    if predicate.build:
+        return [predicate.as_hint]
+    hint = predicate.expression.in_any_type
+    times = any(isinstance(t, pl.Datetime | pl.Duration) for pair in pairs for t in pair)
+    return [replace(predicate, expression=hint, hint=True)] if hint and not times else []
+
+
+def _treats_keys_alike(predicate: _Predicate, dtypes: Iterable[pl.DataType | None]) -> bool:
+    floats = any(dtype is None or dtype.is_float() or dtype.is_nested() for dtype in dtypes)
+    return not (floats and predicate.expression.tells_zeros_apart)
 
 
 def _renamed(predicate: _Predicate, names: dict[str, str]) -> _Predicate | None:
     """What it implies about those columns, under their other names."""
-    whole = all(name in names for name in predicate.expression.columns or ())
-    if not (implied := predicate.expression if whole else predicate.expression.implied(names)):
+    if not (implied := predicate.expression.implied(names)):
         return None
     others = {name: column(names[name]) for name in implied.columns or ()}
     return replace(predicate, expression=implied.substituted(others))
@@ -212,7 +229,11 @@ def _renamed(predicate: _Predicate, names: dict[str, str]) -> _Predicate | None:
 
 def _into_scan(scan: Scan, predicates: Predicates) -> Rewrite[Predicates]:
     keys = [predicate for predicate in predicates if predicate.build and scan.reader.skips_rows]
-    hints = tuple(dict.fromkeys([*scan.hints, *(p.expression for p in predicates if not p.build)]))
+    given = [predicate.expression for predicate in predicates if not predicate.build]
+    if scan.schema:  # A hint from a union or a join may be about another input's columns.
+        keys = [key for key in keys if key.expression.copies in scan.schema]
+        given = [own for hint in given if (own := hint.implied(scan.schema))]
+    hints = tuple(dict.fromkeys([*scan.hints, *given]))
     key_hints = tuple(KeyHint(key.expression.copies or "", key.build_column) for key in keys)
 
     def hinted(*builds: Node) -> Node:
@@ -252,11 +273,15 @@ def _into_cross_join(join: Join, predicates: Predicates) -> Rewrite[Predicates]:
 def _either(asked: Sequence[Predicates]) -> Predicates:
     """What holds for every row that some reader of a shared node wants."""
     real = [[p.expression for p in some if not p.hint] for some in asked]
-    if all(real):
-        common = [e for e in real[0] if all(e in others for others in real[1:])]
-        return tuple(map(_Predicate, common or [any_of(list(map(all_of, real)))]))
-    every = [[p.expression for p in some] for some in asked]
-    return (_Predicate(any_of(list(map(all_of, every))), hint=True),) if all(every) else ()
+    common = [e for e in real[0] if all(e in others for others in real[1:])]
+    rest = [[e for e in some if e not in common] for some in real]
+    every = [[p.expression for p in some if p.expression not in common] for some in asked]
+    found = list(map(_Predicate, common))
+    if all(each := rest if all(rest) else every):
+        either = any_of([option for some in each for option in all_of(some).disjuncts()])
+        if either.size_bytes <= _LARGEST_DERIVED_BYTES:
+            found.append(_Predicate(either, hint=not all(rest)))
+    return tuple(found)
 
 
 def _applied_above(node: Node, own: Predicates, common: Predicates) -> Rewrite[Predicates]:

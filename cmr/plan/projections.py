@@ -94,6 +94,10 @@ class Computed(Projection):
         return any(expression.calls_user for expression in self.expressions)
 
     @property
+    def has_selectors(self) -> bool:
+        return any(e.columns is None and not e.is_selector for e in self.expressions)
+
+    @property
     def can_raise(self) -> bool:
         return any(e.can_raise(self.input.schema, overflow=False) for e in self.expressions)
 
@@ -235,6 +239,10 @@ class Filter(SameRows):
     @property
     def calls_user(self) -> bool:
         return any(expression.calls_user for expression in self.expressions)
+
+    @property
+    def has_selectors(self) -> bool:
+        return any(e.columns is None and not e.is_selector for e in self.expressions)
 
     @property
     def can_raise(self) -> bool:

@@ -101,9 +101,10 @@ def test_predicates_come_apart():
     forms += [c("a").is_in([None], nulls_equal=True), c("a") != 1, c("a").is_in(c("l"))]
     found = [form and form.operator for form in (of(e).comparison for e in forms)]
     assert found == [">", "<=", "in", "between", None, None, None, None]
-    assert of(x | z).holds_in_wider_types
-    assert not of(c("a") == 0.1).holds_in_wider_types
-    assert not of(c("a").is_in([0.1])).holds_in_wider_types
+    assert of(x | z).in_any_type == of(x | z)
+    assert not of(c("a") == 0.1).in_any_type
+    assert not of(c("s") > "x").in_any_type
+    assert not of(c("a").is_in([0.1])).in_any_type
 
 
 @pytest.mark.parametrize(
