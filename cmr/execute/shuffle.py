@@ -5,6 +5,7 @@ import pickle
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from operator import add
 from typing import Any, NamedTuple
 
@@ -52,13 +53,14 @@ class TwoLevels(NamedTuple):
 
 def two_levels(sizing: Sizing, size_bytes: int, tasks: int, partitions: int) -> TwoLevels | None:
     """Each task of the second round gets what fills one spill, however small the first's were."""
-    spills = (
-        math.ceil(size_bytes / spill_bytes(sizing.budget_bytes, sizing.remote) * _HEADROOM) or 1
-    )
+    full_spills = size_bytes / spill_bytes(sizing.budget_bytes, sizing.remote)
+    spills = math.ceil(full_spills * _HEADROOM) or 1
     if max(spills, tasks) * partitions <= sizing.one_round_segments or partitions < 16:
         return None
-    width = math.isqrt(partitions - 1) + 1
-    groups = -(-partitions // width)
+    # Where the first round's tasks overflow into more spills, fewer groups make fewer segments.
+    overflow = max(tasks * math.ceil(full_spills / max(tasks, 1)) / max(spills, tasks), 1)
+    groups = -(-partitions // math.ceil(math.sqrt(partitions * overflow)))
+    width = -(-partitions // groups)
     return TwoLevels(width, groups, bands=min(-(-spills // groups), MAX_PARTITIONS // groups))
 
 
@@ -122,8 +124,10 @@ class SecondRound:
             return []
         task.partitions, (width, groups, bands) = shape.partitions, shape.levels
         parts = []
-        for number in range(groups * bands):
-            part, first = self.input.part(Slice(number, number + 1), task), number % groups * width
+        # Tasks that run together take different bands, which spreads their reads over all spills.
+        for group, band in product(range(groups), range(bands)):
+            number, first = band * groups + group, group * width
+            part = self.input.part(Slice(number, number + 1), task)
             target = Target(first, min(width, shape.partitions - first), shape.fan)
             parts.append(part._replace(detail=(part.detail, target, shape.partitions)))
         return parts

@@ -1,6 +1,7 @@
 """A reducer's input. Its plan names the winning attempts, and its queues say where to read."""
 
 from collections.abc import Iterator, Sequence
+from itertools import tee
 from typing import NamedTuple
 
 import polars as pl
@@ -50,12 +51,13 @@ def read_slice(input: ShuffleInput, task: Task) -> Iterator[pl.DataFrame]:
     queued = _from_queues(input.stage, wanted, task) if alone and task.request.is_first else {}
     # An empty queue proves nothing: the list of winners says what there is.
     lacking = [w for w in wanted if w.spill not in queued]
-    found = queued | _from_indexes(lacking, task)
+    indexed = _from_indexes(lacking, task)
     count, from_store = (sum(len(w.partitions) for w in some) for some in (wanted, lacking))
     task.metrics.update(segments_from_queue=count - from_store, segments_from_store=from_store)
-    located = [segment for w in wanted if (segment := found[w.spill]).rows]
+    found = (queued.get(w.spill) or next(indexed) for w in wanted)
+    located, ahead = tee(segment for segment in found if segment.rows)
     fetched = task.store.get_all(
-        Span(task.paths.spill(*s.spill), s.start, s.stop) for s in located if not s.data
+        Span(task.paths.spill(*s.spill), s.start, s.stop) for s in ahead if not s.data
     )
     for segment in located:
         fan = input.winners[0][0].fan
@@ -97,12 +99,12 @@ def _from_queues(stage: int, wanted: Sequence[_Wanted], task: Task) -> dict[Spil
     return found
 
 
-def _from_indexes(wanted: Sequence[_Wanted], task: Task) -> dict[SpillId, Segment]:
+def _from_indexes(wanted: Sequence[_Wanted], task: Task) -> Iterator[Segment]:
+    """Only as they are needed, or a fleet would ask for all at once as its stage begins."""
     indexes = task.store.get_all(
         Span(task.paths.spill(*spill), ENTRY.size * entries.start, ENTRY.size * (entries.stop + 1))
         for spill, _, entries in wanted
     )
-    found = {}
     for (spill, partitions, entries), index in zip(wanted, indexes, strict=True):
         if len(index) != ENTRY.size * (len(entries) + 1) or not any(index[: ENTRY.size]):
             raise damaged("has lost its index")
@@ -110,5 +112,4 @@ def _from_indexes(wanted: Sequence[_Wanted], task: Task) -> dict[SpillId, Segmen
             ENTRY.unpack_from(index),
             ENTRY.unpack(index[-ENTRY.size :]),
         )
-        found[spill] = Segment(partitions[0], spill, start, stop, after - before)
-    return found
+        yield Segment(partitions[0], spill, start, stop, after - before)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cmr
+from cmr.execute.shuffle import two_levels
 from cmr.shuffle.hashing import buckets, key_bytes
 from cmr.task.sizing import Sizing
 from tests.gridbatch.tables import numbers
@@ -81,3 +82,10 @@ def test_two_rounds_give_what_one_does(monkeypatch):
     assert (lists.collect(), sorted(totals.collect().rows())) == expected
     assert "in two rounds" in cmr.last_job().explain()
     assert cmr.last_job().metrics["segments_from_store"] == 0
+
+
+def test_tasks_that_spill_twice_send_to_fewer_groups():
+    sizing, size_bytes = Sizing(slots=2000, budget_bytes=2_500_000_000, remote=True), 10**13
+    once, twice = (two_levels(sizing, size_bytes, tasks, 20_000) for tasks in (21_000, 19_000))
+    assert (once.width, once.groups) == (142, 141)
+    assert (twice.width, twice.groups) == (191, 105)
