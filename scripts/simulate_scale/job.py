@@ -1,169 +1,120 @@
-"""The job: real planners and publishing, and stubs for the bodies of map and reduce tasks."""
+"""The job, as the real compiler shapes it, and what its map and reduce tasks would commit."""
 
-import asyncio
 import math
 import pickle
 import sys
-from collections import Counter, defaultdict
-from dataclasses import dataclass
-from functools import partial
+from array import array
+from typing import NamedTuple
 
-from cmr.dataflow.builder import Builder, Stream
-from cmr.dataflow.flows import Flow
+import polars as pl
 
-from cmr.connectors.folder import publish
-from cmr.formats.blocks import request_bytes
-from cmr.formats.splits import InputFile, Split, label
-from cmr.protocol.records import PLAN, File, Result, Segment
-from cmr.protocol.segments import Parcel
-from cmr.services.interfaces import Span
+import cmr
+from cmr.connectors.folder import FolderWriter
+from cmr.connectors.submission import Submission
+from cmr.execute.shuffle import Shape
+from cmr.formats.writing import text_format
+from cmr.lowering.compiler import compile_plan
+from cmr.plan.nodes import Write
+from cmr.protocol.names import JobPaths
+from cmr.protocol.records import Environment, File, Graph, MapOutput, Result, Spill
+from cmr.services.interfaces import Entry
 from cmr.settings import Settings
-from cmr.shuffle import rounds, spills
-from cmr.task.context import Part
-from cmr.task.execute import execute
-from scripts.simulate_scale.services import (
-    BUDGET_BYTES,
-    CONNECTION_BYTES_PER_SECOND,
-    S3,
-    dice,
-    load,
-    meter_s3,
-    now,
-)
-from tests.simulator import loop
+from cmr.shuffle.reading import ShuffleInput
+from cmr.shuffle.spills import Target
+from cmr.task.files import piece_bytes_within
+from cmr.task.sizing import spill_bytes
 
-URL, OUTPUT = "s3://bucket/workspace", "s3://bucket/output"
-RELAY_BYTES_PER_SECOND = CONNECTION_BYTES_PER_SECOND / 2  # In, and then out.
+URL, INPUT, OUTPUT = "s3://bucket/workspace", "s3://bucket/input", "s3://bucket/output"
+JOB = "000000-000000-0000000000"
+PATHS = JobPaths(URL, JOB)
+BUDGET_BYTES = int(4 * 2**30 * 0.6)  # A slot is one core with 4 GiB.
+FILE_BYTES = 512 << 20
+PIECE_BYTES = piece_bytes_within(BUDGET_BYTES)
+ROW_BYTES = 100
+_SCHEMAS = pickle.dumps([pl.Schema({"k": pl.String, "v": pl.String})])
 
 
-class Link:
-    url = URL
-
-    def __init__(self, workspace, store):
-        self._workspace, self.store = workspace, store
-
-    def call(self, function, /, *args, **kwargs):
-        return self.store.wait(work=function(self._workspace, *args, **kwargs))
+def file_count(options):
+    return math.ceil(options.terabytes * 1e12 / FILE_BYTES)
 
 
-@dataclass
-class Input(Flow):
-    splits: int
-
-    def plan(self, task):
-        urls = (f"s3://bucket/input/part-{number:06}.txt" for number in range(self.splits))
-        shares = ([Split(InputFile(url, Span(url, version="0" * 32), 1 << 29))] for url in urls)
-        return [Part(splits, label(splits)) for splits in shares]
-
-    def read(self, detail, task):
-        raise NotImplementedError
-
-    def explain(self):
-        return ["read the input"]
+def input_files(options):
+    for number in range(file_count(options)):
+        yield Entry(f"{INPUT}/part-{number:06}.txt", FILE_BYTES, f"{number:032x}", 0)
 
 
-class Model:
-    """The job, as the compiler shapes it, and the runner of every worker."""
+def submit(access, options):
+    """List the input, compile the job, and store what its tasks read."""
 
-    def __init__(self, options, workspace):
-        self.total_bytes, self._speed = int(options.terabytes * 1e12), options.mb_per_second * 1e6
-        slots = options.workers * options.slots
-        settings = Settings(workspace=URL, memory_bytes=BUDGET_BYTES)
-        self.builder = builder = Builder(Link(workspace, S3()), settings, "000000-000000-0", slots)
-        splits = math.ceil(self.total_bytes / builder.split_bytes(self.total_bytes))
-        self._partitions = builder.partitions(self.total_bytes)
-        stream = Stream(Input(splits), self.total_bytes, parts=splits)
-        shuffled = rounds.shuffle(builder, stream, len, self._partitions, "by key")
-        self._relay = getattr(builder.programs[0].route, "relay", None)
-        publish(builder, shuffled, OUTPUT, ".jsonl", overwrite=False)
-        builder.finish()
-        builder.access.store.put(builder.paths.programs, pickle.dumps((sys.argv, builder.programs)))
-        self.work_seconds, self.segments = {}, Counter()
-        self.spans = defaultdict(lambda: [math.inf, 0])
+    def by_prefix(line):
+        yield line[:10], line[10:]
 
-    jobs = ()
+    def rejoined(prefix, rests):
+        return (prefix + rest for rest in rests)
 
-    async def release(self, job):
-        pass
+    settings = Settings(workspace=URL, memory_bytes=BUDGET_BYTES)
+    job = Submission(access, settings, JOB, options.workers * options.slots)
+    lines = cmr.read_text(INPUT).map_reduce(by_prefix, rejoined)
+    writer = FolderWriter.of(OUTPUT, text_format(None), overwrite=False)
+    compiled = compile_plan([Write((lines.node,), writer)], job)
+    for check in job.checks:
+        check()
+    graph = Graph(stages=compiled.graph_stages(), environment=Environment(python="", engine=""))
+    programs = pickle.dumps((sys.argv, [lowered.program for lowered in compiled.stages.all]))
+    job.put_files({PATHS.programs: programs, PATHS.graph: graph.dump().encode()})
+    return graph
 
-    async def prepare(self, workspace, environment):
-        return None
 
-    async def run(self, request, listener):
-        task, began = request.task, now()
-        if task.number == PLAN or self.builder.stages[task.stage].publishes:
-            store = S3(timed=task.number == PLAN)
-            answer = await loop.run_blocking(partial(self._execute, request, listener, store))
-        else:
-            answer = await self._stub(request, listener)
-        if task not in self.work_seconds:
-            self.work_seconds[task] = now() - began
-            self.segments[task.stage] += sum(map(len, answer.segments.values()))
-            span = self.spans[task.stage, task.number != PLAN]
-            span[:] = min(span[0], began), now()
-        return answer
+class Work(NamedTuple):
+    """One map or reduce task. No step shrinks the data, and keys are spread evenly."""
 
-    def _execute(self, request, listener, store):
-        answer = execute(request, Link(listener.workspace, store))
-        assert isinstance(answer, Result), answer
-        store.wait()
-        return answer
+    size_bytes: int
+    input: ShuffleInput | None = None
+    schemas: object = None
+    target: Target | None = None
+    shares: list[int] | None = None
+    """What each partition of the target gets, in proportion."""
 
-    async def _stub(self, request, listener):
-        stage, paths = self.builder.stages[request.task.stage], self.builder.paths
-        wanted = [segment for segments in request.wanted.values() for segment in segments]
-        size = (
-            sum(s.size for s in wanted) if stage.reduces else self.total_bytes // request.task_count
+    @property
+    def spill_sizes(self):
+        full, rest = divmod(self.size_bytes, most := spill_bytes(BUDGET_BYTES, remote=True))
+        return [most] * full + [rest] * bool(rest)
+
+    def result(self, attempt):
+        size, rows = self.size_bytes, self.size_bytes // ROW_BYTES
+        if self.target is None:
+            files = [
+                File("", f"{PATHS.attempt_folder(attempt)}/chunk-{n}", PIECE_BYTES, rows)
+                for n in range(math.ceil(size / PIECE_BYTES))
+            ]
+            return Result(files=files, metrics={"output_bytes": size, "output_records": rows})
+        count, each = self.target.partitions, size / sum(self.shares)
+        filled = ((1 << count) - 1).to_bytes(-(-count // 8), "little")
+        spills = [Spill(filled, cuts=1) for _ in self.spill_sizes]
+        output = MapOutput(
+            attempt=attempt,
+            first=self.target.first,
+            packed_sizes=array("f", [each * share for share in self.shares]).tobytes(),
+            spills=spills,
         )
-        speed = RELAY_BYTES_PER_SECOND if stage.reduces and stage.partitions else self._speed
-        seconds = size / speed * dice.lognormvariate(0, 0.1)
-        meter_s3("S3 reads", paths.programs)  # At most: a process keeps them.
-        self._meter_reads(wanted, size * (not stage.reduces), seconds)
-        if not stage.partitions:
-            await asyncio.sleep(seconds)
-            return self._write(request, size)
-        made, count = defaultdict(list), math.ceil(size / spills.spill_bytes(BUDGET_BYTES, URL))
-        for spill in range(count):
-            await asyncio.sleep(seconds / count)
-            parcels = self._cut(request, spill, size // count)
-            meter_s3("S3 writes", paths.spill(request.attempt, spill))
-            await listener.on_parcels(parcels)
-            for parcel in parcels:
-                made[parcel.partition].append(parcel.segment)
-        return Result(segments=made, note=pickle.dumps([]))
+        sent = count * len(spills)
+        metrics = {"shuffle_bytes": size, "shuffle_records": rows, "segments_sent": sent}
+        return Result(shuffled=output, note=_SCHEMAS, metrics=metrics)
 
-    def _meter_reads(self, segments, input_bytes, seconds):
-        """Spread over the task, since it reads only a little ahead."""
-        firsts = Counter(segment.attempt[0] for segment in segments)
-        reads = {f"{self.builder.paths.scratch}/{first}": n for first, n in firsts.items()}
-        reads["s3://bucket/input"] = input_bytes / request_bytes(BUDGET_BYTES)
-        totals = [(load["S3 reads", prefix], count) for prefix, count in reads.items()]
-        totals.append((load["S3 reads, whole bucket", ""], sum(reads.values())))
-        moments = range(int(now()), int(now()) + math.ceil(seconds))
-        for by_second, count in totals:
-            for moment in moments:
-                by_second[moment] += count / len(moments)
 
-    def _cut(self, request, spill, size):
-        relay, number = self._relay, request.task.number
-        if relay is None:
-            partitions = range(self._partitions)
-        elif request.task.stage == 0:
-            band = number * relay.bands // request.task_count
-            partitions = range(band, relay.groups * relay.bands, relay.bands)
-        else:
-            first = number // relay.bands * relay.fan
-            partitions = range(first, min(first + relay.fan, self._partitions))
-        each = size // max(len(partitions), 1)
-        return [
-            Parcel(p, Segment(number, request.attempt, spill, n * each, each, each // 100), None)
-            for n, p in enumerate(partitions)
-        ]
-
-    def _write(self, request, size):
-        folder = self.builder.paths.attempt_folder(request.attempt)
-        urls = [f"{folder}/chunk-{n}" for n in range(math.ceil(size / S3.piece_bytes))]
-        for url in urls:
-            meter_s3("S3 writes", url)
-            S3.files.put(url, b"")
-        return Result(files=[File("", url, S3.piece_bytes, size // 100) for url in urls])
+def work_of(request, options):
+    """From the part that the real planner gave the task."""
+    total_bytes, tasks = file_count(options) * FILE_BYTES, request.task_count
+    match pickle.loads(request.part):
+        case _, _, Shape(count, fan, None):
+            return Work(total_bytes // tasks, target=Target(0, count, fan), shares=[1] * count)
+        case _, _, Shape(count, _, (width, groups, bands)):
+            target = Target(request.task.number * bands // tasks * groups, groups)
+            shares = [min(width, count - group * width) for group in range(groups)]
+            return Work(total_bytes // tasks, target=target, shares=shares)
+        case (input, schemas), Target() as target, count:
+            ((source, _),) = input.winners
+            size = total_bytes * target.partitions // count // (tasks // source.partitions)
+            return Work(size, input, schemas, target, [1] * target.partitions)
+        case input, schemas:
+            return Work(total_bytes // tasks, input, schemas)

@@ -7,15 +7,13 @@ import time
 from collections import defaultdict
 from functools import partial
 from random import Random
-from types import SimpleNamespace
-
-from cmr.dataflow import chunks
 
 from cmr.services.aws import calls, s3, sqs
+from cmr.services.interfaces import Store
+from scripts.simulate_scale.job import PIECE_BYTES
 from tests.simulator import loop
 from tests.simulator.memory import MemoryLedger, MemoryQueues, MemoryStore
 
-BUDGET_BYTES = int(4 * 2**30 * 0.6)  # A slot is one core with 4 GiB.
 CONNECTION_BYTES_PER_SECOND = 85e6
 LIMITS = {
     "ledger read units": 3000,
@@ -46,6 +44,20 @@ def meter_s3(kind, url, units=1, later=0):
     attempt = re.match(r".*/scratch/[^/]+/[0-9a-f](?=[0-9a-f]{11}/)", url)
     meter(kind, attempt[0] if attempt else url.rpartition("/")[0], units, later)
     meter(f"{kind}, whole bucket", "", units, later)
+
+
+def meter_s3_reads(by_prefix, seconds, share=1):
+    """That share of them, spread evenly over the seconds to come."""
+    start, stop = now(), now() + seconds
+    moments = range(int(start), math.ceil(stop))
+    parts = [(at, share * (min(at + 1, stop) - max(at, start)) / seconds) for at in moments]
+    counts = [(load["S3 reads", prefix], count) for prefix, count in by_prefix.items()]
+    for by_second, count in [
+        *counts,
+        (load["S3 reads, whole bucket", ""], sum(by_prefix.values())),
+    ]:
+        for at, part in parts:
+            by_second[at] += count * part
 
 
 def latency(median):
@@ -119,11 +131,10 @@ class DynamoDb(MemoryLedger):
         return rows
 
 
-class S3:
+class S3(Store):
     """One process's client. It lets time pass for the processor too, when `timed`."""
 
     files = MemoryStore()
-    piece_bytes = chunks.piece_bytes(SimpleNamespace(budget_bytes=BUDGET_BYTES))
 
     def __init__(self, timed=False):
         self._resumed = time.process_time() if timed else None
@@ -149,10 +160,10 @@ class S3:
     def get_all(self, spans):
         """As the real client does, it fetches one batch while its caller parses the one before."""
         for number, batch in enumerate(calls.in_batches(list(spans), s3._REQUESTS_AHEAD)):
-            found = {span.url: self.files.get(span) for span in batch}
-            sizes = {url: len(data) for url, data in found.items()}
+            found = list(map(self.files.get, batch))
+            sizes = {span.url: len(data) for span, data in zip(batch, found, strict=True)}
             self._transfer("S3 reads", sizes, overlapping=number > 0)
-            yield from found.values()
+            yield from found
 
     def get(self, span):
         return next(self.get_all([span]))
@@ -168,9 +179,7 @@ class S3:
 
     def copy(self, source, target):
         meter_s3("S3 writes", target)
-        self.wait(
-            latency(0.03) + ("part-" in target) * self.piece_bytes / CONNECTION_BYTES_PER_SECOND
-        )
+        self.wait(latency(0.03) + ("part-" in target) * PIECE_BYTES / CONNECTION_BYTES_PER_SECOND)
         self.files.copy(source, target)
 
     def delete(self, urls):
@@ -180,12 +189,18 @@ class S3:
             self.wait(latency(0.03) + 0.0003 * len(batch))
             self.files.delete(batch)
 
+    def delete_version(self, entry):
+        self.delete([entry.url])
+
     def delete_folder(self, folder):
         self.wait(latency(0.06))
 
     def stat(self, url):
+        meter_s3("S3 reads", url)
         self.wait(latency(0.03))
-        return self.files.stat(url)
+        entry = self.files.stat(url)
+        # A part file is held as no bytes.
+        return entry._replace(size=PIECE_BYTES) if entry and "/part-" in url else entry
 
     def walk(self, folder):
         self.wait(latency(0.03))
