@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, product, repeat
+from itertools import chain, product
 from typing import Any
 
 import polars as pl
@@ -51,6 +51,8 @@ class SharedParts(Unary):
 class Product(LinedUp):
     """Every row of one frame with every row of another. It is spelt out only a batch at a time."""
 
+    shares_records = True
+
     def __init__(self, left: pl.DataFrame, right: pl.DataFrame, limit_bytes: int) -> None:
         super().__init__([left, right])
         pair_bytes = sum(size_of(frame) // max(frame.height, 1) for frame in self.frames) + 16
@@ -83,15 +85,8 @@ class Product(LinedUp):
                 yield rows[some[_ROWS[0]]], right[some[_ROWS[1]]]
 
     def calls(self) -> Iterable[tuple[Record | None, ...]]:
-        if any(dtype.is_nested() for frame in self.frames for dtype in frame.dtypes):
-            return chain.from_iterable(LinedUp(frames).calls() for frames in self.batches())
-        blocks = (map(to_records, pair) for pair in product(*map(python_slices, self.frames)))
-        # Each call gets copies, which are made with no step in Python.
-        return chain.from_iterable(
-            zip(map(dict.copy, repeat(x)), map(dict.copy, ys), strict=False)
-            for xs, ys in blocks
-            for x in xs
-        )
+        blocks = product(*map(python_slices, self.frames))
+        return chain.from_iterable(product(to_records(x), to_records(y)) for x, y in blocks)
 
 
 def products(

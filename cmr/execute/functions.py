@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
 from types import GeneratorType
-from typing import Any
+from typing import Any, ClassVar
 
 import polars as pl
 
@@ -34,6 +34,9 @@ class LinedUp:
     frames: Sequence[pl.DataFrame]
     present: Sequence[pl.Series] = ()
     """In an outer join, for each frame, which of its rows are really there."""
+
+    shares_records: ClassVar[bool] = False
+    """Whether `calls` gives one record to several calls."""
 
     def batches(self) -> Iterable[Sequence[pl.DataFrame]]:
         return [self.frames] if any(frame.height for frame in self.frames) else []
@@ -102,17 +105,14 @@ class Caller:
     def _on_records(
         self, function: Callable[..., Any], rows: Iterator[LinedUp], task: Task
     ) -> Iterator[Emitted]:
-        gathered, named = (
-            RecordBuffer(self.function.outputs, self.function.schemas),
-            self.function.named,
-        )
-        call = function
+        gathered = RecordBuffer(self.function.outputs, self.function.schemas)
+        call, named = function, self.function.named
         if task.may_skip:
             call = retrying(partial(self._whole_result, function), task, _copies)
         for lined_up in rows:
             yield from gathered.expect(function, [frame.schema for frame in lined_up.frames])
-            calls = gathered.watching(lined_up.calls())
-            for arguments, result in _results(call, calls, len(lined_up.frames), task):
+            protected = (lined_up.shares_records or gathered.tracing) and not task.may_skip
+            for arguments, result in _results(call, lined_up, protected, task):
                 try:
                     if type(result) is dict and not named:  # The usual case, in fewer steps.
                         record, size = snapshot(result)
@@ -185,23 +185,34 @@ def _copies(arguments: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
 
 
 def _results(
-    function: Callable[..., Any], calls: Iterable[tuple[Any, ...]], arity: int, task: Task
+    function: Callable[..., Any], rows: LinedUp, protected: bool, task: Task
 ) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """The calls that gave something. Python runs `f(x, y)` far faster than `f(*pair)`."""
-    if arity == 2:
-        for x, y in calls:
+    """The calls that gave something. If the records are `protected`, each call gets copies."""
+    flat = not rows.present and not any(t.is_nested() for f in rows.frames for t in f.dtypes)
+    if protected and not flat:
+        function, protected = partial(_on_copies, function), False
+    if len(rows.frames) == 2:  # Python runs `f(x, y)` far faster than `f(*pair)`.
+        pairs: Iterable[Any] = rows.calls()
+        for x, y in pairs:
             try:
-                if (result := function(x, y)) is not None:
+                result = function(x.copy(), y.copy()) if protected else function(x, y)
+                if result is not None:
                     yield (x, y), result
             except USER_ERRORS as error:
                 task.reject((x, y), error)
         return
+    calls: Iterable[Any] = rows.calls()
     for arguments in calls:
         try:
-            if (result := function(*arguments)) is not None:
+            given = map(dict.copy, arguments) if protected else arguments
+            if (result := function(*given)) is not None:
                 yield arguments, result
         except USER_ERRORS as error:
             task.reject(_shown(arguments), error)
+
+
+def _on_copies(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*next(_copies(arguments)))
 
 
 def _shown(arguments: tuple[Any, ...]) -> object:

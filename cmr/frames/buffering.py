@@ -105,8 +105,8 @@ class RecordBuffer:
         self._given: dict[str, list[Arguments]] = {}
         self._found: dict[str, Inference] = {}
         self._provenance = Provenance()
-        self._tracing = self._nested = False
-        self._copied: Arguments = ()
+        self._nested = self.tracing = False
+        """Whether `add` must be given each call's arguments, as they were before it."""
         self._weighed: Arguments = ()
         self._count = self._size = 0
         self._room = 16
@@ -117,33 +117,19 @@ class RecordBuffer:
         if schemas == self._provenance.schemas:
             return []
         frames = self.take()
-        self._provenance, self._copied = Provenance(function, schemas), ()
-        self._tracing = self._infers and self._provenance.needed
+        self._provenance = Provenance(function, schemas)
+        self.tracing = self._infers and self._provenance.needed
         self._nested = any(dtype.is_nested() for schema in schemas for dtype in schema.values())
         return frames
-
-    def watching(self, calls: Iterable[Arguments]) -> Iterable[Arguments]:
-        """The arguments are copied before a call, which may change them."""
-        return self._copying(calls) if self._tracing else calls
-
-    def _copying(self, calls: Iterable[Arguments]) -> Iterator[Arguments]:
-        copy_of: Any = (lambda record: snapshot(record)[0]) if self._nested else dict.copy
-        for arguments in calls:
-            if all(arguments):
-                self._copied = tuple(map(copy_of, arguments))
-            else:
-                self._copied = tuple(record and copy_of(record) for record in arguments)
-            yield arguments
 
     def add(self, output: str, record: Record, size: int, arguments: Arguments = ()) -> bool:
         """Whether it is time to `take`."""
         self._records.setdefault(output, []).append(record)
-        if self._tracing:
-            given = self._copied or arguments
-            self._given.setdefault(output, []).append(given)
-            if given is not self._weighed:  # They are held too, and may be the larger.
-                self._weighed = given
-                for argument in filter(None, given):
+        if self.tracing:
+            self._given.setdefault(output, []).append(arguments)
+            if arguments is not self._weighed:  # They are held too, and may be the larger.
+                self._weighed = arguments
+                for argument in filter(None, arguments):
                     size += snapshot(argument)[1] if self._nested else _flat_size(argument.values())
         self._count += 1
         self._size += size
