@@ -9,7 +9,6 @@ from typing import Any, Self
 import polars as pl
 
 _KEY_TYPES = (pl.Int32, pl.Int64, pl.UInt32, pl.UInt64)
-_MOST_ENTRIES_PER_ROW = 8
 _ENTRY_BYTES = 4
 
 
@@ -20,14 +19,14 @@ class Directory:
     """The row of the key `least + n`, or null."""
 
     @classmethod
-    def of(cls, keys: pl.Series, limit_bytes: int) -> Self | None:
-        """`None` if the keys do not suit."""
+    def of(cls, keys: pl.Series, sparsity: int, limit_bytes: int) -> Self | None:
+        """`None` if the keys do not suit, or would need over `sparsity` entries for each."""
         if keys.dtype not in _KEY_TYPES or keys.has_nulls() or keys.is_empty():
             return None
         least: Any = keys.min()
         most: Any = keys.max()
         entries = most - least + 1
-        if entries > min(_MOST_ENTRIES_PER_ROW * len(keys), limit_bytes // _ENTRY_BYTES, 2**31):
+        if entries > min(sparsity * len(keys), limit_bytes // _ENTRY_BYTES, 2**31):
             return None
         places = pl.Series(dtype=pl.UInt32).clear(entries)
         places.scatter(keys - least, pl.int_range(len(keys), dtype=pl.UInt32, eager=True))

@@ -26,6 +26,7 @@ from cmr.task.context import Task
 
 PROBE, BUILD = "__cmr_s", "__cmr_h"
 """The prefix of each side's columns. Alone, it names one that is null where the side is absent."""
+_SPARSITY, _BROADCAST_SPARSITY = 8, 128  # A broadcast side serves many more look-ups.
 _COUNT = "__cmr_count"
 
 
@@ -159,8 +160,11 @@ class _Matcher:
         return self._probe(lefts, right, self.kept, limit_bytes)
 
     def _table_of(self, rows: pl.DataFrame, limit_bytes: int) -> _BuildTable:
+        if not self.kept.pairs and self.broadcast:  # Only whether a key is there matters.
+            rows = rows.unique(self._keys).drop_nulls(self._keys)
         first_key, *other_keys = rows[:, self._keys]
-        if not other_keys and (directory := Directory.of(first_key, limit_bytes)):
+        sparsity = _BROADCAST_SPARSITY if self.broadcast else _SPARSITY
+        if not other_keys and (directory := Directory.of(first_key, sparsity, limit_bytes)):
             return _BuildTable(rows, directory=directory)
         if not self.kept.pairs or first_key.n_unique() == rows.height:
             return _BuildTable(rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import mul
 from statistics import median_low
 from typing import Any, NamedTuple
 
@@ -37,6 +38,8 @@ class ChooseMethod:
     inputs: Sequence[Operator]
     measured: Sequence[int]
     """The sides whose sizes are known, and which may be broadcast."""
+    selectivities: Sequence[float]
+    """A guess at how much of each side its filters leave. Reducers make up for a poor one."""
     route: Route
     sizing: Sizing
     otherwise: Partitioning | None = None
@@ -47,7 +50,8 @@ class ChooseMethod:
         for side in sorted(self.measured, key=sizes.__getitem__)[:1]:
             if _fits(side, sizes[side], sizes[1 - side], self.sizing, task):
                 return Broadcast(side)
-        return self.otherwise or by_size(self.route, self.sizing, sum(sizes))
+        expected_bytes = int(sum(map(mul, sizes, self.selectivities)))
+        return self.otherwise or by_size(self.route, self.sizing, expected_bytes)
 
 
 @dataclass

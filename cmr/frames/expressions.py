@@ -107,6 +107,11 @@ class Expression:
         return len(self._data)
 
     @property
+    def matches_text(self) -> bool:
+        kind, body = _kind(self._tree)
+        return kind == "Function" and "StringExpr" in _function_names(body)
+
+    @property
     def is_selector(self) -> bool:
         return _kind(self._tree)[0] == "Selector"
 

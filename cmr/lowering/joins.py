@@ -22,6 +22,7 @@ from cmr.shuffle.index import Index, can_place
 from cmr.task.context import Task
 
 _LARGEST_CHUNK_BYTES = 2 << 30
+_LEAST_SELECTIVITY = 0.125
 _SURELY_SMALL_SHARE = 8
 """A source's size is an estimate. One this many times under the limit need not be measured."""
 
@@ -106,6 +107,10 @@ def _shuffles(
     decide: Callable[[Task], object] = ChooseMethod(
         [rows.operator for rows in inputs],
         [side for side in measured if side in moving],
+        [
+            1 if rows.rereadable else max(node.size.selectivity, _LEAST_SELECTIVITY)
+            for rows, node in zip(inputs, join.inputs, strict=True)
+        ],
         by[first],
         sizing,
         routes.into_index(index[first]) if index else None,

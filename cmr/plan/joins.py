@@ -157,6 +157,10 @@ class KeyFilter(SameRows):
     def __str__(self) -> str:
         return f"filter {self.column} by the keys of a join"
 
+    @cached_property
+    def size(self) -> Size:
+        return self.input.size.times(max(self.inputs[1].size.selectivity, 0.1))
+
 
 def key_type(left: pl.DataType, right: pl.DataType, left_name: str, right_name: str) -> pl.DataType:
     """A type in which two keys are equal exactly when their values are."""

@@ -20,6 +20,7 @@ from cmr.plan.tables import Aggregate, Repartition, Sort
 
 _MOST_KEY_FILTERS = 4
 _MOST_HINTS = 64
+_LIKELY_BROADCAST_BYTES = 32 << 20
 _LARGEST_BUILD_BYTES = 2 << 30
 _LARGEST_DERIVED_BYTES = 20_000
 
@@ -32,7 +33,7 @@ class _Predicate:
     build: "tuple[Node, Predicates] | None" = None
     build_column: str = ""
     idle: bool = False
-    """Keys that have passed no join or shuffle yet. Their own join would drop the rows as soon."""
+    """Keys that have passed no join or shuffle yet. Alone, they would save nothing."""
 
     @property
     def as_hint(self) -> "_Predicate":
@@ -71,7 +72,7 @@ def _choosing_builds(node: Node, predicates: Predicates) -> Rewrite[Predicates]:
     if not isinstance(node, Join) or (build := _build_side(node)) is None:
         return pushed
     requests, probe = list(pushed.requests), 1 - build
-    if not node.type.keeps_unmatched(probe):
+    if not node.type.keeps_unmatched(probe) and _may_narrow(node.inputs[build], node.inputs[probe]):
         idle = node.type.can_broadcast(build) and not node.together
         keys = tuple(
             _Predicate(column(own), False, requests[build], other, idle)
@@ -85,11 +86,18 @@ def _choosing_builds(node: Node, predicates: Predicates) -> Rewrite[Predicates]:
     return Rewrite(requests, measuring)
 
 
+def _may_narrow(build: Node, probe: Node) -> bool:
+    """A whole table that is not far smaller most likely has every key."""
+    while build.row_by_row and not build.drops_rows:
+        build = build.input
+    return not isinstance(build, Scan) or build.size.bytes < max(probe.size.bytes / 50, 1 << 20)
+
+
 def _build_side(join: Join) -> int | None:
     sizes = [input.size.bytes for input in join.inputs]
     side = int(sizes[RIGHT] <= sizes[LEFT])
     if join.type.can_broadcast(1 - side) and not join.type.can_broadcast(side):
-        side = 1 - side if sizes[1 - side] < 4 * sizes[side] else side
+        side = 1 - side if sizes[1 - side] < _LIKELY_BROADCAST_BYTES else side
     keyed = zip(join.inputs, join.type.on, strict=True)
     in_place = all(input.indexed_by and set(input.indexed_by) <= set(on) for input, on in keyed)
     # A side that will be shuffled whatever its size is worth keeping only for its keys.
@@ -291,9 +299,10 @@ def _applied_above(node: Node, own: Predicates, common: Predicates) -> Rewrite[P
 
 
 def _applying(predicates: Iterable[_Predicate], inner: Rewrite[Predicates]) -> Rewrite[Predicates]:
-    real = [predicate for predicate in predicates if not (predicate.hint or predicate.idle)]
+    real = [predicate for predicate in predicates if not predicate.hint]
     filters = tuple(dict.fromkeys(p.expression for p in real if not p.build))
-    keys = [predicate for predicate in real if predicate.build]
+    keys = [p for p in real if p.build and any(other.build and not other.idle for other in real)]
+    keys.sort(key=lambda key: key.build[0].size.selectivity if key.build else 1)
 
     def build(*built: Node) -> Node:
         split = len(built) - len(keys)

@@ -1,5 +1,6 @@
 """The steps that Polars does row by row, inside whichever task has the rows."""
 
+import math
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import ClassVar
@@ -12,7 +13,7 @@ from cmr.frames.expressions import Expression, column, require_row_by_row
 from cmr.frames.framing import NO_COLUMN
 from cmr.plan.nodes import Node, SameRows, Schema, Size, listed, node
 
-_EQUALITY_SELECTIVITY, _OTHER_SELECTIVITY = 0.1, 0.4
+_SELECTIVITIES = {"==": 0.1, "in": 0.1, "like": 0.1, "between": 0.2}
 
 
 @node
@@ -250,11 +251,8 @@ class Filter(SameRows):
 
 
 def selectivity(predicates: Collection[Expression]) -> float:
-    equalities = sum(
-        bool(p.comparison and p.comparison.operator in ("==", "in")) for p in predicates
-    )
-    others = len(predicates) - equalities
-    return max(_EQUALITY_SELECTIVITY**equalities * _OTHER_SELECTIVITY**others, 0.001)
+    forms = (p.comparison.operator if p.comparison else "like" * p.matches_text for p in predicates)
+    return max(math.prod(_SELECTIVITIES.get(form, 0.4) for form in forms), 0.001)
 
 
 def checked(verb: str, expressions: Collection[Expression], schema: Schema) -> Schema:
