@@ -20,7 +20,8 @@ TESTS = "tests/simulator"
 PYTEST = ("-m", "pytest", "-xq", "--tb=short", "-p", "pytest_timeout", "--timeout=120")
 # These would show that the edit is broken, and not that the rule is needed.
 BROKEN = re.compile(
-    r"^E +(NameError|AttributeError|SyntaxError|ImportError|UnboundLocalError)", re.MULTILINE
+    r"^E +(NameError|AttributeError(?!: 'NoneType')|SyntaxError|ImportError|UnboundLocalError)",
+    re.MULTILINE,
 )
 
 

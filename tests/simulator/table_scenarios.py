@@ -64,7 +64,7 @@ async def join(world):
 
 
 def of_any_size(record):
-    return record | {"pad": "x" * dice.choice([1, 400])}
+    return record | {"pad": "x" * dice.choice([1, 400, 400])}
 
 
 async def measured_join(world):
@@ -74,7 +74,7 @@ async def measured_join(world):
     world.patch.setattr("cmr.execute.join.WORTH_SPLITTING_BYTES", 1)
     world.patch.setattr("cmr.settings._configured", settings._configured | {"split_bytes": 2000})
     left = (
-        pl.DataFrame({"key": [1] * 60 + [2, 3, 4]})
+        pl.DataFrame({"key": [1] * 300 + [2, 3, 4]})
         .with_row_index()
         .with_columns(x=pl.lit("x" * 30))
     )
@@ -86,7 +86,7 @@ async def measured_join(world):
 
     def check():
         rows = rows_of(world, "joined")
-        expect(rows, [(n, rows[0][1] if n < 60 else None) for n in range(63)])
+        expect(rows, [(n, rows[0][1] if n < 300 else None) for n in range(303)])
 
     return check
 

@@ -237,7 +237,12 @@ async def test_a_failed_jobs_zombie_cannot_touch_its_successors_output(world, as
 
 @pytest.mark.parametrize(
     ("operation", "file"),
-    [("store delete_version", "_SUCCESS"), ("store copy", "part-"), ("store copy", "_SUCCESS")],
+    [
+        ("store delete_version", "_SUCCESS"),
+        ("store copy", "part-"),
+        ("store delete", "_cmr"),
+        ("store copy", "_SUCCESS"),
+    ],
 )
 @simulated
 async def test_a_finished_jobs_zombie_cannot_touch_its_successors_output(world, operation, file):

@@ -9,6 +9,7 @@ import cmr
 import gridbatch_ops as gb
 from cmr.errors import UsageError
 from cmr.protocol import takeovers
+from cmr.worker.supervisor import Worker
 from tests.simulator.audit import OUTPUT
 from tests.simulator.scenarios import lines_of, records_in, words, writing
 from tests.simulator.stories import hold_at, simulated, state_at_end, submit, taking, until
@@ -47,6 +48,11 @@ async def test_a_scripts_worker_gets_past_a_backlog_and_runs_none_of_it(world):
 
 @simulated
 async def test_one_jobs_maps_do_not_starve_anothers_reduces(world):
+    async def slow_for_reduces(worker, queue, limit, poll=Worker._poll):
+        await asyncio.sleep(0.3 * (queue == "reduce"))  # So it loses every race for a free slot.
+        return await poll(worker, queue, limit)
+
+    world.patch.setattr(Worker, "_poll", slow_for_reduces)
     lines = cmr.from_items(["a b c d"]).map_reduce(words, lines_of, partitions=4)
     small = (await world.script(writing(lines))).id
     world.task_seconds = lambda task: 1 if task.number >= 0 else 0
@@ -59,7 +65,7 @@ async def test_one_jobs_maps_do_not_starve_anothers_reduces(world):
     await until(lambda: len(world.runs) >= 12)
     jobs = [task.job for task, _ in world.runs[:12]]
     assert (jobs.count(small), jobs.count(large)) == (4, 8)
-    assert small not in jobs[9:]
+    assert jobs[jobs.index(small) :][:8] == [small, large] * 4
 
 
 @pytest.mark.parametrize("one_machine", [True, False])
