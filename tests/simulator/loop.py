@@ -20,8 +20,10 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._now += timeout
 
     def run_in_executor(self, executor, function, *args):
-        # A thread goes on when its caller is cancelled.
-        return asyncio.shield(self.create_task(run_blocking(partial(function, *args))))
+        # A thread goes on when its caller is cancelled, and asyncio then drops its exception.
+        thread = self.create_task(run_blocking(partial(function, *args)))
+        thread.add_done_callback(lambda _: thread.cancelled() or thread.exception())
+        return asyncio.shield(thread)
 
     def _process_events(self, events):
         pass
