@@ -1,7 +1,9 @@
 """Run the fault simulator over a range of seeds.
 
-python scripts/simulate.py 0 50000      seeds 0 to 49,999. Go on from the last line's number
+python scripts/simulate.py 0 5000       seeds 0 to 4,999. Go on from the last line's number
 python scripts/simulate.py 1234         one seed, with every call that it made
+
+A process keeps about 120 MB for each 1,000 seeds, and slows down, so run a long range in pieces.
 """
 
 import argparse

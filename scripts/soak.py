@@ -1,7 +1,7 @@
 """Soak the engine with real processes.
 
-    python scripts/soak.py kills [--jobs 100] [--emulator ministack] [--seed 0]
-    python scripts/soak.py straggler [--runs 3]
+    python -m scripts.soak kills [--jobs 100] [--emulator ministack] [--seed 0]
+    python -m scripts.soak straggler [--runs 3]
 
 `kills` runs jobs while workers, task processes and submitters are killed, frozen and added at
 random, and checks every record and counter. Several scripts run at once, and their functions fork.
@@ -23,13 +23,13 @@ from random import Random, SystemRandom
 from statistics import median
 
 import psutil
-from emulators import EMULATORS
 
 import cmr
 from cmr.client.session import close_sessions, session
 from cmr.formats.output_folders import files_in, finished_output, writer_of
 from cmr.protocol import jobs, presence
 from cmr.services.interfaces import Span
+from scripts.emulators import EMULATORS
 
 RECORDS, COPIES = 600, 3
 LEASE_SECONDS = 1.5
@@ -129,6 +129,8 @@ class Processes:
         for process in self.alive():
             process.kill()
             process.wait()
+        self.frozen = dict.fromkeys(self.frozen, 0)  # Or they could not see that they are orphans.
+        self.thaw()
 
 
 class Chaos:
@@ -196,7 +198,13 @@ def see_through(folders, processes, chaos, kills_wanted):
     earlier = {row.id for row in session().call(jobs.all_jobs)}
     for folder, is_random in folders.items():
         processes.start(
-            __file__, "submit", folder, str(is_random), CMR_SLOTS="1", SOAK_SCRIPT=folder
+            "-m",
+            "scripts.soak",
+            "submit",
+            folder,
+            str(is_random),
+            CMR_SLOTS="1",
+            SOAK_SCRIPT=folder,
         )
     deadline, kills_before = time.monotonic() + PATIENCE_SECONDS, chaos.kills
     while time.monotonic() < deadline:
