@@ -57,8 +57,9 @@ def push_join_keys(plan: Plan) -> Plan:
 
 def _lifting_filters(node: Node, predicates: Predicates) -> Rewrite[Predicates]:
     if isinstance(node, Filter) and not node.calls_user:
-        own = tuple(_Predicate(e, node.can_raise) for e in node.expressions)
-        if not node.can_raise:
+        stays = node.can_raise
+        own = tuple(_Predicate(e, hint=stays) for e in node.expressions)
+        if not stays:
             return Rewrite([(node.input, own + predicates)], lambda input: input)
         below = own + tuple(predicate.as_hint for predicate in predicates)
         return _applying(predicates, Rewrite([(node.input, below)], node.on))
@@ -301,7 +302,9 @@ def _applied_above(node: Node, own: Predicates, common: Predicates) -> Rewrite[P
 def _applying(predicates: Iterable[_Predicate], inner: Rewrite[Predicates]) -> Rewrite[Predicates]:
     real = [predicate for predicate in predicates if not predicate.hint]
     filters = tuple(dict.fromkeys(p.expression for p in real if not p.build))
-    keys = [p for p in real if p.build and any(other.build and not other.idle for other in real)]
+    keys = [p for p in real if p.build]
+    if all(key.idle for key in keys):
+        keys = []
     keys.sort(key=lambda key: key.build[0].size.selectivity if key.build else 1)
 
     def build(*built: Node) -> Node:

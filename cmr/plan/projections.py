@@ -61,7 +61,9 @@ class Projection(Node):
 
 
 @node
-class Computed(Projection):
+class Evaluates(Node):
+    """A step that is given as expressions."""
+
     expressions: tuple[Expression, ...]
 
     verb: ClassVar[str]
@@ -69,6 +71,17 @@ class Computed(Projection):
     def __str__(self) -> str:
         return f"{self.verb} {listed(self.expressions)}"
 
+    @property
+    def calls_user(self) -> bool:
+        return any(expression.calls_user for expression in self.expressions)
+
+    @property
+    def has_selectors(self) -> bool:
+        return any(e.columns is None and not e.is_selector for e in self.expressions)
+
+
+@node
+class Computed(Evaluates, Projection):
     @cached_property
     def named(self) -> dict[str, Expression]:
         return {e.name: e for e in self.expressions if e.name is not None}
@@ -89,14 +102,6 @@ class Computed(Projection):
     @property
     def only_copies(self) -> bool:
         return all(expression.copies is not None for expression in self.expressions)
-
-    @property
-    def calls_user(self) -> bool:
-        return any(expression.calls_user for expression in self.expressions)
-
-    @property
-    def has_selectors(self) -> bool:
-        return any(e.columns is None and not e.is_selector for e in self.expressions)
 
     @property
     def can_raise(self) -> bool:
@@ -218,14 +223,9 @@ class Prune(Projection):
 
 
 @node
-class Filter(SameRows):
-    expressions: tuple[Expression, ...]
-
-    verb: ClassVar[str] = "filter"
+class Filter(Evaluates, SameRows):
+    verb = "filter"
     row_by_row = drops_rows = True
-
-    def __str__(self) -> str:
-        return f"filter {listed(self.expressions)}"
 
     @cached_property
     def schema(self) -> Schema | None:
@@ -236,14 +236,6 @@ class Filter(SameRows):
     @cached_property
     def size(self) -> Size:
         return self.input.size.times(selectivity(self.expressions))
-
-    @property
-    def calls_user(self) -> bool:
-        return any(expression.calls_user for expression in self.expressions)
-
-    @property
-    def has_selectors(self) -> bool:
-        return any(e.columns is None and not e.is_selector for e in self.expressions)
 
     @property
     def can_raise(self) -> bool:

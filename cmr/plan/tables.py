@@ -129,6 +129,9 @@ class UserFunction:
     def named(self) -> bool:
         return self.outputs != ("",)
 
+    def schema_of(self, output: str = "") -> Schema | None:
+        return self.schemas.get(output) or None
+
 
 class Until(NamedTuple):
     """A function may stop once this many of its rows have come through these native steps."""
@@ -156,7 +159,7 @@ class Call(Node):
 
     @cached_property
     def schema(self) -> Schema | None:
-        return self.function.schemas.get("") or None
+        return self.function.schema_of()
 
 
 @node
@@ -171,7 +174,7 @@ class Output(Node):
 
     @cached_property
     def schema(self) -> Schema | None:
-        return self.function.schemas.get(self.name) or None
+        return self.function.schema_of(self.name)
 
 
 @node

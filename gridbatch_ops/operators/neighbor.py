@@ -36,7 +36,7 @@ class Neighbor(Node):
 
     @cached_property
     def schema(self) -> Schema | None:
-        return self.function.schemas.get("") or None
+        return self.function.schema_of()
 
 
 @lower.register

@@ -38,7 +38,7 @@ class Recurse(Node):
 
     @cached_property
     def schema(self) -> Schema | None:
-        return self.function.schemas.get("") or None
+        return self.function.schema_of()
 
     @cached_property
     def size(self) -> Size:
