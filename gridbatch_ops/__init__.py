@@ -1,7 +1,7 @@
 """GridBatch: table operators that compile into Cloud MapReduce jobs."""
 
 from cmr.shuffle.index import Index
-from gridbatch_ops.lazy_table import Table, save, write_parquet
+from gridbatch_ops.lazy_table import Table, concat, save, write_parquet
 from gridbatch_ops.operators.distribute import everywhere
 from gridbatch_ops.sources import from_dataset, from_frame, read, read_csv, read_jsonl, read_parquet
 from gridbatch_ops.stored_table import StoredTable, create_table, drop_table, table, tables
@@ -10,6 +10,7 @@ __all__ = [
     "Index",
     "StoredTable",
     "Table",
+    "concat",
     "create_table",
     "drop_table",
     "everywhere",

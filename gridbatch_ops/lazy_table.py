@@ -1,9 +1,7 @@
 """A table: lazy operators over rows. `collect`, `count`, `save` and `write_*` each run one job."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import reduce
-from operator import or_
-from typing import Any, Literal, overload
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NoReturn, overload
 
 import polars as pl
 
@@ -13,37 +11,37 @@ from cmr.connectors.custom import CustomWriter, capture
 from cmr.connectors.folder import FolderWriter
 from cmr.connectors.interfaces import Sink
 from cmr.errors import UsageError
-from cmr.execute.frame_chunks import schema_of
+from cmr.execute.frame_chunks import frames_of, in_one_frame
 from cmr.formats.table_writing import csv_format, parquet_format, table_jsonl_format
 from cmr.formats.writing import Format
-from cmr.frames.batches import decode
+from cmr.frames.batches import of_height
 from cmr.frames.checks import names_of
-from cmr.frames.expressions import Expression
 from cmr.frames.records import all_records
-from cmr.frames.schemas import conform
-from cmr.frames.sorting import Order
 from cmr.lowering.compiler import resolve
 from cmr.mapreduce.dataset import Dataset, Folder
+from cmr.plan import sampling
 from cmr.plan.joins import JoinType
-from cmr.plan.nodes import Apply, Node, Write, limit, union
-from cmr.plan.projections import Filter, Rename, Select, WithColumns
-from cmr.plan.tables import Call, Output, Repartition, Sort, UserFunction
+from cmr.plan.nodes import Apply, Node, Write, check_count, repartitioned, union
+from cmr.plan.tables import Call, Output, Repartition, UserFunction
 from cmr.shuffle.index import Index
 from cmr.task.sizing import check_partitions
 from gridbatch_ops.operators import saving
 from gridbatch_ops.operators.distribute import new_index
-from gridbatch_ops.operators.functions import join_type, joined, optional_function, user_function
-from gridbatch_ops.operators.native import aggregated, parse, row_by_row
+from gridbatch_ops.operators.functions import optional_function, user_function
 from gridbatch_ops.operators.neighbor import Neighbor
 from gridbatch_ops.operators.recurse import Recurse
+from gridbatch_ops.polars_methods import LazyFrameVerbs, node_of
+from gridbatch_ops.verbs import joins
+from gridbatch_ops.verbs.concat import concat as concatenated
+from gridbatch_ops.verbs.hints import MissingCallError
 
 Columns = str | Sequence[str]
 Fn = Callable[..., Any]
 Schema = Mapping[str, Any]
-How = Literal["inner", "left", "right", "full", "semi", "anti"]
+How = Literal["inner", "left", "right", "full", "semi", "anti", "cross"]
 
 
-class Table:
+class Table(LazyFrameVerbs["Table"]):
     """Operators that take `fn` also take `batch`, `outputs` and `schema`.
 
     A record is a dict. `fn` returns one, returns `None`, or yields any number. With `batch=True`
@@ -54,6 +52,9 @@ class Table:
 
     def __init__(self, node: Node) -> None:
         self.node = node
+
+    def _of(self, node: Node) -> "Table":
+        return Table(node)
 
     @overload
     def map(self, fn: Fn, *, batch: bool = ..., schema: Schema | None = ...) -> "Table": ...
@@ -84,7 +85,7 @@ class Table:
         if like is None:
             check_partitions(chunks, "chunks")
             return Table(Repartition((self.node,), new_index(by, chunks or 0, partitioner)))
-        index = _table(like, "like=").index
+        index = like.index if isinstance(like, Table) else None
         if index is None or chunks or partitioner:
             raise UsageError("like= takes an indexed table, in place of chunks= and partitioner=.")
         columns = index.columns if by is None else names_of(by, "by")
@@ -95,27 +96,47 @@ class Table:
     def join(
         self,
         other: "Table",
-        fn: Fn | None = None,
-        *,
-        on: Columns | None = None,
-        left_on: Columns | None = None,
-        right_on: Columns | None = None,
+        on_or_fn: Any = None,
         how: How = "inner",
+        *,
+        on: Any = None,
+        fn: Fn | None = None,
+        left_on: Any = None,
+        right_on: Any = None,
+        suffix: str = "_right",
+        nulls_equal: bool = False,
+        coalesce: bool | None = None,
+        validate: str = "m:m",
+        maintain_order: str | None = None,
+        build_side: object = None,
+        allow_parallel: object = None,
+        force_parallel: object = None,
         together: bool = True,
         batch: bool = False,
         outputs: Sequence[str] | None = None,
         schema: Schema | None = None,
     ) -> Any:
-        """`fn(x, y)` for each pair with equal keys, or without `fn` the merged rows.
+        """The merged rows of each pair with equal keys, or else `fn(x, y)` for each.
 
         Equal keys come out together. `together=False` gives that up, so that a small side can be
         broadcast and the large one need not move.
         """
-        if isinstance(fn, str | list):
-            raise UsageError(f"join's second argument is a function. Did you mean on={fn!r}?")
-        right, function = _table(other, "join").node, optional_function(fn, batch, outputs, schema)
-        type = join_type(on, left_on, right_on, how)
-        return _tables(joined(self.node, right, type, function, bool(together)), function)
+        is_fn = callable(on_or_fn) and not isinstance(on_or_fn, pl.Expr)
+        if on_or_fn is not None and (fn if is_fn else on) is not None:
+            raise UsageError(f"join was given {'fn' if is_fn else 'on'} twice.")
+        fn, on = (on_or_fn, on) if is_fn else (fn, on if on_or_fn is None else on_or_fn)
+        function = optional_function(fn, batch, outputs, schema)
+        node = joins.join(
+            (self.node, node_of(other, "join")),
+            joins.keys_of(on, left_on, right_on, "join"),
+            JoinType(how, suffix=suffix, nulls_equal=bool(nulls_equal)),
+            function,
+            together=bool(together),
+            coalesce=coalesce,
+            validate=validate,
+            maintain_order=maintain_order,
+        )
+        return _tables(node, function)
 
     def cartesian(
         self,
@@ -127,9 +148,7 @@ class Table:
         schema: Schema | None = None,
     ) -> Any:
         """`fn(x, y)` once for every pair, in no set order, or without `fn` the merged rows."""
-        right = _table(other, "cartesian").node
-        function = optional_function(fn, batch, outputs, schema)
-        return _tables(joined(self.node, right, JoinType("cross"), function, False), function)
+        return self.join(other, how="cross", fn=fn, batch=batch, outputs=outputs, schema=schema)
 
     def recurse(self, fn: Fn, *, batch: bool = False, schema: Schema | None = None) -> "Table":
         """One row, from an associative `fn(a, b)`. With `batch=True`, `fn(frame)` shrinks rows."""
@@ -149,60 +168,23 @@ class Table:
         function = user_function(fn, batch, outputs, schema)
         return _tables(Neighbor((self.node,), function, k), function)
 
-    def select(self, *exprs: Any, **named_exprs: Any) -> "Table":
-        """As on a LazyFrame, for expressions that work row by row."""
-        return Table(Select((self.node,), row_by_row("select", parse(exprs, named_exprs))))
-
-    def with_columns(self, *exprs: Any, **named_exprs: Any) -> "Table":
-        """As on a LazyFrame, for expressions that work row by row."""
-        expressions = row_by_row("with_columns", parse(exprs, named_exprs))
-        return Table(WithColumns((self.node,), expressions))
-
-    def filter(self, *predicates: Any, **constraints: Any) -> "Table":
-        """As on a LazyFrame, for expressions that work row by row."""
-        equalities = [pl.col(name) == value for name, value in constraints.items()]
-        return Table(
-            Filter((self.node,), row_by_row("filter", [*parse(predicates, {}), *equalities]))
-        )
-
-    def rename(self, mapping: Mapping[str, str]) -> "Table":
-        """Rename columns, from each key to its value."""
-        if not isinstance(mapping, Mapping):
-            raise UsageError("rename takes a dict of old names to new ones.")
-        return Table(Rename((self.node,), tuple(mapping.items())))
-
-    def drop(self, *columns: Columns | pl.Expr) -> "Table":
-        """Without those columns."""
-        selections = parse(columns, {})
-        names = [Expression.of(selection).copies for selection in selections]
-        if None not in names:
-            return Table(Rename((self.node,), tuple((name or "", None) for name in names)))
-        return self.select(~reduce(or_, (selection.meta.as_selector() for selection in selections)))
-
     def union(self, *others: "Table") -> "Table":
         """These rows, and then the others'. Columns are matched by name."""
-        return Table(union([self.node, *(_table(t, "union").node for t in others)]))
+        return Table(union([self.node, *(node_of(other, "union") for other in others)]))
 
-    def head(self, n: int = 5) -> "Table":
-        """The first `n` rows."""
-        return Table(limit(self.node, n))
-
-    def group_by(self, *keys: Any, **named_keys: Any) -> "Groups":
-        """Follow with `agg`. With no keys, the whole table is one group."""
-        expressions = row_by_row("group_by", parse(keys, named_keys))
-        if any(expression.name is None for expression in expressions):
-            raise UsageError("group_by takes each key by itself, not a selector of several.")
-        return Groups(self.node, expressions)
-
-    def sort(
-        self, by: Columns, descending: bool | Sequence[bool] = False, within_chunks: bool = False
+    def sample(
+        self, n: int | None = None, *, fraction: float | None = None, seed: int | None = None
     ) -> "Table":
-        """A stable sort, with nulls first: of the whole table, or of each chunk where it lies."""
-        columns = names_of(by, "sort")
-        flags = (descending,) * len(columns) if isinstance(descending, bool) else tuple(descending)
-        if len(flags) != len(columns) or not all(isinstance(flag, bool) for flag in flags):
-            raise UsageError("sort takes its columns as one list, and descending= for all or each.")
-        return Table(Sort((self.node,), Order(columns, flags), within_chunks))
+        """`n` rows in random order, or each row with a chance of `fraction`."""
+        return Table(sampling.sampled(self.node, n, fraction, seed))
+
+    def shuffle(self, seed: int | None = None) -> "Table":
+        """The rows in random order."""
+        return Table(sampling.shuffled(self.node, seed))
+
+    def repartition(self, n: int) -> "Table":
+        """The same rows in the same order, in `n` parts of even length."""
+        return Table(repartitioned(self.node, n))
 
     def to_dataset(self) -> Dataset[dict[str, Any]]:
         """The rows as `cmr` records, within the same job."""
@@ -219,11 +201,14 @@ class Table:
         """How the rows are laid out in chunks, or `None` for a plain table."""
         return actions.rehearse(self.node).stages.index
 
-    def collect(self) -> pl.DataFrame:
-        """Run a job, and return the rows."""
-        with actions.collected(self.node) as (results, output, pieces):
-            schema = schema_of(results, output)
-            return pl.concat([schema.to_frame(), *(conform(decode(p), schema) for p in pieces)])
+    def collect(self, *, engine: object = None, optimizations: object = None) -> pl.DataFrame:
+        """Run a job, and return the rows. Polars' own options change nothing here."""
+        with actions.collected(self.node) as found:
+            return in_one_frame(frames_of(*found))
+
+    def iter_batches(self, batch_size: int = 65_536) -> Iterator[pl.DataFrame]:
+        """Run a job, and yield its rows in order, as frames. Only the last may be short."""
+        return _batches(self.node, check_count(batch_size, "iter_batches", 1))
 
     def count(self) -> int:
         """Run a job, and return the number of rows."""
@@ -279,23 +264,25 @@ class Table:
     def _repr_html_(self) -> str:
         return notebook.plan_as_html("table", self.explain)
 
-    def __iter__(self) -> Iterator[Any]:
-        raise UsageError("A table is lazy. Call .collect() for its rows, or .head(n).collect().")
+    def __iter__(self) -> NoReturn:
+        raise UsageError("A table is lazy. Call .collect() for its rows, or .iter_batches(n).")
+
+    def __len__(self) -> NoReturn:
+        raise MissingCallError("A table is lazy. Call .count() for the number of its rows.")
+
+    def __bool__(self) -> bool:
+        return True
 
     def __reduce__(self) -> Any:
         raise TypeError("a table cannot be used inside a function. Join it, or collect it first")
 
 
-class Groups:
-    def __init__(self, node: Node, keys: Sequence[Expression]) -> None:
-        self._node, self._keys = node, keys
-
-    def agg(self, *aggs: Any, **named_aggs: Any) -> Table:
-        """One row for each group, in no set order, from any Polars aggregations."""
-        expressions = parse(aggs, named_aggs)
-        if not (expressions or self._keys):
-            raise UsageError("group_by().agg() needs a key or an aggregation.")
-        return Table(aggregated(self._node, self._keys, expressions))
+def concat(items: Iterable[Table], *, how: str = "vertical") -> Table:
+    """As `pl.concat`."""
+    if isinstance(items, Table):
+        raise UsageError("concat takes its tables as one list.")
+    nodes = [node_of(item, "concat") for item in items]
+    return Table(concatenated(nodes, how, lambda node: Table(node).schema))
 
 
 def save(tables: Mapping[str, Table], *, overwrite: bool = False, wait: bool = True) -> Job:
@@ -317,13 +304,12 @@ def write_parquet(
 def _nodes(tables: Mapping[Any, Table], role: str) -> dict[Any, Node]:
     if not isinstance(tables, Mapping) or not tables:
         raise UsageError(f"{role} takes a dict of one or more tables.")
-    return {name: _table(table, role).node for name, table in tables.items()}
+    return {name: node_of(table, role) for name, table in tables.items()}
 
 
-def _table(value: object, role: str) -> Table:
-    if not isinstance(value, Table):
-        raise UsageError(f"{role} takes a table, not a {type(value).__name__}. See gb.from_frame.")
-    return value
+def _batches(node: Node, height: int) -> Iterator[pl.DataFrame]:
+    with actions.collected(node, at_once=False) as found:
+        yield from of_height(frames_of(*found), height)
 
 
 def _write(tables: Mapping[Any, Node], format: Format, overwrite: bool, wait: bool) -> Job:

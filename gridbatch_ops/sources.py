@@ -3,11 +3,8 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-import polars as pl
-
 from cmr.connectors.csv import CsvReader
 from cmr.connectors.custom import CustomItems, CustomTable, capture
-from cmr.connectors.frame import FrameReader, HeldFrame
 from cmr.connectors.interfaces import Reader, Source
 from cmr.connectors.jsonl import JsonlReader
 from cmr.connectors.listing import Paths, patterns
@@ -19,8 +16,9 @@ from cmr.formats.json_inference import JsonParser
 from cmr.formats.stated_types import checked_schema
 from cmr.mapreduce.dataset import Dataset
 from cmr.plan.nodes import Read
-from cmr.plan.tables import FromRecords
+from cmr.plan.tables import FromRecords, from_records
 from gridbatch_ops.lazy_table import Table
+from gridbatch_ops.operators.frames import frame_node
 
 
 def read_csv(
@@ -68,20 +66,16 @@ def read_parquet(paths: Paths) -> Table:
     return _table(ParquetReader, patterns(paths))
 
 
-def from_frame(frame: pl.DataFrame) -> Table:
-    """The rows of a frame, as they are now."""
-    if not isinstance(frame, pl.DataFrame):
-        raise UsageError(f"from_frame takes a Polars DataFrame, not a {type(frame).__name__}.")
-    if objects := [column.name for column in frame if column.dtype == pl.Object]:
-        raise UsageError(f"Column {objects[0]!r} holds Python objects, which a table cannot store.")
-    return _table(FrameReader, HeldFrame(frame.clone()))
+def from_frame(frame: Any) -> Table:
+    """The rows of a frame of Polars, pandas or Arrow, as they are now."""
+    return Table(frame_node(frame, "from_frame"))
 
 
-def from_dataset(dataset: Dataset[Any]) -> Table:
+def from_dataset(dataset: Dataset[Any], schema: Mapping[str, Any] | None = None) -> Table:
     """The records of a `cmr` dataset, such as dicts or dataclasses, within the same job."""
     if not isinstance(dataset, Dataset):
         raise UsageError(f"from_dataset takes a cmr dataset, not a {type(dataset).__name__}.")
-    return Table(FromRecords((dataset.node,)))
+    return Table(from_records(dataset.node, schema))
 
 
 def read(source: Source) -> Table:

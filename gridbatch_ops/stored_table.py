@@ -22,6 +22,7 @@ from cmr.task.sizing import check_partitions
 from gridbatch_ops.lazy_table import Columns, Schema, Table
 from gridbatch_ops.operators import saving
 from gridbatch_ops.operators.distribute import new_index
+from gridbatch_ops.operators.frames import as_polars
 from gridbatch_ops.sources import from_frame
 from gridbatch_ops.storage import catalog, changes
 from gridbatch_ops.storage.catalog import Snapshot
@@ -58,10 +59,7 @@ class StoredTable(Table):
 
         A frame is written from here, with no job.
         """
-        if not isinstance(rows, pl.DataFrame | Table):
-            raise UsageError(
-                f"append takes a Polars DataFrame or a table, not a {type(rows).__name__}."
-            )
+        rows = rows if isinstance(rows, Table) else as_polars(rows, "append")
         token, latest, job = None if token is None else str(token), self._latest(), None
         index, run = latest.manifest.index, current_settings().name
         if isinstance(rows, pl.DataFrame) and run and token is None:

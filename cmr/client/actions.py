@@ -32,13 +32,19 @@ def count(node: Node) -> int:
 
 
 @contextmanager
-def collected(node: Node) -> Iterator[tuple[list[Result], str, Iterator[bytes]]]:
-    """The last stage's results, its output's name, and the files. Only a named run keeps them."""
-    compiled = _for_collecting(node, to_run=True)
+def collected(
+    node: Node, *, at_once: bool = True
+) -> Iterator[tuple[list[Result], str, Iterator[bytes]]]:
+    """The last stage's results, its output's name, and the files. Only a named run keeps them.
+
+    Rows that are taken `at_once` may be out of order, each with its position.
+    """
+    compiled = _for_collecting(node, to_run=True, at_once=at_once)
     (job, results), output = _results(compiled), compiled.stages.collected_output
     store = compiled.job.access.store
     files = [file for result in results for file in result.files if file.output == output]
-    yield results, output, read_files(store, files)
+    with suppress(GeneratorExit):  # Its reader needed no more.
+        yield results, output, read_files(store, files)
     if not compiled.job.settings.name:
         store.delete_folder(compiled.job.paths.collected)
     job.record_usage()
@@ -60,8 +66,8 @@ def explain(node: Node) -> str:
     return text
 
 
-def _for_collecting(node: Node, *, to_run: bool) -> Compiled:
-    root = Write((node,), chunk_writer(node.tabular, fetched=True))
+def _for_collecting(node: Node, *, to_run: bool, at_once: bool = True) -> Compiled:
+    root = Write((node,), chunk_writer(node.tabular, fetched=True, sorts_itself=at_once))
     return compile_plan([root], submit.new_submission(to_run=to_run))
 
 

@@ -12,7 +12,7 @@ import polars as pl
 
 from cmr.connectors.listing import Listing
 from cmr.errors import DataError
-from cmr.frames.expressions import Expression
+from cmr.expressions.expression import Expression
 from cmr.frames.schemas import side_by_side
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"

@@ -136,6 +136,8 @@ class Writer(Sink):
     """False if it needs neither the columns nor the order of the rows."""
     fetched = False
     """The script reads its files, so they need no commit."""
+    sorts_itself = False
+    """Its reader puts the rows in order of their positions, if they have any."""
 
     def opened(self, job: "Submission") -> "Writer":
         """It tells the job what it will change."""

@@ -4,14 +4,16 @@ Both halves decide from the input's schema whether partial results are possible.
 yields an empty frame of that schema first, which a shuffle passes on.
 """
 
-from collections.abc import Iterator
 from itertools import chain
 
 import polars as pl
 
+from cmr.execute.groups import Group, whole_keys
+from cmr.execute.large_groups import aggregated, merged
+from cmr.expressions.expression import columns_read
 from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of, working_bytes
 from cmr.frames.checks import polars_errors
-from cmr.frames.sorting import Order, sorted_frames, whole_groups
+from cmr.frames.schemas import conform, side_by_side
 from cmr.frames.spool import Spool
 from cmr.plan.aggregates import Aggregation, Steps
 from cmr.task.context import Task
@@ -31,7 +33,7 @@ def partials(aggregation: Aggregation, frames: Frames, task: Task) -> Frames:
         for batch in batches:
             rows = chain([batch], batches)
             if steps.in_parts and _shrinks(batch.head(_TRIAL_ROWS), steps):
-                yield from _merged((steps.grouped(f, steps.partial) for f in rows), steps, task)
+                yield from merged((steps.grouped(f, steps.partial) for f in rows), steps, task)
             else:
                 yield from rows
 
@@ -54,8 +56,11 @@ def answers(aggregation: Aggregation, frames: Frames, task: Task) -> Frames:
         del batch
         # One batch of rows has just been grouped, and there is nothing to merge it with.
         merges = steps.in_parts and rows_only != [True]
-        for frame in _whole_keys(held, steps, task):
-            yield steps.answers(steps.grouped(frame, steps.merge) if merges else frame)
+        for rows in whole_keys(held, aggregation.keys, task):
+            if isinstance(rows, Group):
+                yield _of_large_group(rows, steps)
+            else:
+                yield steps.answers(steps.grouped(rows, steps.merge) if merges else rows)
 
 
 def _shrinks(trial: pl.DataFrame, steps: Steps) -> bool:
@@ -65,25 +70,18 @@ def _shrinks(trial: pl.DataFrame, steps: Steps) -> bool:
     return grouped.height == 1 or size_of(grouped) < 0.9 * size_of(trial)
 
 
-def _whole_keys(held: Spool, steps: Steps, task: Task) -> Frames:
-    groups: Iterator[Spool] = iter([held])
-    if (keys := steps.aggregation.keys) and not held.fits:
-        ordered = sorted_frames(held, Order.by(keys), working_bytes(task))
-        groups = whole_groups(ordered, keys, working_bytes(task))
-    for group in groups:
-        shrinks = steps.in_parts and not group.fits
-        yield pl.concat(_merged(iter(group), steps, task) if shrinks else group)
-
-
-def _merged(partials: Frames, steps: Steps, task: Task) -> Frames:
-    """Merge partial results as they gather, for as long as that makes them fewer."""
-    held: list[pl.DataFrame] = []
-    for frame in partials:
-        held.append(frame)
-        if (size := sum(map(size_of, held))) > batch_bytes(task):
-            merged = steps.grouped(pl.concat(held), steps.merge) if held[1:] else frame
-            held = [merged]
-            if size_of(merged) > size // 2:
-                yield held.pop()
-                yield from partials
-    yield from held
+def _of_large_group(group: Group, steps: Steps) -> pl.DataFrame:
+    aggregation = steps.aggregation
+    if steps.in_parts:
+        partials = pl.concat(merged(iter(group.rows), steps, group.task))
+        return steps.answers(steps.grouped(partials, steps.merge))
+    read = columns_read(aggregation.expressions)
+    needed = group.within(
+        working_bytes(group.task), None if read is None else read.union(group.keys)
+    )
+    if isinstance(needed, pl.DataFrame):
+        return steps.answers(needed)
+    first = next(frame for frame in group.rows if frame.height).head(1)
+    keys = (first[k].alias(n) for k, n in zip(aggregation.keys, aggregation.key_names, strict=True))
+    row = side_by_side([*keys, *aggregated(aggregation.expressions, group)])
+    return conform(row, steps.schema)

@@ -19,6 +19,7 @@ _LARGEST_REMOTE_PART_BYTES = 256 << 20
 @dataclass(frozen=True)
 class ChunkWriter(Writer):
     fetched: bool = False
+    sorts_itself: bool = False
 
     def __str__(self) -> str:
         return "collect" if self.fetched else "keep as chunks"
@@ -56,15 +57,17 @@ class Chunks(Operator):
     """Part i holds what task i of each stage wrote, however large."""
 
     def plan(self, task: Task) -> list[Part]:
+        return self.parts(self.groups(task), task)
+
+    def groups(self, task: Task) -> list[list[File]]:
         by_stage = [self._files(stage, task) for stage in self.stages]
         if self.aligned:
-            groups = [list(chain(*files)) for files in zip(*by_stage, strict=True)]
-        else:
-            remote = "://" in task.request.workspace
-            limit_bytes = _LARGEST_REMOTE_PART_BYTES if remote else _LARGEST_PART_BYTES
-            groups = [run for files in chain(*by_stage) for run in _runs(files, limit_bytes)] or [
-                []
-            ]
+            return [list(chain(*files)) for files in zip(*by_stage, strict=True)]
+        remote = "://" in task.request.workspace
+        limit_bytes = _LARGEST_REMOTE_PART_BYTES if remote else _LARGEST_PART_BYTES
+        return [run for files in chain(*by_stage) for run in _runs(files, limit_bytes)] or [[]]
+
+    def parts(self, groups: Sequence[list[File]], task: Task) -> list[Part]:
         stage = self.stages[0] + 1
         return [Part(files, f"chunk {n} of stage {stage}") for n, files in enumerate(groups)]
 

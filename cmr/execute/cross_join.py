@@ -10,9 +10,9 @@ import polars as pl
 from cmr.execute.functions import LinedUp
 from cmr.execute.hash_join import check_assumed, merged
 from cmr.execute.operators import Operator, Unary
+from cmr.expressions.expression import Expression, all_of, columns_read
 from cmr.frames.batches import Frames, batch_bytes, python_slices, rebatch, size_of, working_bytes
 from cmr.frames.checks import polars_errors
-from cmr.frames.expressions import Expression, all_of, columns_read
 from cmr.frames.records import Record, to_records
 from cmr.frames.spool import Spool
 from cmr.plan.joins import JoinType
@@ -23,7 +23,6 @@ from cmr.task.sizing import Sizing
 WORTH_A_TASK_BYTES = 32 << 20
 _TYPICAL_ROW_BYTES = 32
 _TESTED_PAIRS = 1 << 20
-_CROSS = JoinType("cross")
 _ROWS = ("__cmr_left", "__cmr_right")
 
 
@@ -65,10 +64,10 @@ class Product(LinedUp):
             numbers = pl.int_range(start, min(start + step, pairs), eager=True)
             yield left[numbers // right.height], right[numbers % right.height]
 
-    def passing(self, predicate: Expression) -> Iterator[Sequence[pl.DataFrame]]:
+    def passing(self, type: JoinType, predicate: Expression) -> Iterator[Sequence[pl.DataFrame]]:
         """Only the columns that are tested are paired. The rest are fetched for what passes."""
         left, right = self.frames
-        names = _CROSS.merged_names(left.columns, right.columns)
+        names = type.merged_names(left.columns, right.columns)
 
         def tested(side: int, frame: pl.DataFrame) -> pl.LazyFrame:
             read = (name for name in columns_read([predicate]) or names if names[name][0] == side)
@@ -100,7 +99,11 @@ def products(
 
 
 def merged_products(
-    predicates: Sequence[Expression], assumed: frozenset[str], pairs: Iterator[Product], task: Task
+    type: JoinType,
+    predicates: Sequence[Expression],
+    assumed: frozenset[str],
+    pairs: Iterator[Product],
+    task: Task,
 ) -> Frames:
     for rows in pairs:
         left, right = rows.frames
@@ -108,7 +111,7 @@ def merged_products(
             yield pl.DataFrame()
             continue
         check_assumed(assumed, left.columns)
-        yield (blank := merged(_CROSS, left.clear(), right.clear()))
+        yield (blank := merged(type, left.clear(), right.clear()))
         checked("filter", predicates, blank.schema)
-        for frames in rows.passing(all_of(predicates)) if predicates else rows.batches():
-            yield merged(_CROSS, *frames)
+        for frames in rows.passing(type, all_of(predicates)) if predicates else rows.batches():
+            yield merged(type, *frames)

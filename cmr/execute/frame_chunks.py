@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from cmr.execute.chunks import Chunks, ChunkWriter
+from cmr.execute.positions import POSITION
 from cmr.frames.batches import Frames, batch_bytes, decode, encode, rebatch, size_of
 from cmr.frames.buffering import Emitted
 from cmr.frames.inference import Inference
@@ -63,12 +64,24 @@ def schema_of(results: Iterable[Result], output: str = "") -> pl.Schema:
     ).schema()
 
 
+def frames_of(results: Iterable[Result], output: str, pieces: Iterable[bytes]) -> Frames:
+    yield (schema := schema_of(results, output)).to_frame()
+    yield from (conform(decode(piece), schema) for piece in pieces)
+
+
+def in_one_frame(frames: Frames) -> pl.DataFrame:
+    rows = pl.concat(frames)
+    if POSITION not in rows.columns:
+        return rows
+    return rows.drop(POSITION).rechunk()[rows[POSITION].arg_sort()]
+
+
 @dataclass
 class FrameChunks(Chunks):
-    def plan(self, task: Task) -> list[Part]:
+    def parts(self, groups: Sequence[list[File]], task: Task) -> list[Part]:
         results = chain.from_iterable(map(task.results, self.stages))
         schema = share(schema_of(results, self.output), task)
-        return [part._replace(detail=(part.detail, schema)) for part in super().plan(task)]
+        return [part._replace(detail=(part.detail, schema)) for part in super().parts(groups, task)]
 
     def read(self, detail: Any, task: Task) -> Frames:
         return self.read_several([detail], task)

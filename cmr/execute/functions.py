@@ -47,6 +47,13 @@ class LinedUp:
         return zip(*map(_records_or_none, self.frames, self.present), strict=True)
 
 
+@dataclass
+class WholeGroup(LinedUp):
+    """One call's frame, which must never be cut."""
+
+    name: Callable[[], str] = str
+
+
 def _records_or_none(frame: pl.DataFrame, present: pl.Series) -> Iterator[Record | None]:
     found = records_of(frame.filter(present) if frame.width else frame)
     return (next(found) if there else None for there in present.to_list())
@@ -93,7 +100,10 @@ class Caller:
                 for piece in slices(frame, batch_bytes(task)) if frame.height else [frame]:
                     yield output, piece
 
-        for frames in (frames for lined_up in rows for frames in lined_up.batches()):
+        for lined_up, frames in ((each, frames) for each in rows for frames in each.batches()):
+            if isinstance(lined_up, WholeGroup):
+                yield from _of_group(results, lined_up, task)
+                continue
             if task.may_skip and not self.function.merges:
                 yield from _without_bad_rows(results, frames, task)
                 continue
@@ -159,6 +169,16 @@ class Caller:
 
     def _wrong_kind(self, item: Any, wanted: str) -> UsageError:
         return UsageError(f"{self.function} emitted {show(item)}. It must emit {wanted}.")
+
+
+def _of_group(
+    results: Callable[..., Iterator[Named]], group: WholeGroup, task: Task
+) -> Iterator[Named]:
+    """It counts as one record."""
+    try:
+        yield from retrying(lambda rows: list(results(rows)), task, repeat)(*group.frames)
+    except USER_ERRORS as error:
+        task.reject(group.name(), error)
 
 
 def _without_bad_rows(

@@ -84,7 +84,7 @@ class HashJoin:
 
     @cached_property
     def _matchers(self) -> dict[tuple[int, bool], "_Matcher"]:
-        how, on, _ = self.type
+        how, on, *_ = self.type
         return {
             (side, broadcast): _Matcher(
                 on[1 - side],
@@ -92,6 +92,7 @@ class HashJoin:
                 _Kept(
                     how not in ("semi", "anti"), *map(self.type.keeps_unmatched, (1 - side, side))
                 ),
+                self.type.nulls_equal,
                 self.together,
                 broadcast,
                 () if broadcast else self.placed_by_user,
@@ -124,6 +125,7 @@ class _Matcher:
     probe_on: tuple[str, ...]
     build_on: tuple[str, ...]
     kept: _Kept
+    nulls_equal: bool
     together: bool
     broadcast: bool
     placed_by_user: Collection[int]
@@ -161,7 +163,8 @@ class _Matcher:
 
     def _table_of(self, rows: pl.DataFrame, limit_bytes: int) -> _BuildTable:
         if not self.kept.pairs and self.broadcast:  # Only whether a key is there matters.
-            rows = rows.unique(self._keys).drop_nulls(self._keys)
+            rows = rows.unique(self._keys)
+            rows = rows if self.nulls_equal else rows.drop_nulls(self._keys)
         first_key, *other_keys = rows[:, self._keys]
         sparsity = _BROADCAST_SPARSITY if self.broadcast else _SPARSITY
         if not other_keys and (directory := Directory.of(first_key, sparsity, limit_bytes)):
@@ -169,6 +172,7 @@ class _Matcher:
         if not self.kept.pairs or first_key.n_unique() == rows.height:
             return _BuildTable(rows)
         counts = rows.lazy().group_by(self._keys).len(_COUNT)
+        counts = counts if self.nulls_equal else counts.drop_nulls()
         repeats = counts.filter(pl.col(_COUNT) > 1).collect()
         return _BuildTable(rows, repeats if repeats.height else None)
 
@@ -211,7 +215,9 @@ class _Matcher:
             for piece in _bounded(left, build, keys, limit_bytes):
                 yield self._joined(piece, build, kept)
             if lone.height:
-                lone = lone.join(left, keys, "anti", maintain_order="left")
+                lone = lone.join(
+                    left, keys, "anti", nulls_equal=self.nulls_equal, maintain_order="left"
+                )
         if lone.height:
             lone = lone.sort(keys, maintain_order=True)
             yield pl.concat([left.clear(), lone], how="diagonal")
@@ -223,7 +229,9 @@ class _Matcher:
         if not kept.pairs:
             how = "anti" if kept.unmatched_probe else "semi"
         order: pl._typing.MaintainOrderJoin = "left_right" if self.together else "none"
-        joined = left.lazy().join(build.rows.lazy(), self._keys, how, maintain_order=order)
+        joined = left.lazy().join(
+            build.rows.lazy(), self._keys, how, nulls_equal=self.nulls_equal, maintain_order=order
+        )
         return joined.collect(engine="streaming")
 
     def _in_key_order(self, lefts: Frames, rights: Frames, task: Task) -> Frames:
@@ -284,7 +292,9 @@ def _bounded(left: pl.DataFrame, build: _BuildTable, keys: list[str], limit_byte
         yield left
         return
     pair_bytes = size_of(left) // left.height + size_of(right) // right.height + 1
-    matches = left[:, keys].join(counts, keys, "left", maintain_order="left")[_COUNT]
+    matches = left[:, keys].join(counts, keys, "left", nulls_equal=True, maintain_order="left")[
+        _COUNT
+    ]
     pieces = matches.fill_null(1).cast(pl.Int64).cum_sum() // max(limit_bytes // 2 // pair_bytes, 1)
     start = 0
     for length in pieces.rle().struct.field("len"):

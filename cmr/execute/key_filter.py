@@ -7,8 +7,8 @@ from functools import partial
 import polars as pl
 
 from cmr.execute.operators import Operator, Unary
+from cmr.expressions.expression import Expression, all_of, column
 from cmr.frames.batches import Frames
-from cmr.frames.expressions import Expression, all_of, column
 from cmr.task.context import Part, Task
 from cmr.task.shared import Shared, share
 from cmr.words import several

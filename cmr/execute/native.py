@@ -11,13 +11,23 @@ import polars as pl
 from cmr.connectors.interfaces import check_required
 from cmr.errors import Error
 from cmr.execute.limit import FOUND
-from cmr.frames.batches import Frames
+from cmr.execute.positions import POSITION
+from cmr.expressions.expression import (
+    Expression,
+    Schema,
+    all_of,
+    column,
+    expanded,
+    is_hidden,
+    require_row_by_row,
+)
+from cmr.frames.batches import Frames, batch_bytes, slices
 from cmr.frames.buffering import Emitted
 from cmr.frames.checks import polars_errors
-from cmr.frames.expressions import Expression, Schema, all_of, column
 from cmr.frames.framing import NO_COLUMN
 from cmr.frames.schemas import conform
 from cmr.plan.projections import checked, renaming
+from cmr.plan.transforms import Transform as FrameTransform
 from cmr.task.context import Task
 
 _LONGEST_RUN = 50
@@ -62,7 +72,13 @@ class NativeRun:
 def computing(
     verb: str, expressions: Sequence[Expression], schema: Schema
 ) -> tuple[Transform, Schema]:
+    if any(map(is_hidden, schema)):
+        with polars_errors(verb):
+            expressions = expanded(expressions, schema)
+    if verb == "select" and POSITION in schema:
+        expressions = list(dict.fromkeys([*expressions, column(POSITION)]))
     outputs = checked(verb, expressions, schema)
+    require_row_by_row(verb, expressions, schema)
     if verb == "filter":
         whole = (
             [all_of(expressions)] if all(e.name is not None for e in expressions) else expressions
@@ -86,7 +102,17 @@ def pruned(
     if kept := [column(name) for name in schema if wanted is None or name in wanted]:
         return computing("select", kept, schema)
     blank = pl.repeat(None, pl.len()).alias(NO_COLUMN)
-    return lambda rows: rows.select(blank), {NO_COLUMN: pl.Null()}
+    position = {POSITION: schema[POSITION]} if POSITION in schema else {}
+    return lambda rows: rows.select(blank, *position), {NO_COLUMN: pl.Null(), **position}
+
+
+def reshaped(transform: FrameTransform, frames: Frames, task: Task) -> Frames:
+    for frame in frames:
+        # Small pieces, since each may swell.
+        for piece in slices(frame, batch_bytes(task) // 4) if frame.height else [frame]:
+            with polars_errors(str(transform)):
+                result = transform(piece) if piece.width else piece
+            yield from slices(result, batch_bytes(task)) if result.height else [result]
 
 
 def conformed(schema: Schema, frames: Frames, task: Task) -> Frames:

@@ -7,7 +7,9 @@ import polars as pl
 
 from cmr.execute.operators import Operator
 from cmr.execute.shuffle import Partitioning, Route, by_size
+from cmr.expressions.expression import Expression
 from cmr.frames.checks import require
+from cmr.plan.groups import names_of_keys
 from cmr.shuffle.hashing import buckets
 from cmr.shuffle.index import Index, chunks_of
 from cmr.task.context import Task
@@ -24,6 +26,10 @@ def by_hash(
     if not keys or count == 1:
         return pl.zeros(frame.height, pl.UInt32, eager=True)
     return buckets([frame[key] for key in keys], count)
+
+
+def by_keys(keys: Sequence[Expression], frame: pl.DataFrame, count: int, task: Task) -> pl.Series:
+    return by_hash("group_by", names_of_keys(keys, frame.schema, "group_by"), frame, count, task)
 
 
 def into_index(index: Index) -> Partitioning:

@@ -87,6 +87,10 @@ def by_ranges(order: Order, sample: int, task: Task) -> Partitioning | None:
 def _ranges(
     order: Order, bounds: pl.DataFrame | None, frame: pl.DataFrame, count: int, task: Task
 ) -> pl.Series:
+    return range_numbers(order, bounds, frame)
+
+
+def range_numbers(order: Order, bounds: pl.DataFrame | None, frame: pl.DataFrame) -> pl.Series:
     """How many bounds sort before each row, or are equal to it."""
     if bounds is None or not bounds.height or not frame.height:
         return pl.zeros(frame.height, pl.UInt32, eager=True)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.errors import DataError
+from cmr.expressions.expression import Expression
 from cmr.formats import parquet_int96
 from cmr.formats.parquet_footer import MAGIC, Footer, RowGroup, footer_length, parsing
 from cmr.formats.pruning import groups_to_read
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.batches import batch_bytes, slices
-from cmr.frames.expressions import Expression
 from cmr.frames.framing import blank_rows
 from cmr.frames.schemas import conform, side_by_side
 from cmr.services.interfaces import Span, is_remote

@@ -63,6 +63,20 @@ def rebatch(frames: Iterable[pl.DataFrame], at_least_bytes: int) -> Iterator[pl.
         yield _take_all(held)
 
 
+def of_height(frames: Iterable[pl.DataFrame], height: int) -> Iterator[pl.DataFrame]:
+    """Only the last is shorter, and none is empty."""
+    held: list[pl.DataFrame] = []
+    rows = 0
+    for frame in frames:
+        held.append(frame)
+        if (rows := rows + frame.height) >= height:
+            joined, rows = _take_all(held), rows % height
+            yield from joined.head(joined.height - rows).iter_slices(height)
+            held.append(joined.tail(rows))
+    if rows:
+        yield _take_all(held)
+
+
 def _take_all(held: list[pl.DataFrame]) -> pl.DataFrame:
     joined = pl.concat(held)
     held.clear()

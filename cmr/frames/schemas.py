@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
+from typing import Any
 
 import polars as pl
 
@@ -20,6 +21,14 @@ def unify_by_types(schemas: Sequence[Mapping[str, pl.DataType]]) -> pl.Schema | 
     distinct = list({tuple(schema.items()): schema for schema in schemas}.values())
     schema = unify(distinct)
     return schema if _wide(schema) <= set().union(*map(_wide, distinct)) else None
+
+
+def concatenated(schemas: Sequence[Mapping[str, pl.DataType]], how: Any) -> pl.Schema:
+    try:
+        return pl.concat((pl.DataFrame(schema=schema) for schema in schemas), how=how).schema
+    except pl.exceptions.PolarsError as error:
+        reason = str(error).partition("\n")[0]
+        raise UsageError(f'concat: {reason}. how="diagonal_relaxed" takes any columns.') from None
 
 
 def _wide(schema: Mapping[str, pl.DataType]) -> set[object]:

@@ -1,7 +1,7 @@
 """A stable sort of any amount. It is the one way in which a task outgrows its memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from os.path import commonprefix
 from typing import Any
@@ -22,17 +22,21 @@ _FAN_IN = 64
 class Order:
     columns: tuple[str, ...]
     descending: tuple[bool, ...]
+    nulls_last: tuple[bool, ...]
 
     @classmethod
     def by(cls, columns: Sequence[str]) -> "Order":
-        return cls(tuple(columns), (False,) * len(columns))
+        return cls(tuple(columns), (False,) * len(columns), (False,) * len(columns))
 
     def __str__(self) -> str:
-        pairs = zip(self.columns, self.descending, strict=True)
-        return ", ".join(name + " descending" * descending for name, descending in pairs)
+        each = zip(self.columns, self.descending, self.nulls_last, strict=True)
+        return ", ".join(name + " descending" * d + " with nulls last" * n for name, d, n in each)
 
     def then(self, column: str) -> "Order":
-        return Order((*self.columns, column), (*self.descending, False))
+        return Order((*self.columns, column), (*self.descending, False), (*self.nulls_last, False))
+
+    def leading(self, count: int) -> "Order":
+        return Order(self.columns[:count], self.descending[:count], self.nulls_last[:count])
 
     def sort(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Polars is slow to compare text, so it is given as little of that as can be."""
@@ -46,17 +50,17 @@ class Order:
     def first(self, frame: pl.DataFrame, k: int) -> pl.DataFrame:
         """The first k in order, found from the keys alone."""
         keys = frame[:, list(self.columns)]
-        keys.columns = names = [str(number) for number in range(keys.width)]
-        rows = (
-            keys.lazy()
-            .with_row_index(_PLACE)
-            .sort([*names, _PLACE], descending=[*self.descending, False])
-        )
+        keys.columns = [str(number) for number in range(keys.width)]
+        order = replace(self, columns=tuple(keys.columns)).then(_PLACE)
+        rows = order._lazily(keys.with_row_index(_PLACE), stable=False)
         return frame[rows.head(k).collect()[_PLACE]]
 
+    def _lazily(self, frame: pl.DataFrame, *, stable: bool) -> pl.LazyFrame:
+        flags: dict[str, Any] = {"descending": self.descending, "nulls_last": self.nulls_last}
+        return frame.lazy().sort(self.columns, **flags, maintain_order=stable)
+
     def _compared(self, frame: pl.DataFrame) -> pl.DataFrame:
-        ordered = frame.lazy().sort(self.columns, descending=self.descending, maintain_order=True)
-        return ordered.collect(engine="streaming")
+        return self._lazily(frame, stable=True).collect(engine="streaming")
 
     def _by_groups(self, keys: pl.DataFrame) -> pl.Series:
         """The rows' positions in order, found by sorting only the distinct keys."""
@@ -109,12 +113,18 @@ class _SortedRun:
 def sorted_frames(
     frames: Iterable[pl.DataFrame], order: Order, limit_bytes: int
 ) -> Iterator[pl.DataFrame]:
-    batches = rebatch(frames, limit_bytes)
+    ended = False
+
+    def noting_the_end() -> Iterator[pl.DataFrame]:
+        nonlocal ended
+        yield from frames
+        ended = True
+
     runs: list[_SortedRun] = []
     rows = 0
     unique = order.then(_ROW)
-    for batch in batches:
-        if not runs and (size_of(batch) < limit_bytes or not batch.height):
+    for batch in rebatch(noting_the_end(), limit_bytes):
+        if ended and not runs:
             yield order.sort(batch)
             return
         numbered = batch.with_columns(pl.int_range(rows, rows + batch.height).alias(_ROW))

@@ -8,15 +8,18 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.execute import cross_join, routes
+from cmr.execute.asof_join import AsOfMatcher
 from cmr.execute.hash_join import HashJoin, look_alike
 from cmr.execute.join import Broadcast, ChooseMethod, Combine, FollowFirst, JoinInputs
 from cmr.execute.key_filter import BuildKeys, KeyFiltered, ScanPredicate
 from cmr.execute.shuffle import ShuffleReader
-from cmr.frames.expressions import all_of
+from cmr.expressions.expression import all_of
 from cmr.lowering.lower import lower, rereadable
+from cmr.lowering.positions import positioned
 from cmr.lowering.shuffles import shuffled
 from cmr.lowering.stages import Load, Pipeline, Stages, branches
-from cmr.plan.joins import LEFT, RIGHT, SIDE_NAMES, Join, KeyFilter
+from cmr.plan.asof import AsOfJoin
+from cmr.plan.joins import LEFT, RIGHT, SIDE_NAMES, Join, JoinType, KeyFilter
 from cmr.plan.nodes import Materialize, Scan, listed
 from cmr.shuffle.index import Index, can_place
 from cmr.task.context import Task
@@ -58,6 +61,30 @@ def _key_filter(node: KeyFilter, inputs: list[Pipeline], stages: Stages) -> Pipe
 def _join(join: Join, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     if join.type.how == "cross":
         return _cross(join, inputs, stages)
+    return _by_keys(join, inputs, stages)
+
+
+@lower.register
+def _as_of_join(node: AsOfJoin, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    """Its sides meet as those of a left join by its groups would."""
+    join = Join(node.inputs, JoinType("left", node.asof.by), together=False)
+    left = positioned(inputs[LEFT]) if node.ordered else inputs[LEFT]
+    left = replace(left, rereadable=inputs[LEFT].rereadable)
+    rows = _by_keys(join, [left, inputs[RIGHT]], stages)
+    sides = rows.operator
+    assert isinstance(sides, JoinInputs)
+    stays = sides.shuffled[LEFT] is None
+    sides = replace(
+        sides,
+        inputs=[inputs[LEFT].operator, sides.inputs[RIGHT]] if stays else sides.inputs,
+        combine=AsOfMatcher(node.asof, node.ordered and stays),
+    )
+    lines = (rows.lines[0].replace(str(join), str(node), 1), *rows.lines[1:])
+    rows = replace(rows, operator=sides, lines=lines, clustered_by=None)
+    return rows if stays else replace(rows, displaced=node.ordered, index=None)
+
+
+def _by_keys(join: Join, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     sizing, on = stages.job.sizing, join.type.on
     indexes = [_seen_from_both(join, side, rows.index) for side, rows in enumerate(inputs)]
     left, right = (pair and pair[RIGHT] for pair in indexes)
@@ -180,7 +207,7 @@ def _cross(join: Join, inputs: list[Pipeline], stages: Stages) -> Pipeline:
         large = large.through(shared, single=False)
     inputs = [small, large] if build == LEFT else [large, small]
     rows = _broadcast(join, inputs, build, stages).unplaced()
-    merging = partial(cross_join.merged_products, join.predicates, join.assumed)
+    merging = partial(cross_join.merged_products, join.type, join.predicates, join.assumed)
     return rows if join.pairs else rows.then("", merging)
 
 

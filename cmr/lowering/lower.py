@@ -11,17 +11,18 @@ from cmr.connectors.interfaces import InferringReader, PublishingWriter, Pushdow
 from cmr.connectors.submission import Submission
 from cmr.execute import writing
 from cmr.execute.chunks import Chunks, ChunkWriter
-from cmr.execute.limit import WAVES, Wave, first_records, first_rows
+from cmr.execute.limit import WAVES, RowRanges, Wave, first_records, first_rows, last_rows
 from cmr.execute.operators import Concatenated
 from cmr.execute.scan import InferSchema, Scanner
 from cmr.execute.writing import FinalStage, PublishStage, WriteStage
 from cmr.formats.blocks import request_bytes
 from cmr.lowering.stages import Load, Pipeline, Stages, branches
-from cmr.plan.nodes import Apply, Limit, Materialize, Node, Scan, Union, Write, inputs_first
+from cmr.plan.nodes import Apply, Limit, Materialize, Node, Scan, Slice, Union, Write, inputs_first
 from cmr.plan.rewriting import Plan, count_readers
 from cmr.task.files import piece_bytes_within
 
 _MOST_FUSED_STEPS = 60  # Each is a frame on Python's stack.
+_LONGEST_TAIL = 10_000  # Up to this many rows are held in memory.
 
 
 def lower_plan(plan: Plan, job: Submission) -> Stages:
@@ -30,13 +31,26 @@ def lower_plan(plan: Plan, job: Submission) -> Stages:
     # Sinks come last, so that each can see all that the job reads.
     for node in sorted(order, key=lambda node: isinstance(node, Write)):
         stages.node = node
-        pipeline = lower(node, [pipelines[input] for input in node.inputs], stages)
+        inputs = [pipelines[input] for input in node.inputs]
+        inputs = [
+            rows if not rows.displaced or node.takes_displaced else in_order(rows, stages)
+            for rows in inputs
+        ]
+        pipeline = lower(node, inputs, stages)
         if (readers[node] > 1 and not pipeline.rereadable) or pipeline.depth > _MOST_FUSED_STEPS:
-            pipeline = stored(pipeline, stages)
+            pipeline = stored(in_order(pipeline, stages), stages)
         pipelines[node] = pipeline
     for add_stages in [*stages.commits, *stages.finishes.values()]:
         add_stages()
     return stages
+
+
+def in_order(rows: Pipeline, stages: Stages) -> Pipeline:
+    if not rows.displaced:
+        return rows
+    from cmr.lowering.positions import restored
+
+    return restored(rows, stages)
 
 
 @singledispatch
@@ -125,6 +139,21 @@ def _limit(node: Limit, inputs: list[Pipeline], stages: Stages) -> Pipeline:
 
 
 @lower.register
+def _slice(node: Slice, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    (rows,) = inputs
+    if -_LONGEST_TAIL <= node.offset < 0:
+        rows = rows.then(f"take the last {-node.offset:,}", partial(last_rows, -node.offset))
+    if not isinstance(rows.operator, Chunks):
+        rows = stored(rows, stages)
+    assert isinstance(rows.operator, Chunks)
+    ranges = RowRanges(rows.operator, rows.tabular, node.offset, node.length, node.parts)
+    load = rows.load._replace(tasks=node.parts or rows.load.tasks)
+    return rows.through(
+        ranges, str(node), load=load, index=None, single=node.parts == 1, rereadable=True
+    )
+
+
+@lower.register
 def _materialize(node: Materialize, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     return rereadable(inputs[0], stages)
 
@@ -162,12 +191,14 @@ def write(rows: Pipeline, writer: Writer, stages: Stages) -> Pipeline:
     return rows
 
 
-def chunk_writer(tabular: bool, *, fetched: bool = False) -> ChunkWriter:
+def chunk_writer(
+    tabular: bool, *, fetched: bool = False, sorts_itself: bool = False
+) -> ChunkWriter:
     if not tabular:
         return ChunkWriter(fetched)
     from cmr.execute.frame_chunks import FrameWriter
 
-    return FrameWriter(fetched)
+    return FrameWriter(fetched, sorts_itself)
 
 
 def keep(rows: Pipeline, stages: Stages) -> int:

@@ -1,7 +1,7 @@
 """The stages of one job, and the pipelines that they are made from."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -56,6 +56,10 @@ class Pipeline:
     """Part i holds exactly the rows of chunk i."""
     clustered_by: tuple[str, ...] | None = None
     """Rows that are equal in these are in one part, if its operator confirms that."""
+    grouped_by: tuple[str, ...] | None = None
+    """The same, for certain."""
+    displaced: bool = False
+    """Its rows are out of order, and each has its position. Those of a group are in order."""
 
     def then(self, line: str, step: Step, **changes: Any) -> "Pipeline":
         """With a step fused into its tasks. An empty line is left out of `explain`."""
@@ -68,7 +72,7 @@ class Pipeline:
 
     def unplaced(self) -> "Pipeline":
         """After a step that may change any key, and make any number of rows."""
-        return replace(self, index=None, clustered_by=None, bounded=False)
+        return replace(self, index=None, clustered_by=None, grouped_by=None, bounded=False)
 
     def coalesced(self, at_a_time: int | None = None) -> "Pipeline":
         tasks = -(-self.load.tasks // at_a_time) if at_a_time else 1
@@ -78,11 +82,13 @@ class Pipeline:
             single=at_a_time is None,
             index=None,
             clustered_by=None,
+            grouped_by=None,
         )
 
-    def keeps_together(self, columns: Iterable[str]) -> bool:
+    def keeps_together(self, columns: Collection[str]) -> bool:
         """Whether rows that are equal in these columns are sure to be in one part."""
-        return self.single or bool(self.index and set(self.index.columns) <= set(columns))
+        layouts = (self.index.columns if self.index else None, self.grouped_by)
+        return self.single or any(keys and set(keys) <= set(columns) for keys in layouts)
 
 
 class Lowered(NamedTuple):

@@ -1,25 +1,34 @@
-"""Lowering the steps of a table, but for joins."""
+"""Lowering the steps of a table, but for joins and groups."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cmr.execute import aggregate, native, routes, sort
+import polars as pl
+
+from cmr.execute import native, sort
 from cmr.execute.frame_chunks import FrameChunks
 from cmr.execute.functions import Caller, one_by_one, only_frames
 from cmr.execute.limit import FOUND
 from cmr.execute.native import NativeRun
 from cmr.execute.operators import Piped
-from cmr.execute.shuffle import Partitioning, ShuffleReader
+from cmr.execute.positions import POSITION
+from cmr.expressions.expression import column, shown
 from cmr.frames.buffering import Emitted, gathered
+from cmr.frames.checks import fitted
+from cmr.frames.sorting import Order
+from cmr.lowering.groups import together
 from cmr.lowering.lower import in_waves, lower, rereadable, stored
+from cmr.lowering.positions import in_even_ranges, unpositioned
 from cmr.lowering.shuffles import distributed, shuffled, unless_in_place, with_chunks
 from cmr.lowering.stages import Load, Pipeline, Stages
+from cmr.plan.groups import EachGroup
 from cmr.plan.joins import Join
 from cmr.plan.nodes import Node
 from cmr.plan.projections import Computed, Filter, Projection, Prune, Rename
-from cmr.plan.tables import Aggregate, Call, FromRecords, Output, Repartition, Sort, Until
+from cmr.plan.tables import Call, FromRecords, Output, Repartition, Sort, Until
+from cmr.plan.transforms import Reshape
 from cmr.task.context import Task
 
 
@@ -36,7 +45,8 @@ def _native(node: Projection | Filter, inputs: list[Pipeline], stages: Stages) -
         return rows
     columns = node.renamed(rows.index.columns if rows.index else None)
     index = rows.index.changed(columns=columns) if rows.index and columns else None
-    return replace(rows, index=index, clustered_by=node.renamed(rows.clustered_by))
+    clustered_by, grouped_by = map(node.renamed, (rows.clustered_by, rows.grouped_by))
+    return replace(rows, index=index, clustered_by=clustered_by, grouped_by=grouped_by)
 
 
 def _run_of(node: Node) -> NativeRun:
@@ -51,61 +61,54 @@ def _run_of(node: Node) -> NativeRun:
 
 
 @lower.register
-def _aggregate(node: Aggregate, inputs: list[Pipeline], stages: Stages) -> Pipeline:
-    aggregation, keys, sizing = node.aggregation, node.aggregation.keys, stages.job.sizing
-    in_parts = not node.input.schema or aggregation.steps(node.input.schema).in_parts
-    line = f"partial aggregation {aggregation.by}" * in_parts
-    rows = inputs[0].then(line, partial(aggregate.partials, aggregation))
-    line, route = f"aggregate {aggregation.by}", partial(routes.by_hash, "group_by", keys)
-    if rows.keeps_together(keys):
-        line += ", with no rows moved"
-    elif not keys:
-        decide = partial(routes.as_declared, Partitioning(route, 1))
-        rows = replace(shuffled(rows, decide, 1, "shuffle all results", stages), single=True)
-    else:
-        size_bytes = rows.load.size_bytes
-        count = sizing.partitions(routes.once_combined(size_bytes) if in_parts else size_bytes)
-        measured = partial(routes.as_measured, route, rows.operator, sizing, in_parts)
-        if rows.clustered_by and set(rows.clustered_by) <= set(keys):
-            why = f"shuffle {aggregation.by}, unless equal keys are together already"
-            unless = partial(routes.unless_clustered, rows.operator, measured)
-            rows = unless_in_place(shuffled(rows, unless, count, why, stages), rows)
-        else:
-            rows = shuffled(rows, measured, count, f"shuffle {aggregation.by}", stages)
-    kept = set(keys) & set(aggregation.key_names)
-    return rows.then(
-        line,
-        partial(aggregate.answers, aggregation),
-        index=rows.index if rows.index and set(rows.index.columns) <= kept else None,
-        clustered_by=aggregation.key_names if isinstance(rows.operator, ShuffleReader) else None,
-        load=rows.load if keys else rows.load._replace(size_bytes=1 << 10),
-        bounded=rows.bounded or not keys,
+def _reshape(node: Reshape, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    (rows,) = inputs
+    return replace(
+        rows.then(str(node), partial(native.reshaped, node.transform)).unplaced(),
+        index=rows.index if rows.index and node.keeps(rows.index.columns) else None,
+        grouped_by=rows.grouped_by if node.keeps(rows.grouped_by) else None,
     )
 
 
 @lower.register
 def _sort(node: Sort, inputs: list[Pipeline], stages: Stages) -> Pipeline:
-    (rows,), order, sizing = inputs, node.order, stages.job.sizing
-    if not node.within_chunks:
-        rows = replace(rows, index=None, clustered_by=None)
+    (rows,) = inputs
+    order = node.order.then(POSITION) if rows.displaced else node.order
     if node.limit is not None:
-        step = partial(sort.top_k, order, node.limit)
-        if not rows.single:
-            rows = stored(rows.then(str(node), step), stages).coalesced()
-        load = Load(
-            1, min(rows.load.size_bytes, node.limit << 10), rows.load.reads, rows.load.shuffles
-        )
-        return rows.then(str(node), step, load=load)
-    if not (node.within_chunks or rows.single):
-        rows = rereadable(rows, stages)
-        count = sizing.partitions(rows.load.size_bytes)
-        load = rows.load if count > 1 else Load()
-        sampling = sort.Sample(rows.operator, order, sizing)
-        sample = stages.add("map", sampling, rows, "sample the keys", load=load)
-        decide, line = partial(sort.by_ranges, order, sample), f"shuffle in ranges by {order}"
-        moved = shuffled(rows, decide, count, line, stages, after=[sample], likely=count > 1)
-        rows = unless_in_place(moved, rows.coalesced())
-    return rows.then(f"sort each chunk by {order}", partial(sort.sorted_rows, order))
+        return unpositioned(_top_k(node, order, rows, stages))
+    if node.per:
+        rows = together(rows, list(map(column, node.per)), stages)
+    elif node.uniform:
+        rows = in_even_ranges(rows, order.columns[0], shown(f"in ranges by {node.order}"), stages)
+    elif not node.within_chunks:
+        rows = _in_ranges(rows, node.order.leading(node.together or len(order.columns)), stages)
+    if not (node.per or node.within_chunks):
+        rows = replace(rows, index=None, grouped_by=order.columns[: node.together] or None)
+    line = shown(f"sort each chunk by {node.order}")
+    return unpositioned(rows.then(line, partial(sort.sorted_rows, order)))
+
+
+def _top_k(node: Sort, order: Order, rows: Pipeline, stages: Stages) -> Pipeline:
+    k, displaced = node.limit or 0, rows.displaced
+    step, rows = partial(sort.top_k, order, k), replace(rows, index=None)
+    if not rows.single:
+        rows = stored(rows.then(str(node), step), stages).coalesced()
+    load = Load(1, min(rows.load.size_bytes, k << 10), rows.load.reads, rows.load.shuffles)
+    return rows.then(str(node), step, load=load, displaced=displaced)
+
+
+def _in_ranges(rows: Pipeline, order: Order, stages: Stages) -> Pipeline:
+    if rows.single:
+        return rows
+    sizing, displaced = stages.job.sizing, rows.displaced
+    rows = rereadable(replace(rows, index=None), stages)
+    count = sizing.partitions(rows.load.size_bytes)
+    load = rows.load if count > 1 else Load()
+    sampling = sort.Sample(rows.operator, order, sizing)
+    sample = stages.add("map", sampling, rows, "sample the keys", load=load)
+    decide, line = partial(sort.by_ranges, order, sample), shown(f"shuffle in ranges by {order}")
+    moved = shuffled(rows, decide, count, line, stages, after=[sample], likely=count > 1)
+    return replace(unless_in_place(moved, rows.coalesced()), displaced=displaced)
 
 
 @lower.register
@@ -116,7 +119,9 @@ def _repartition(node: Repartition, inputs: list[Pipeline], stages: Stages) -> P
 @lower.register
 def _call(node: Call, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     (rows,), until = inputs, node.until
-    if not (isinstance(node.input, Join) and node.input.pairs):
+    if not (
+        isinstance(node.input, EachGroup) or (isinstance(node.input, Join) and node.input.pairs)
+    ):
         rows = rows.then("", partial(one_by_one, until is not None))
     rows = rows.then(str(node), Caller(node.function)).unplaced()
     if "" in node.function.schemas:
@@ -145,8 +150,13 @@ def _output(node: Output, inputs: list[Pipeline], stages: Stages) -> Pipeline:
 
 @lower.register
 def _from_records(node: FromRecords, inputs: list[Pipeline], stages: Stages) -> Pipeline:
-    return _typed(inputs[0].then(str(node), _gathered, tabular=True), node.until, stages)
+    rows = inputs[0].then(str(node), partial(_gathered, pl.Schema(node.stated)), tabular=True)
+    return rows.then("", only_frames) if node.stated else _typed(rows, node.until, stages)
 
 
-def _gathered(records: Iterator[Any], task: Task) -> Iterator[Emitted]:
-    return gathered(records, "from_dataset")
+def _gathered(stated: pl.Schema, records: Iterator[Any], task: Task) -> Iterator[Emitted]:
+    if stated:
+        yield "", stated.to_frame()
+    for output, frame in gathered(records, "from_dataset", stated):
+        fits = stated and isinstance(frame, pl.DataFrame)
+        yield output, fitted(frame, stated, "from_dataset") if fits else frame

@@ -1,7 +1,8 @@
 """A dataset: lazy steps over Python records. `collect`, `count` and `write_*` each run one job."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from cmr.client import actions, notebook
@@ -13,8 +14,9 @@ from cmr.connectors.queue import QueueWriter, check_name
 from cmr.errors import UsageError
 from cmr.execute import records
 from cmr.formats.writing import jsonl_format, text_format
+from cmr.mapreduce import arranging
 from cmr.mapreduce.round import Round
-from cmr.plan.nodes import Apply, Node, Write, limit, union
+from cmr.plan.nodes import Apply, Node, Write, check_count, limit, repartitioned, union
 from cmr.shipping.capture import capture_function
 from cmr.task.results import from_pieces
 from cmr.task.sizing import check_partitions
@@ -56,19 +58,24 @@ class Dataset(Generic[T_co]):
         combiner: Callable[[list[Any]], Any] | None = None,
         partitions: int | None = None,
         partitioner: Callable[[Any, int], int] | None = None,
+        sort_values_by: Callable[[Any], Any] | None = None,
     ) -> "Dataset[Any]":
         """One round of MapReduce.
 
         `mapper(record)` yields `(key, value)` pairs. `reducer(key, values)` gets a key's values in
-        input order, and yields records. `combiner(values)` returns one value, and may be given its
-        own results. With no reducer, the records are `(key, combined value)`.
+        input order, or in that of `sort_values_by(value)`, and yields records. `combiner(values)`
+        returns one value, and may be given its own results. With no reducer, the records are
+        `(key, combined value)`.
         """
         if reducer is None and combiner is None:
             raise UsageError("map_reduce needs a reducer, a combiner such as sum, or both.")
         if reducer in list[object]((sum, min, max)):
             raise UsageError("A reducer takes (key, values). Pass sum, min or max as combiner=.")
+        if sort_values_by is not None and combiner is not None:
+            raise UsageError("sort_values_by cannot go with a combiner, which leaves one value.")
         check_partitions(partitions, "partitions")
         optional = {"reducer": reducer, "combiner": combiner, "partitioner": partitioner}
+        optional["sort_values_by"] = sort_values_by
         captured: dict[str, Any] = {
             role: None if function is None else capture_function(function, role)
             for role, function in optional.items()
@@ -79,6 +86,29 @@ class Dataset(Generic[T_co]):
     def head(self, n: int) -> "Dataset[T_co]":
         """The first `n` records."""
         return Dataset(limit(self.node, n))
+
+    def distinct(self) -> "Dataset[T_co]":
+        """The first of each set of equal records, in no set order."""
+        pairs = self.map_reduce(arranging.keyed_by_itself, combiner=arranging.first)
+        return pairs.map(arranging.record_of)
+
+    def sample(
+        self, n: int | None = None, *, fraction: float | None = None, seed: int | None = None
+    ) -> "Dataset[T_co]":
+        """`n` records in random order, or each record with a chance of `fraction`."""
+        return Dataset(arranging.sampled(self.node, n, fraction, seed))
+
+    def shuffle(self, seed: int | None = None) -> "Dataset[T_co]":
+        """The records in random order."""
+        return Dataset(arranging.shuffled(self.node, seed))
+
+    def repartition(self, n: int) -> "Dataset[T_co]":
+        """The same records in the same order, in `n` parts of even length."""
+        return Dataset(repartitioned(self.node, n))
+
+    def iter_batches(self, batch_size: int = 1024) -> Iterator[list[T_co]]:
+        """Run a job, and yield its records in order, as lists. Only the last may be short."""
+        return _batches(self.node, check_count(batch_size, "iter_batches", 1))
 
     def collect(self) -> list[T_co]:
         """Run a job, and return its records."""
@@ -123,6 +153,22 @@ class Dataset(Generic[T_co]):
             FolderWriter.of(dest, text_format(compression), overwrite=overwrite), wait
         )
 
+    def write_parquet(
+        self,
+        dest: Folder,
+        schema: Mapping[str, Any] | None = None,
+        *,
+        overwrite: bool = False,
+        wait: bool = True,
+        compression: str | None = "zstd",
+    ) -> Job:
+        """Write records such as dicts or dataclasses as rows, in a folder of ordered files."""
+        from cmr.formats.table_writing import parquet_format  # These import Polars.
+        from cmr.plan.tables import from_records
+
+        writer = FolderWriter.of(dest, parquet_format(compression), overwrite=overwrite)
+        return actions.write(Write((from_records(self.node, schema),), writer), wait=wait)
+
     def write_queue(self, name: str, *, overwrite: bool = False, wait: bool = True) -> Job:
         """Send the records as JSON to an output queue, for `read_queue` or any SQS client."""
         return self._write(QueueWriter(check_name(name), overwrite), wait)
@@ -144,3 +190,9 @@ class Dataset(Generic[T_co]):
 
     def _write(self, writer: Writer, wait: bool) -> Job:
         return actions.write(Write((self.node,), writer), wait=wait)
+
+
+def _batches(node: Node, size: int) -> Iterator[list[Any]]:
+    with actions.collected(node, at_once=False) as (_, _, pieces):
+        records = from_pieces(pieces)
+        yield from iter(lambda: list(islice(records, size)), [])

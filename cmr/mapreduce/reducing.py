@@ -1,7 +1,7 @@
 """The reduce side: each key's values in order, through the combiner and the reducer."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from tempfile import SpooledTemporaryFile
@@ -13,13 +13,17 @@ from cmr.execute.records import all_or_nothing
 from cmr.frames.batches import Frames, batch_bytes, python_slices, working_bytes
 from cmr.frames.sorting import Order, sorted_frames
 from cmr.mapreduce import columns
-from cmr.mapreduce.columns import KEY, from_columns
+from cmr.mapreduce.columns import KEY, VALUE, from_columns
 from cmr.mapreduce.combining import combined_pairs, shrunk
 from cmr.mapreduce.grouping import key_groups
+from cmr.mapreduce.keys import canonical
 from cmr.mapreduce.mapping import yielding
+from cmr.mapreduce.ordering import sort_key
 from cmr.shipping.capture import Function, freeze
 from cmr.shuffle.index import ask_partitioner
 from cmr.task.context import USER_ERRORS, Task
+
+_RANK = "rank"
 
 
 def route(partitioner: Function | None, frame: pl.DataFrame, count: int, task: Task) -> pl.Series:
@@ -30,7 +34,11 @@ def route(partitioner: Function | None, frame: pl.DataFrame, count: int, task: T
 
 
 def reduced(
-    reducer: Function | None, combiner: Function | None, frames: Frames, task: Task
+    reducer: Function | None,
+    combiner: Function | None,
+    sort_by: Function | None,
+    frames: Frames,
+    task: Task,
 ) -> Iterator[Any]:
     schemas = []  # Empty frames come first, to show each way in which pairs were encoded.
     for first in frames:
@@ -41,16 +49,31 @@ def reduced(
         return iter(())
     schema = columns.common_schema(schemas)
     alike = (columns.aligned(frame, schema) for frame in chain([first], frames) if frame.height)
-    ordered = _by_key(shrunk(combiner.load(), alike, task) if combiner else alike, task)
+    pairs = _with_ranks(sort_by.load(), alike, task) if sort_by else alike
+    ordered = _by_key(shrunk(combiner.load(), pairs, task) if combiner else pairs, task)
     if reducer:
         return _reduced(reducer, combiner, ordered, task)
     assert combiner
     return combined_pairs(combiner.load(), ordered, task)
 
 
+def _with_ranks(sort_by: Callable[[Any], Any], frames: Frames, task: Task) -> Frames:
+    """Bytes that sort as the function's results would as keys."""
+
+    def rank(value: Any) -> bytes:
+        try:
+            return sort_key(canonical(sort_by(value)))
+        except USER_ERRORS as error:
+            task.fail(value, error)
+
+    for frame in frames:
+        values = chain.from_iterable(from_columns(VALUE, piece) for piece in python_slices(frame))
+        yield frame.with_columns(pl.Series(_RANK, list(map(rank, values)), pl.Binary))
+
+
 def _by_key(frames: Iterator[pl.DataFrame], task: Task) -> Iterator[pl.DataFrame]:
     for first in frames:
-        order = Order.by(columns.grouping_columns(first))
+        order = Order.by(columns.grouping_columns(first) + [_RANK] * (_RANK in first.columns))
         yield from sorted_frames(chain([first], frames), order, working_bytes(task))
 
 

@@ -15,14 +15,20 @@ class Round(Node):
     reducer: Function | None
     combiner: Function | None
     partitioner: Function | None
+    sort_values_by: Function | None
     partitions: int | None
 
     def __str__(self) -> str:
-        return f"map_reduce: {', '.join(self.roles('mapper', 'combiner', 'reducer'))}"
+        roles = self.roles("mapper", "combiner", "sort_values_by", "reducer")
+        return f"map_reduce: {', '.join(roles)}"
 
     @cached_property
     def tabular(self) -> bool:
         return False
+
+    @property
+    def scrambles(self) -> bool:
+        return True
 
     def roles(self, *roles: str) -> list[str]:
         return [f"{role} {function.name}" for role in roles if (function := getattr(self, role))]
@@ -53,6 +59,8 @@ def _round(round: Round, inputs: list[Pipeline], stages: Stages) -> Pipeline:
         decide = partial(routes.as_declared, Partitioning(route, count))
         line += f" into {count} partitions"
     rows = shuffled(pairs, decide, count, line, stages)
-    reduced = rows.then("", partial(reducing.reduced, round.reducer, round.combiner)).unplaced()
-    lines = (*rows.lines, *round.roles("combiner", "reducer"))
+    reduced = rows.then(
+        "", partial(reducing.reduced, round.reducer, round.combiner, round.sort_values_by)
+    ).unplaced()
+    lines = (*rows.lines, *round.roles("combiner", "sort_values_by", "reducer"))
     return replace(reduced, tabular=False, lines=lines, single=bool(fixed) and count == 1)

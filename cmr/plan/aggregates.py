@@ -7,20 +7,18 @@ themselves, which is slower and as exact.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import polars as pl
 
-from cmr.errors import DataError, UsageError
+from cmr.expressions.expression import Expression, Schema, column, columns_read
+from cmr.expressions.terms import Length, length_of
 from cmr.frames.checks import polars_errors, require
-from cmr.frames.expressions import Expression, Schema, column, columns_read
 from cmr.frames.schemas import side_by_side
+from cmr.plan.partials import from_states
+from cmr.plan.sums import overflow_errors, with_exact_sums
 
-_WIDE = pl.Int128
-_OVERFLOW = "__cmr_overflow"  # An error that mentions this is from a sum that is too large.
-_SAFE_DIGITS = 24  # It would take 10**14 rows of such decimals to overflow.
 _NO_VALUES = "__cmr_no_values"
-_MERGED_BY_THEMSELVES = ("Min", "Max", "First", "Last", "FirstNonNull", "LastNonNull")
 
 
 @dataclass(frozen=True)
@@ -34,11 +32,14 @@ class Aggregation:
     def by(self) -> str:
         return f"by {', '.join(self.key_names)}" if self.keys else "the whole table"
 
+    @property
+    def ignores_order(self) -> bool:
+        single = (Length.ONE, Length.CONSTANT)
+        return all(e.ignores_order and length_of(e) in single for e in self.expressions)
+
     def expanded(self, schema: Schema | None) -> "Aggregation":
-        hidden = set(self.keys).difference(self.key_names)
-        visible = schema and {name: dtype for name, dtype in schema.items() if name not in hidden}
         with polars_errors("agg"):
-            each = (one for e in self.expressions for one in e.expanded(visible, self.key_names))
+            each = (one for e in self.expressions for one in e.expanded(schema, self.key_names))
             return replace(self, expressions=tuple(each))
 
     def steps(self, schema: Schema) -> "Steps":
@@ -73,7 +74,7 @@ class Steps:
         if (key := Expression.of(partial)) not in self._states:
             self._states[key] = pl.col(name := f"__cmr_state{len(self.partial)}")
             self.partial.append(partial.alias(name))
-            self.merge.append(merge(pl.col(name)))
+            self.merge.append(merge(pl.col(name)).alias(name))
         return self._states[key]
 
     def grouped(self, frame: pl.DataFrame, expressions: Sequence[pl.Expr]) -> pl.DataFrame:
@@ -84,22 +85,11 @@ class Steps:
     def answers(self, frame: pl.DataFrame) -> pl.DataFrame:
         """From one row of partial results for each group, or else from all of its rows."""
         keys = self.aggregation.keys
-        try:
+        with overflow_errors("agg", self.aggregation.expressions):
             if self.in_parts:
                 answers = frame.select(*(column(key).polars for key in keys), *self.final)
             else:
                 answers = self.grouped(frame, self.final)
-        except pl.exceptions.InvalidOperationError as error:
-            if _OVERFLOW in str(error):
-                every = ", ".join(map(str, self.aggregation.expressions))
-                raise DataError(
-                    f"agg: a sum is too large for its type, among {every}. Cast it to pl.Float64."
-                ) from None
-            if "`i128`" not in str(error):
-                raise
-            raise DataError(
-                "agg: a sum does not fit 64 bits. Cast its column to pl.Int128."
-            ) from None
         return answers.rename(dict(zip(keys, self.aggregation.key_names, strict=True)))
 
 
@@ -107,13 +97,12 @@ class Steps:
 def _steps(aggregation: Aggregation, fields: tuple[tuple[str, pl.DataType], ...]) -> Steps:
     steps, schema, expressions = Steps(aggregation), dict(fields), aggregation.expressions
     for expression in expressions:
-        name = expression.name
-        final = expression.over_aggregates(partial(_from_states, schema, steps))
-        if name is None or final is None:
+        final = from_states(expression, schema, steps.state)
+        if expression.name is None or final is None:
             break
-        steps.final.append(final.alias(name))
+        steps.final.append(final.alias(expression.name))
     if len(steps.final) < len(expressions) or (expressions and not steps.partial):
-        exact = [_named_like(e, e.with_aggregates(partial(_exact, schema))) for e in expressions]
+        exact = [with_exact_sums(expression, schema).polars for expression in expressions]
         steps = Steps(aggregation, in_parts=False, final=exact)
     blank = pl.DataFrame(schema=schema)
     blank = steps.grouped(blank, steps.partial) if steps.in_parts else blank
@@ -121,106 +110,10 @@ def _steps(aggregation: Aggregation, fields: tuple[tuple[str, pl.DataType], ...]
     return steps
 
 
-def _named_like(old: Expression, new: Expression) -> pl.Expr:
-    return new.polars if old.name is None else new.polars.alias(old.name)
-
-
-def _exact(schema: Schema, aggregate: Expression) -> pl.Expr:
-    """Polars lets a sum of integers wrap round. This one is exact, or else an error."""
-    kind, values = aggregate.aggregation or ("", aggregate)
-    dtypes = list(values.outputs(schema).values()) if kind == "Sum" else []
-    if len(set(dtypes)) == 1:
-        return _sum(values.polars, dtypes[0], pl.Expr.sum)
-    if dtypes and all(dtype.is_integer() for dtype in dtypes):
-        common = _WIDE() if any(map(_can_overflow, dtypes)) else pl.Int64()
-        return _sum(values.polars.cast(_WIDE), common, pl.Expr.sum)
-    if any(dtype.is_integer() for dtype in dtypes):
-        raise UsageError(f"agg: sum the integer columns of {values} apart from the rest.")
-    return aggregate.polars
-
-
-def _from_states(schema: Schema, steps: Steps, aggregate: Expression) -> pl.Expr | None:
-    """The same value, computed from partial results. `None` if the rows are needed."""
-
-    def summed(addends: pl.Expr) -> pl.Expr:
-        return steps.state(addends.sum(), pl.Expr.sum)
-
-    def counted(count: pl.Expr) -> pl.Expr:
-        return steps.state(count.cast(pl.Int64), pl.Expr.sum)
-
-    if aggregate == Expression.of(pl.len()):
-        return counted(pl.len())
-    kind, input = aggregate.aggregation or ("", aggregate)
-    if not kind or len(outputs := input.outputs(schema)) != 1:
-        return None
-    if not input.works_row_by_row(schema) or input.is_scalar(schema):
-        return None
-    values, (dtype,) = input.polars, outputs.values()
-    if kind == "Count":
-        return counted(aggregate.polars)
-    if kind == "Sum":
-        return _sum(values, dtype, summed)
-    if kind == "Mean" and (dtype.is_numeric() or dtype == pl.Boolean):
-        if _can_overflow(dtype):
-            exact, rough, wrapped = _wide_sums(values, summed)
-            total = pl.when(wrapped).then(rough).otherwise(exact.cast(pl.Float64))
-            total /= 10.0 ** getattr(dtype, "scale", 0)
-        elif dtype.is_decimal() or dtype == pl.Float64:
-            total = summed(values)
-        else:
-            total = summed(values.cast(pl.Float64 if dtype.is_float() else _WIDE))
-        count = counted(values.count())
-        mean = pl.when(count > 0).then(total.cast(pl.Float64) / count)
-        return mean.cast(*aggregate.outputs(schema).values())
-    # After a filter, a task's "first" may be of no rows at all, and must not win.
-    if kind in _MERGED_BY_THEMSELVES and input.keeps_length(schema):
-        return steps.state(aggregate.polars, aggregate.aggregating)
-    return None
-
-
-def _sum(values: pl.Expr, dtype: pl.DataType, summed: Callable[[pl.Expr], pl.Expr]) -> pl.Expr:
-    """`summed` adds up an expression over a whole group."""
-    if _can_overflow(dtype):
-        total, _, unfit = _wide_sums(values, summed)
-        if dtype.is_decimal():
-            unfit |= total.cast(pl.Decimal(38, 0), strict=False).is_null()
-            total = summed(values)
-        return _unless(unfit, total)
-    if isinstance(dtype, pl.Duration):
-        ticks = summed(values.to_physical().cast(_WIDE)).cast(pl.Int64, strict=False)
-        return _unless(ticks.is_null(), ticks.cast(dtype))
-    if dtype.is_integer() or dtype in (pl.Boolean, pl.Null):
-        return summed(values.cast(_WIDE)).cast(pl.UInt64 if dtype == pl.UInt64 else pl.Int64)
-    return summed(values)
-
-
-def _can_overflow(dtype: pl.DataType) -> bool:
-    """Whether a sum might not fit 128 bits."""
-    if isinstance(dtype, pl.Decimal):
-        return (dtype.precision or 38) > _SAFE_DIGITS
-    return dtype in (pl.Int128, pl.UInt128)
-
-
-def _wide_sums(
-    values: pl.Expr, summed: Callable[[pl.Expr], pl.Expr]
-) -> tuple[pl.Expr, pl.Expr, pl.Expr]:
-    """The sum in 128 bits, the sum in floats, and whether the first has wrapped round."""
-    exact, rough = summed(values.to_physical()), summed(values.to_physical().cast(pl.Float64))
-    # Wrapping is out by a multiple of 2**128, and rounding by far less.
-    return exact, rough, (exact.cast(pl.Float64) - rough).abs() > 2.0**126
-
-
-def _unless(overflowed: pl.Expr, total: pl.Expr) -> pl.Expr:
-    """An expression can raise only by failing, as this cast of text to a number does."""
-    failure = pl.when(overflowed).then(pl.lit(_OVERFLOW)).cast(pl.Int8)
-    return pl.when(failure.is_null()).then(total)
-
-
 def _of_nothing(expression: Expression, name: str) -> pl.Series:
     def of_no_values(aggregate: Expression) -> pl.Expr:
         """What is aggregated does not matter when there is none of it, and its type is unknown."""
-        reads = aggregate.aggregation and aggregate.columns
-        return aggregate.aggregating(pl.col(_NO_VALUES)) if reads else aggregate.polars
+        return aggregate.applied_to(pl.col(_NO_VALUES)) if aggregate.columns else aggregate.polars
 
     simple = expression.with_aggregates(of_no_values)
     for dtype in (pl.Int64, pl.Boolean, pl.String, pl.Null):

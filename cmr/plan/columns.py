@@ -1,17 +1,21 @@
 """Projection pushdown: each step is asked for only the columns, and the order, that are used."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from cmr.connectors.interfaces import check_required
-from cmr.frames.expressions import Expression, columns_read
-from cmr.plan.joins import LEFT, RIGHT, SUFFIX, Join
-from cmr.plan.nodes import Limit, Node, Scan, Union, Write
+from cmr.expressions.expression import Expression, columns_read
+from cmr.plan.asof import AsOfJoin
+from cmr.plan.groups import GroupLimit, Thin
+from cmr.plan.joins import LEFT, RIGHT, Join
+from cmr.plan.nodes import Limit, Node, Scan, Slice, Union, Write
 from cmr.plan.projections import Filter, Prune, Rename, Select, WithColumns
 from cmr.plan.rewriting import Plan, Rewrite, top_down
 from cmr.plan.tables import Aggregate, Call, Output, Repartition, Sort
+from cmr.plan.transforms import Reshape
+from cmr.plan.windows import Position, Terms, Window, WithAggregates
 
 
 class _Use(NamedTuple):
@@ -28,6 +32,10 @@ class _Use(NamedTuple):
             return self._replace(wanted=None)
         wanted = None if self.wanted is None else self.wanted.union(names := list(names))
         return _Use(wanted, self.required.union(names), self.ordered)
+
+    def without(self, names: Collection[str]) -> "_Use":
+        wanted = self.wanted and self.wanted.difference(names)
+        return _Use(wanted, self.required.difference(names), self.ordered)
 
     def wants(self, name: str | None) -> bool:
         return self.wanted is None or name is None or name in self.wanted
@@ -55,9 +63,20 @@ def _rewrite(node: Node, use: _Use) -> Rewrite[_Use]:
             return Rewrite([], partial(node.on, wanted=use.wanted, required=use.required))
         case Select():
             return _select(node, use)
-        case WithColumns():
+        case WithColumns() | Terms():
             return _with_columns(node, use)
-        case Rename():
+        case WithAggregates():
+            return _with_aggregates(node, use)
+        case Position():
+            return Rewrite([(node.input, use.without([node.name]))], node.on)
+        case GroupLimit() | Thin():
+            return _exactly(node, [use.reading(node.reads)])
+        case Reshape():  # What is wanted of it may be a column that it makes.
+            below = use._replace(required=frozenset()).reading(node.reads)
+            return _checking(_exactly(node, [below]), use)
+        case AsOfJoin():
+            return _as_of_join(node, use)
+        case Rename(optional=False):
             return _rename(node, use)
         case Filter():
             return Rewrite([(node.input, use.reading(columns_read(node.expressions)))], node.on)
@@ -68,24 +87,29 @@ def _rewrite(node: Node, use: _Use) -> Rewrite[_Use]:
         case Sort():
             # Within chunks, it can still be seen whether a join left equal keys in one chunk.
             ordered = node.within_chunks and use.ordered
-            return _exactly(node, [use.reading(node.order.columns)._replace(ordered=ordered)])
+            read = [*node.order.columns, *node.per]
+            return _exactly(node, [use.reading(read)._replace(ordered=ordered)])
         case Repartition():
             return _exactly(node, [use.reading(node.index.columns)])
-        case Limit() if node.tabular:
+        case Limit() | Slice() if node.tabular:
             return _exactly(node, [use])
         case Union() if node.tabular:  # Any one input may lack a column.
-            inner = _exactly(node, [use._replace(required=frozenset())] * len(node.inputs))
-            return Rewrite(inner.requests, lambda *inputs: _checked(inner.build(*inputs), use))
+            each = use._replace(required=frozenset())
+            return _checking(_exactly(node, [each] * len(node.inputs)), use)
         case Write() if node.input.tabular and not node.writer.reads_values:
             return Rewrite([(node.input, _NOTHING)], node.on)
     ordered = use.ordered or not isinstance(node, Call | Output)
     requests = [(input, _Use(ordered=ordered)) for input in node.inputs]
-    return Rewrite(requests, lambda *inputs: _checked(node.on(*inputs), use))
+    return _checking(Rewrite(requests, node.on), use)
 
 
-def _checked(node: Node, use: _Use) -> Node:
+def _checking(inner: Rewrite[_Use], use: _Use) -> Rewrite[_Use]:
     """A column that a function did not emit is missed at once, before any step has run on it."""
-    return Prune((node,), use.wanted, use.required) if use.required else node
+
+    def build(*inputs: Node) -> Node:
+        return Prune((inner.build(*inputs),), use.wanted, use.required)
+
+    return Rewrite(inner.requests, build) if use.required else inner
 
 
 def _exactly(node: Node, uses: Sequence[_Use], **changes: object) -> Rewrite[_Use]:
@@ -129,16 +153,22 @@ def _select(node: Select, use: _Use) -> Rewrite[_Use]:
     return Rewrite([(node.input, below)], partial(node.on, expressions=tuple(kept)))
 
 
-def _with_columns(node: WithColumns, use: _Use) -> Rewrite[_Use]:
-    if not (kept := _needed(node.expressions, node, use)):
+def _with_columns(node: WithColumns | Terms, use: _Use) -> Rewrite[_Use]:
+    if not (kept := tuple(_needed(node.expressions, node, use))):
         return Rewrite([(node.input, use)], lambda input: input)
-    if node.all_named:
-        wanted = use.wanted and use.wanted.difference(node.named)
-        use = _Use(wanted, use.required.difference(node.named), use.ordered)
-    else:
-        use = _Use(ordered=use.ordered)
+    use = use.without(node.named) if node.all_named else _Use(ordered=use.ordered)
     below = use.reading(columns_read(kept))
-    return Rewrite([(node.input, below)], partial(node.on, expressions=tuple(kept)))
+    if isinstance(node, WithColumns):
+        return Rewrite([(node.input, below)], partial(node.on, expressions=kept))
+    if isinstance(node, Window):
+        below = below.reading(node.reads)
+    return _exactly(node, [below._replace(ordered=True)], expressions=kept)
+
+
+def _with_aggregates(node: WithAggregates, use: _Use) -> Rewrite[_Use]:
+    rows, aggregates = node.inputs
+    below = use.without(node.added) if aggregates.all_seen else _Use(ordered=use.ordered)
+    return Rewrite([(rows, below), (aggregates, _Use())], node.on)
 
 
 def _rename(node: Rename, use: _Use) -> Rewrite[_Use]:
@@ -167,13 +197,20 @@ def _aggregate(node: Aggregate, use: _Use) -> Rewrite[_Use]:
     return _exactly(node, [below], aggregation=aggregation)
 
 
+def _as_of_join(join: AsOfJoin, use: _Use) -> Rewrite[_Use]:
+    bases = {name.removesuffix(join.asof.suffix) for name in use.wanted or ()}
+    both = _Use(use.wanted and use.wanted | bases, ordered=False)
+    uses = [both.reading(join.asof.keys(side)) for side in (LEFT, RIGHT)]
+    return _checking(_exactly(join, [uses[LEFT]._replace(ordered=use.ordered), uses[RIGHT]]), use)
+
+
 def _join(join: Join, use: _Use) -> Rewrite[_Use]:
     together = join.together and use.ordered
     use = use.reading(columns_read(join.predicates))
     wanted: list[set[str]] = [set(join.assumed), set()]
     required: list[set[str]] = [set(), set()]
     for name in use.wanted or use.required:
-        origin, base = join.origin(name), name.removesuffix(SUFFIX)
+        origin, base = join.origin(name), name.removesuffix(join.type.suffix)
         if origin and (origin[0] == LEFT or join.input.schema):
             wanted[origin[0]].add(origin[1])
             required[origin[0]].update([origin[1]] * (name in use.required))

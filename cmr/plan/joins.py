@@ -8,8 +8,8 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.errors import DataError, UsageError
+from cmr.expressions.expression import Expression
 from cmr.frames.checks import require
-from cmr.frames.expressions import Expression
 from cmr.frames.schemas import common_type
 from cmr.plan.nodes import Node, SameRows, Schema, Size, listed, node
 from cmr.plan.projections import selectivity
@@ -18,7 +18,6 @@ from cmr.plan.tables import UserFunction
 HOWS = ("inner", "left", "right", "full", "semi", "anti")
 LEFT, RIGHT = 0, 1
 SIDE_NAMES = ("left", "right")
-SUFFIX = "_right"
 _TYPICAL_ROW_BYTES = 32
 Columns = tuple[str, ...]
 
@@ -29,6 +28,8 @@ class JoinType(NamedTuple):
     on: tuple[Columns, Columns] = ((), ())
     coalesce: bool = True
     """False keeps both sides' keys."""
+    suffix: str = "_right"
+    nulls_equal: bool = False
 
     def keeps_unmatched(self, side: int) -> bool:
         return self.how in (("left", "full", "anti"), ("right", "full"))[side]
@@ -45,7 +46,7 @@ class JoinType(NamedTuple):
         names = {n: (LEFT, n) for n in left if loser != LEFT or n not in self.on[LEFT]}
         lefts = set(names)
         for name in (n for n in right if loser != RIGHT or n not in self.on[RIGHT]):
-            if (new := name + SUFFIX if name in lefts else name) in names:
+            if (new := name + self.suffix if name in lefts else name) in names:
                 raise UsageError(f"Two columns would be named {new!r}. Rename one first.")
             names[new] = RIGHT, name
         return names
@@ -63,8 +64,14 @@ class Join(Node):
     """A cross join tests these before it makes its rows."""
     assumed: frozenset[str] = frozenset()
     """Columns that a rule took to be the right side's, since the left was not seen to have them."""
+    equates: bool = False
+    """For a cross join: an equality between its sides is a key, even if the types are unknown."""
 
     reads_all = True
+
+    @property
+    def scrambles(self) -> bool:
+        return True
 
     def __str__(self) -> str:
         if self.type.how == "cross":
@@ -105,7 +112,7 @@ class Join(Node):
         if origin := self._origins.get(name):  # The left side may yet prove to have this name.
             unsure = origin == (RIGHT, name) and name not in self.type.on[LEFT]
             return None if unsure and not left.all_seen else origin
-        if name.endswith(SUFFIX) or any(name in names for names in self.type.on):
+        if name.endswith(self.type.suffix) or any(name in names for names in self.type.on):
             return None
         return (LEFT, name) if right.schema else (RIGHT, name) if left.schema else None
 

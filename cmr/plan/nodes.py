@@ -6,17 +6,19 @@ Nothing here imports Polars, which a job of plain records may never need.
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 from weakref import WeakValueDictionary
 
 from cmr.connectors.interfaces import Reader, Writer, pick
 from cmr.errors import UsageError
 from cmr.shipping.capture import Function
+from cmr.task.sizing import check_partitions
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from cmr.frames.expressions import Expression
+    from cmr.expressions.expression import Expression
 
 T = TypeVar("T")
 Schema = Mapping[str, "pl.DataType"]
@@ -125,6 +127,16 @@ class Node(metaclass=_Interned):
     def can_raise(self) -> bool:
         """Whether it may fail on some rows. If so, no rule takes rows away from it."""
         return self.calls_user
+
+    @property
+    def scrambles(self) -> bool:
+        """Whether the order of its rows may depend on how the work is cut."""
+        return False
+
+    @property
+    def takes_displaced(self) -> bool:
+        """Whether it can be given its rows out of order, each with its position."""
+        return False
 
 
 @node
@@ -265,6 +277,9 @@ class Apply(Node):
 class Union(Node):
     """Columns are matched by name. One that a table lacks is null in its rows."""
 
+    how: str | None = None
+    """That of `pl.concat`, which then decides the columns and their types, where they are known."""
+
     def __str__(self) -> str:
         return "union"
 
@@ -273,9 +288,9 @@ class Union(Node):
         schemas = [input.schema for input in self.inputs if input.schema]
         if len(schemas) < len(self.inputs):
             return None
-        from cmr.frames.schemas import unify_by_types
+        from cmr.frames.schemas import concatenated, unify_by_types
 
-        return unify_by_types(schemas)
+        return concatenated(schemas, self.how) if self.how else unify_by_types(schemas)
 
     @cached_property
     def columns(self) -> Collection[str]:
@@ -307,6 +322,29 @@ class Limit(SameRows):
 
 
 @node
+class Slice(SameRows):
+    """Rows by their numbers, in `parts` parts of even length if that is given."""
+
+    offset: int = 0
+    """From the end, if it is negative."""
+    length: int | None = None
+    parts: int | None = None
+
+    reads_all = True
+
+    def __str__(self) -> str:
+        if self.parts:
+            return f"repartition into {self.parts:,}"
+        return (
+            f"take {'all' if self.length is None else f'{self.length:,}'} from row {self.offset:,}"
+        )
+
+    @cached_property
+    def indexed_by(self) -> None:
+        return None
+
+
+@node
 class Materialize(SameRows):
     """Its rows are kept as chunks, so that later planners can measure them."""
 
@@ -321,16 +359,30 @@ class Write(Node):
     def __str__(self) -> str:
         return str(self.writer)
 
+    @property
+    def takes_displaced(self) -> bool:
+        return self.writer.sorts_itself
+
 
 def union(inputs: Sequence[Node]) -> Union:
     """A union of unions is flat, so that a long chain of them is one step."""
-    return Union(tuple(n for i in inputs for n in (i.inputs if isinstance(i, Union) else [i])))
+    each = (i.inputs if isinstance(i, Union) and not i.how else [i] for i in inputs)
+    return Union(tuple(chain.from_iterable(each)))
 
 
 def limit(input: Node, n: int) -> Limit:
-    if not isinstance(n, int) or n < 0:
-        raise UsageError(f"head takes a whole number from 0, not {n!r}.")
-    return Limit((input,), int(n))
+    return Limit((input,), check_count(n, "head"))
+
+
+def repartitioned(input: Node, n: int) -> Slice:
+    check_partitions(0 if n is None else n, "repartition's n")
+    return Slice((input,), parts=n)
+
+
+def check_count(n: Any, verb: str, least: int = 0) -> int:
+    if not hasattr(n, "__index__") or n < least:
+        raise UsageError(f"{verb} takes a whole number from {least}, not {n!r}.")
+    return int(n)
 
 
 def listed(items: Iterable[object]) -> str:

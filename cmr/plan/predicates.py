@@ -11,12 +11,16 @@ from itertools import chain
 
 import polars as pl
 
-from cmr.frames.expressions import Expression, all_of, any_of, column
-from cmr.plan.joins import LEFT, RIGHT, SUFFIX, Join, JoinType, KeyFilter
+from cmr.expressions.expression import Expression, all_of, any_of, column
+from cmr.plan.asof import AsOfJoin
+from cmr.plan.groups import GroupLimit
+from cmr.plan.joins import LEFT, RIGHT, Join, JoinType, KeyFilter
 from cmr.plan.nodes import KeyHint, Materialize, Node, Scan, Schema, Union
 from cmr.plan.projections import Filter, Projection, Select
 from cmr.plan.rewriting import Plan, Rewrite, top_down
 from cmr.plan.tables import Aggregate, Repartition, Sort
+from cmr.plan.transforms import Reshape
+from cmr.plan.windows import Position, Window, WithAggregates
 
 _MOST_KEY_FILTERS = 4
 _MOST_HINTS = 64
@@ -73,7 +77,8 @@ def _choosing_builds(node: Node, predicates: Predicates) -> Rewrite[Predicates]:
     if not isinstance(node, Join) or (build := _build_side(node)) is None:
         return pushed
     requests, probe = list(pushed.requests), 1 - build
-    if not node.type.keeps_unmatched(probe) and _may_narrow(node.inputs[build], node.inputs[probe]):
+    needs_a_match = not (node.type.keeps_unmatched(probe) or node.type.nulls_equal)
+    if needs_a_match and _may_narrow(node.inputs[build], node.inputs[probe]):
         idle = node.type.can_broadcast(build) and not node.together
         keys = tuple(
             _Predicate(column(own), False, requests[build], other, idle)
@@ -143,15 +148,26 @@ def _routes(node: Node, predicate: _Predicate) -> Routes:
             return _through_union(node, predicate, names)
         case Aggregate():
             keys = dict(zip(node.aggregation.key_names, node.aggregation.keys, strict=True))
-            implied, schema = _renamed(predicate, keys), node.input.schema or {}
-            if not _treats_keys_alike(
-                predicate, (schema.get(keys.get(name, "")) for name in names)
-            ):
-                return [], False
-            return [(0, implied)] if implied else [], names <= keys.keys()
+            return _through_groups(node, predicate, names, keys)
+        case Window() | GroupLimit():
+            return _through_groups(node, predicate, names, {n: n for n in node.key_names or ()})
         case Filter() | Repartition() | Sort(limit=None):
             return [(0, predicate)], True
+        case AsOfJoin() | WithAggregates() | Position() | Reshape():
+            kept = (n for n in names if n in node.input.columns)
+            own = {n: n for n in kept if not isinstance(node, Reshape) or node.keeps([n])}
+            implied = _renamed(predicate, own)
+            return [(0, implied)] if implied else [], len(own) == len(names)
     return [], False
+
+
+def _through_groups(
+    node: Node, predicate: _Predicate, names: frozenset[str], keys: dict[str, str]
+) -> Routes:
+    implied, schema = _renamed(predicate, keys), node.input.schema or {}
+    if not _treats_keys_alike(predicate, (schema.get(keys.get(name, "")) for name in names)):
+        return [], False
+    return [(0, implied)] if implied else [], names <= keys.keys()
 
 
 def _through_projection(node: Projection, predicate: _Predicate, names: frozenset[str]) -> Routes:
@@ -194,7 +210,9 @@ def _through_join(join: Join, predicate: _Predicate, names: frozenset[str]) -> R
         and not any(n in join.inputs[RIGHT].columns for n in names)
     ):
         # If the left side turns out to have these columns, they are its own.
-        routes += [(LEFT, predicate.as_hint)] * (not any(n.endswith(SUFFIX) for n in names))
+        routes += [(LEFT, predicate.as_hint)] * (
+            not any(n.endswith(join.type.suffix) for n in names)
+        )
     return routes, all_of_it
 
 
@@ -260,13 +278,16 @@ def _into_cross_join(join: Join, predicates: Predicates) -> Rewrite[Predicates]:
         pair = sorted(filter(None, map(join.origin, predicate.expression.equated or ())))
         types = [(join.inputs[side].schema or {}).get(name) for side, name in pair]
         keyed = [side for side, _ in pair] == [LEFT, RIGHT] and not predicate.hint
-        alike = keyed and types[0] and types[0] == types[1] and not types[0].is_nested()
-        if alike and all(name not in on[side] for side, name in pair):
+        if (
+            keyed
+            and _equal_as_keys(join, *types)
+            and all(name not in on[side] for side, name in pair)
+        ):
             on = [[*on[side], name] for side, name in pair]
         else:
             rest.append(predicate)
     if on[LEFT]:
-        inner = JoinType("inner", (tuple(on[LEFT]), tuple(on[RIGHT])), coalesce=False)
+        inner = JoinType("inner", (tuple(on[LEFT]), tuple(on[RIGHT])), False, join.type.suffix)
         return _pushed(join.on(*join.inputs, type=inner, together=False), tuple(rest))
     pushed = _pushed(join, predicates)
 
@@ -277,6 +298,13 @@ def _into_cross_join(join: Join, predicates: Predicates) -> Rewrite[Predicates]:
         return top
 
     return Rewrite(pushed.requests, fused)
+
+
+def _equal_as_keys(join: Join, left: pl.DataType | None, right: pl.DataType | None) -> bool:
+    """Whether `==` and a join would agree on these."""
+    if left is None or right is None:
+        return join.equates
+    return (left == right and not left.is_nested()) or (left.is_integer() and right.is_integer())
 
 
 def _either(asked: Sequence[Predicates]) -> Predicates:

@@ -8,8 +8,9 @@ from typing import ClassVar
 import polars as pl
 
 from cmr.errors import UsageError
+from cmr.expressions.expression import Expression, column
+from cmr.expressions.terms import Length, length_of
 from cmr.frames.checks import polars_errors, require
-from cmr.frames.expressions import Expression, column, require_row_by_row
 from cmr.frames.framing import NO_COLUMN
 from cmr.plan.nodes import Node, SameRows, Schema, Size, listed, node
 
@@ -39,6 +40,10 @@ class Projection(Node):
 
     @property
     def only_copies(self) -> bool:
+        return True
+
+    @property
+    def takes_displaced(self) -> bool:
         return True
 
     @cached_property
@@ -71,6 +76,14 @@ class Evaluates(Node):
     def __str__(self) -> str:
         return f"{self.verb} {listed(self.expressions)}"
 
+    @cached_property
+    def named(self) -> dict[str, Expression]:
+        return {e.name: e for e in self.expressions if e.name is not None}
+
+    @property
+    def all_named(self) -> bool:
+        return len(self.named) == len(self.expressions)
+
     @property
     def calls_user(self) -> bool:
         return any(expression.calls_user for expression in self.expressions)
@@ -82,14 +95,6 @@ class Evaluates(Node):
 
 @node
 class Computed(Evaluates, Projection):
-    @cached_property
-    def named(self) -> dict[str, Expression]:
-        return {e.name: e for e in self.expressions if e.name is not None}
-
-    @property
-    def all_named(self) -> bool:
-        return len(self.named) == len(self.expressions)
-
     @cached_property
     def all_seen(self) -> bool:
         return bool(self.schema) or (
@@ -124,6 +129,10 @@ class Select(Computed):
         )
 
     @property
+    def takes_displaced(self) -> bool:
+        return all(length_of(expression) is not Length.ANY for expression in self.expressions)
+
+    @property
     def only_selects_or_names(self) -> bool:
         return all(e.name is not None or e.is_selector for e in self.expressions)
 
@@ -156,7 +165,9 @@ class Rename(Projection):
 
     names: tuple[tuple[str, str | None], ...]
     strict: bool = True
-    """False once they are known to exist, so that they need not be read."""
+    """False if they need not exist, or once they are known to, so that they need not be read."""
+    optional: bool = False
+    """They may not exist."""
 
     def __str__(self) -> str:
         return f"{self.verb} {listed(a if b is None else f'{a} to {b}' for a, b in self.names)}"
@@ -174,14 +185,14 @@ class Rename(Projection):
 
     @cached_property
     def columns(self) -> Collection[str]:
-        new = (
-            self._new.get(name, name) for name in dict.fromkeys([*self.input.columns, *self._new])
-        )
+        old = dict.fromkeys([*self.input.columns, *(() if self.optional else self._new)])
+        new = (self._new.get(name, name) for name in old)
         return self.schema or dict.fromkeys(name for name in new if name is not None)
 
     def source_of(self, name: str) -> Expression | None:
         old = self._old.get(name, None if name in self._new else name)
-        return None if old is None else column(old)
+        unsure = self.optional and name in self._old
+        return None if old is None or unsure else column(old)
 
     def _made(self) -> Iterable[str]:
         return self._old
@@ -238,6 +249,10 @@ class Filter(Evaluates, SameRows):
         return self.input.size.times(selectivity(self.expressions))
 
     @property
+    def takes_displaced(self) -> bool:
+        return True
+
+    @property
     def can_raise(self) -> bool:
         return any(expression.can_raise(self.input.schema) for expression in self.expressions)
 
@@ -248,7 +263,7 @@ def selectivity(predicates: Collection[Expression]) -> float:
 
 
 def checked(verb: str, expressions: Collection[Expression], schema: Schema) -> Schema:
-    """What the expressions of a step give. It raises unless they can run on any cut of the rows."""
+    """What the expressions of a step give."""
     outputs: dict[str, pl.DataType] = {}
     with polars_errors(verb):
         for expression in expressions:
@@ -258,8 +273,8 @@ def checked(verb: str, expressions: Collection[Expression], schema: Schema) -> S
                 if verb != "filter" and name in outputs:
                     raise UsageError(f"{verb}: two columns would be named {name!r}. Rename one.")
                 outputs[name] = dtype
-        require_row_by_row(verb, expressions, schema)
-        if verb == "select" and all(expression.is_scalar(schema) for expression in expressions):
+        constants = (e.columns == frozenset() and not e.counts_rows for e in expressions)
+        if verb == "select" and all(constants):
             raise UsageError("select needs an expression that reads a column. Use with_columns.")
     return outputs
 

@@ -1,27 +1,32 @@
 """What makes a declared plan definite once its sources are open. These are not optional rules."""
 
-from collections.abc import Sequence
-
 from cmr.errors import UsageError
+from cmr.expressions.expression import Expression, column, expanded, require_row_by_row
 from cmr.frames.checks import polars_errors
-from cmr.frames.expressions import Expression, column
+from cmr.plan.groups import Grouped, names_of_keys
 from cmr.plan.joins import Join
-from cmr.plan.nodes import Node
-from cmr.plan.projections import Computed, Filter, Rename, Select, renaming
+from cmr.plan.nodes import Node, Schema, Union, union
+from cmr.plan.projections import Computed, Filter, Rename, Select, WithColumns, renaming
 from cmr.plan.tables import Aggregate
+from cmr.plan.windows import in_steps
 
 
 def resolved(node: Node) -> Node:
-    """Selectors become columns, and a join is told its keys."""
+    """Selectors become columns, windows steps of their own, and a join is told its keys."""
     schema = node.input.schema if node.inputs else None
     match node:
-        case Computed():
-            return node.on(node.input, expressions=_expanded(node.expressions, node))
+        case Computed() | Filter():
+            with polars_errors(node.verb):
+                step = node.on(node.input, expressions=expanded(node.expressions, schema))
+            return _last_step(in_steps(step))
+        case Grouped() if schema:
+            keys = tuple(map(column, names_of_keys(node.keys, schema, "group_by")))
+            return node.on(node.input, keys=keys)
         case Rename() if schema:
-            names = renaming(node.names, schema, strict=True)
+            names = renaming(node.names, schema, node.strict)
             return Select(node.inputs, tuple(column(old).alias(new) for old, new in names.items()))
-        case Filter():
-            return _safe_terms_first(node)
+        case Union() if node.how:
+            return union([_cast_to(node.schema, input) for input in node.inputs])
         case Aggregate():
             return node.on(node.input, aggregation=node.aggregation.expanded(schema))
         case Join() if not node.has_keys:
@@ -34,14 +39,24 @@ def resolved(node: Node) -> Node:
     return node
 
 
-def _expanded(expressions: Sequence[Expression], node: Computed | Filter) -> tuple[Expression, ...]:
-    with polars_errors(node.verb):
-        return tuple(each for e in expressions for each in e.expanded(node.input.schema))
+def _cast_to(schema: Schema | None, rows: Node) -> Node:
+    own = rows.schema if schema and rows.schema else {}
+    wider = {name: dtype for name, dtype in (schema or {}).items() if own.get(name, dtype) != dtype}
+    casts = tuple(Expression.of(column(name).polars.cast(dtype)) for name, dtype in wider.items())
+    return WithColumns((rows,), casts) if casts else rows
+
+
+def _last_step(node: Node) -> Node:
+    if isinstance(node, Rename):  # It drops the hidden columns.
+        return resolved(node.on(_last_step(node.input)))
+    if isinstance(node, Computed | Filter):
+        require_row_by_row(node.verb, node.expressions, node.input.schema)
+    return _safe_terms_first(node) if isinstance(node, Filter) else node
 
 
 def _safe_terms_first(filter: Filter) -> Node:
     """A term that can raise sees only the rows that the others have let through."""
-    terms = [t.balanced() for e in _expanded(filter.expressions, filter) for t in e.conjuncts()]
+    terms = [t.balanced() for e in filter.expressions for t in e.conjuncts()]
     if filter.calls_user:
         return filter
     node = filter.input

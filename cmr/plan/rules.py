@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from cmr.plan.columns import prune_columns
 from cmr.plan.nodes import Limit, Node, inputs_first
+from cmr.plan.ordering import relax_order, thin_early
 from cmr.plan.predicates import push_filters, push_join_keys
 from cmr.plan.projections import Projection
 from cmr.plan.rewriting import Plan, Rewrite, count_readers, top_down
@@ -27,7 +28,14 @@ def top_k(plan: Plan) -> Plan:
     return top_down(plan, 0, rewrite, lambda _: 0)
 
 
-RULES: Sequence[Callable[[Plan], Plan]] = (push_filters, top_k, prune_columns, push_join_keys)
+RULES: Sequence[Callable[[Plan], Plan]] = (
+    push_filters,
+    top_k,
+    thin_early,
+    relax_order,
+    prune_columns,
+    push_join_keys,
+)
 
 
 def optimized(plan: Plan) -> Plan:

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import polars as pl
 
-from cmr.frames.checks import require
+from cmr.expressions.expression import shown
+from cmr.frames.checks import require, schema_from
 from cmr.frames.sorting import Order
 from cmr.plan.aggregates import Aggregation
 from cmr.plan.nodes import Node, SameRows, Schema, Size, listed, node
@@ -48,6 +49,10 @@ class Aggregate(Node):
         return size._replace(bytes=size.bytes * _GROUPS_FOR_A_ROW if self.aggregation.keys else 1)
 
     @property
+    def scrambles(self) -> bool:
+        return bool(self.aggregation.keys)
+
+    @property
     def calls_user(self) -> bool:
         return any(expression.calls_user for expression in self.aggregation.expressions)
 
@@ -63,12 +68,23 @@ class Sort(SameRows):
     within_chunks: bool = False
     limit: int | None = None
     """With one, it is a top-k."""
+    per: tuple[str, ...] = ()
+    """With these, only the rows that are equal in them need be in order."""
+    together: int = 0
+    """Rows that are equal in this many of its first columns must come out in one part."""
+    uniform: bool = False
+    """Its key is spread over the range of a `UInt64`, and so needs no sample."""
 
     reads_all = True
 
     def __str__(self) -> str:
         verb = "sort each chunk" if self.within_chunks else "sort"
-        return f"{verb if self.limit is None else f'top {self.limit:,}'} by {self.order}"
+        verb = f"sort each group of {listed(self.per)}" if self.per else verb
+        return shown(f"{verb if self.limit is None else f'top {self.limit:,}'} by {self.order}")
+
+    @property
+    def takes_displaced(self) -> bool:
+        return not self.within_chunks
 
     @cached_property
     def schema(self) -> Schema | None:
@@ -109,6 +125,10 @@ class Repartition(SameRows):
     @property
     def calls_user(self) -> bool:
         return self.index.partitioner is not None
+
+    @property
+    def scrambles(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,7 +199,13 @@ class Output(Node):
 
 @node
 class FromRecords(Node):
+    stated: tuple[tuple[str, pl.DataType], ...] = ()
+    """Its schema, if that is not left to the records."""
     until: Until | None = None
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        return dict(self.stated) or None
 
     def stopping_after(self, n: int, steps: tuple[Node, ...]) -> Self:
         return self.on(self.input, until=Until(n, steps))
@@ -190,3 +216,7 @@ class FromRecords(Node):
     @cached_property
     def tabular(self) -> bool:
         return True
+
+
+def from_records(records: Node, schema: Mapping[str, Any] | None) -> Node:
+    return FromRecords((records,), () if schema is None else tuple(schema_from(schema).items()))

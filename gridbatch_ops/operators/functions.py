@@ -5,9 +5,7 @@ from typing import Any
 
 from cmr.errors import UsageError
 from cmr.frames.checks import names_of, schema_from
-from cmr.plan.joins import HOWS, Join, JoinType
-from cmr.plan.nodes import Node
-from cmr.plan.tables import Call, UserFunction
+from cmr.plan.tables import UserFunction
 from cmr.shipping.capture import capture_function
 
 
@@ -28,21 +26,3 @@ def optional_function(
     if fn is None and (batch or outputs or schema):
         raise UsageError("batch=, outputs= and schema= describe fn, and there is none.")
     return None if fn is None else user_function(fn, batch, outputs, schema)
-
-
-def join_type(on: Any, left_on: Any, right_on: Any, how: str) -> JoinType:
-    if how not in HOWS:
-        raise UsageError(f"how is one of {', '.join(HOWS)}, not {how!r}.")
-    if left_on is None and right_on is None:
-        return JoinType(how) if on is None else JoinType(how, (names_of(on, "on"),) * 2)
-    left, right = names_of(left_on, "left_on"), names_of(right_on, "right_on")
-    if on is not None or len(left) != len(right):
-        raise UsageError("join takes on=, or else left_on= and right_on= of one length.")
-    return JoinType(how, (left, right))
-
-
-def joined(
-    left: Node, right: Node, type: JoinType, function: UserFunction | None, together: bool
-) -> Node:
-    join = Join((left, right), type, together, function)
-    return Call((join,), function) if function else join

@@ -22,7 +22,7 @@ rows = st.tuples(
 )
 def test_sorting_and_grouping_do_not_depend_on_memory(values, height, limit_bytes, descending):
     frame = pl.DataFrame(values, SCHEMA, orient="row").with_row_index()
-    order = Order(("a", "b"), (descending, False))
+    order = Order(("a", "b"), (descending, False), (False, False))
     pieces = list(sorted_frames(frame.iter_slices(height), order, limit_bytes))
     assert_frame_equal(pl.concat(pieces), order.sort(frame))
 
@@ -60,7 +60,7 @@ def test_sorting_repeated_text_is_stable_too():
     text = pl.when(n % 11 > 0).then((n.hash() % 50).cast(pl.String))
     frame = pl.select(a=text, b=n % 3, n=n)
     expected = frame.sort("a", "b", descending=[True, False], maintain_order=True)
-    assert_frame_equal(Order(("a", "b"), (True, False)).sort(frame), expected)
+    assert_frame_equal(Order(("a", "b"), (True, False), (False, False)).sort(frame), expected)
 
 
 def awkward_texts(draw, count):
@@ -79,6 +79,8 @@ def test_large_frames_of_text_sort_as_python_does(seed):
     frame = pl.DataFrame(rows, ["text", "tie", "place"], orient="row")
     frame = frame.cast({"text": draw.choice([pl.String, pl.Binary])})
     descending = draw.random() < 0.5
-    found = Order(("text", "tie"), (descending, False)).sort(pl.concat(frame.iter_slices(5000)))
+    found = Order(("text", "tie"), (descending, False), (False, False)).sort(
+        pl.concat(frame.iter_slices(5000))
+    )
     expected = sorted(sorted(rows, key=itemgetter(1)), key=itemgetter(0), reverse=descending)
     assert found["place"].to_list() == [place for _, _, place in expected]

@@ -9,7 +9,7 @@ from polars.testing import assert_frame_equal
 
 import cmr
 import gridbatch_ops as gb
-from cmr.frames.expressions import Expression
+from cmr.expressions.expression import Expression
 from cmr.plan.aggregates import Aggregation
 from tests.engine.test_frames import awkward_texts
 from tests.gridbatch.tables import assert_same_rows, chunked, numbers

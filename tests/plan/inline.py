@@ -6,13 +6,9 @@ from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
-import polars as pl
-
 from cmr.client import submit
 from cmr.errors import Error
-from cmr.execute.frame_chunks import schema_of
-from cmr.frames.batches import decode
-from cmr.frames.schemas import conform
+from cmr.execute.frame_chunks import frames_of, in_one_frame
 from cmr.lowering.compiler import compile_plan
 from cmr.lowering.lower import chunk_writer
 from cmr.plan.nodes import Write
@@ -33,8 +29,8 @@ class Inline:
         self.cache = SimpleNamespace(get_all=lambda spans, metrics: self.store.get_all(spans))
         self.table, self.commits, self.metrics, self.decisions = table, [], Counter(), []
 
-    def collect(self):
-        root = Write((self.table.node,), chunk_writer(True, fetched=True))
+    def collect(self, at_once=True):
+        root = Write((self.table.node,), chunk_writer(True, fetched=True, sorts_itself=at_once))
         compiled = compile_plan([root], self.job)
         stages, self.explanation = compiled.stages, "\n".join(compiled.logical_plan())
         programs = [lowered.program for lowered in stages.all]
@@ -49,9 +45,8 @@ class Inline:
         files = [
             f for result in results for f in result.files if f.output == stages.collected_output
         ]
-        schema = schema_of(results, stages.collected_output)
-        frames = (conform(decode(data), schema) for data in read_files(self.store, files))
-        return pl.concat([schema.to_frame(), *frames])
+        pieces = read_files(self.store, files)
+        return in_one_frame(frames_of(results, stages.collected_output, pieces))
 
     def send(self, segments):
         pass

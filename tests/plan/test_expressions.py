@@ -1,4 +1,4 @@
-"""What `cmr.frames.expressions` reads from Polars' serialised form, which may change."""
+"""What `cmr.expressions.expression` reads from Polars' serialised form, which may change."""
 
 import datetime as dt
 import pickle
@@ -12,7 +12,7 @@ import pytest
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from cmr.frames.expressions import Expression, all_of, column
+from cmr.expressions.expression import Expression, all_of, column
 from tests.conftest import ROOT
 
 c, of = pl.col, Expression.of
@@ -140,8 +140,8 @@ def test_selectors_expand_to_what_polars_gives(expression, count):
 def test_aggregates_are_known_by_kind():
     a = c("a")
     kinds = [a.sum(), a.mean(), a.min(), a.max(), a.first(), a.last(ignore_nulls=True), a.count()]
-    assert [of(e).aggregation for e in kinds] == [
-        (kind, of(a)) for kind in ("Sum", "Mean", "Min", "Max", "First", "LastNonNull", "Count")
+    assert [of(e).operation[::2] for e in kinds] == [
+        (kind, [of(a)]) for kind in ("Sum", "Mean", "Min", "Max", "First", "LastNonNull", "Count")
     ]
 
 

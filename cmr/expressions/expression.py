@@ -1,30 +1,45 @@
-"""The one place that looks inside a Polars expression.
-
-It reads the serialised form, which Polars does not promise to keep. So `pyproject.toml` allows only
-the versions that `tests/plan/test_expressions.py` has passed on. A form that is not known here is
-never moved, dropped or taken apart.
-"""
+"""An expression as a value, which rules can compare, question and rewrite."""
 
 import io
-import sys
-import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-import msgspec
 import polars as pl
 
 from cmr.errors import UsageError
+from cmr.expressions.trees import (
+    MISJUDGED_WITHOUT_TYPES,
+    NAMINGS,
+    Effect,
+    Tree,
+    bare,
+    column_in,
+    decoded,
+    deep,
+    effect_of,
+    encoded,
+    family_of,
+    find,
+    inputs_of,
+    is_constant,
+    kind_of,
+    listed_in,
+    mapped,
+    nodes_in,
+    operation_of,
+    with_inputs,
+)
 from cmr.frames.checks import polars_errors
 
-Tree = Any
 Schema = Mapping[str, pl.DataType]
 
-_DEEPEST_TREE = 40_000
 _LONG_CHAIN = 32
 _SELECTED = "__cmr_selected:"
+HIDDEN = "__cmr_"
+"""The start of the name of each column that is ours. A user's selector passes over them."""
 _COMPARISONS = {"Eq": "==", "Lt": "<", "LtEq": "<=", "Gt": ">", "GtEq": ">="}
 _MIRRORED = {"==": "==", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _DIVISIONS = {"TrueDivide", "FloorDivide", "RustDivide", "Modulus"}
@@ -34,9 +49,13 @@ _TOTAL_FUNCTIONS = {
     *("Boolean", "Abs", "Negate", "Round", "Floor", "Ceil", "FillNull", "Coalesce", "NullCount"),
     *("Year", "Quarter", "Month", "Week", "WeekDay", "Day", "Hour", "Minute", "Second", "Date"),
     *("StartsWith", "EndsWith", "LenChars", "LenBytes", "Uppercase", "Lowercase"),
+    *("Shift", "Diff", "Rank", "CumCount", "CumMin", "CumMax", "CumSum", "RowEncode"),
+}
+_IN_ANY_ORDER = {
+    *("Len", "Count", "NullCount", "NUnique", "ApproxNUnique", "Min", "Max", "Sum", "Mean"),
+    *("Median", "Quantile", "Std", "Var", "Any", "All", "Filter", "DropNulls"),
 }
 _NARROW_INTEGERS = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32)
-_deep_lock = threading.RLock()
 
 
 class Comparison(NamedTuple):
@@ -46,6 +65,15 @@ class Comparison(NamedTuple):
     operator: str
     """One of == < <= > >= between in."""
     values: list[pl.Expr]
+
+
+class Operation(NamedTuple):
+    """The outermost node of an expression."""
+
+    name: str
+    """Polars' own, such as `Sum`."""
+    options: Any
+    inputs: list["Expression"]
 
 
 class Expression:
@@ -74,22 +102,21 @@ class Expression:
 
     def __str__(self) -> str:
         if self.name is not None and self.copies == self.name:
-            return self.name
-        return str(self.polars).replace("dyn int: ", "").replace("dyn float: ", "")
+            return shown(self.name)
+        return shown(str(self.polars).replace("dyn int: ", "").replace("dyn float: ", ""))
 
     @cached_property
     def polars(self) -> pl.Expr:
         return pl.Expr.deserialize(io.BytesIO(self._data))
 
     @cached_property
-    def _tree(self) -> Tree:
-        with _deep():
-            return msgspec.msgpack.decode(self._data)
+    def tree(self) -> Tree:
+        return decoded(self._data)
 
     @cached_property
     def name(self) -> str | None:
         """`None` if only a schema can tell, or if it has several outputs."""
-        kind, body = _kind(self._tree)
+        kind, body = kind_of(self.tree)
         if kind == "Column":
             return str(body)
         meta = self.polars.meta
@@ -100,7 +127,7 @@ class Expression:
     @cached_property
     def copies(self) -> str | None:
         """The column that it is, under whatever name."""
-        return _column_in(self._tree)
+        return column_in(self.tree)
 
     @property
     def size_bytes(self) -> int:
@@ -108,59 +135,64 @@ class Expression:
 
     @property
     def matches_text(self) -> bool:
-        kind, body = _kind(self._tree)
-        return kind == "Function" and "StringExpr" in _function_names(body)
+        return family_of(self.tree) == "StringExpr"
 
     @property
     def is_selector(self) -> bool:
-        return _kind(self._tree)[0] == "Selector"
+        return kind_of(self.tree)[0] == "Selector"
 
     @property
     def is_wildcard(self) -> bool:
-        return bool(self._tree == {"Selector": "Wildcard"})
+        return bool(self.tree == {"Selector": "Wildcard"})
 
     @cached_property
     def columns(self) -> frozenset[str] | None:
         """Those that it reads. `None` if a selector makes that depend on the schema."""
-        listed = [_listed(node) for node in _find(self._tree, "Selector")]
+        listed = [listed_in(node) for node in find(self.tree, "Selector")]
         if None in listed:
             return None
-        named = [node["Column"] for node in _find(self._tree, "Column")]
+        named = [node["Column"] for node in find(self.tree, "Column")]
         return frozenset(named).union(*filter(None, listed))
 
     @cached_property
     def calls_user(self) -> bool:
-        return any(not _USERS_CODE.isdisjoint(node) for node in _nodes(self._tree))
+        return any(not _USERS_CODE.isdisjoint(node) for node in nodes_in(self.tree))
 
     def can_raise(self, schema: Schema | None, *, overflow: bool = True) -> bool:
         """Whether some values could make it fail. The overflow of a decimal counts if asked."""
         read = [schema[n] for n in self.columns or () if n in schema] if schema else []
         if read[1:] and any(dtype.is_nested() or dtype == pl.Enum for dtype in read):
             return True  # Two lists may differ in length, and a text may not be in an enum.
-        decimals = any(dtype.is_decimal() for dtype in read) or bool(_find(self._tree, "Decimal"))
-        pending = [self._tree]
+        decimals = any(dtype.is_decimal() for dtype in read) or bool(find(self.tree, "Decimal"))
+        pending = [self.tree]
         while pending:
-            kind, body = _kind(node := pending.pop())
+            kind, body = kind_of(node := pending.pop())
             if kind == "BinaryExpr":
-                by_a_column = body["op"] in _DIVISIONS and not _is_constant(body["right"])
+                by_a_column = body["op"] in _DIVISIONS and not is_constant(body["right"])
                 if (by_a_column and (decimals or not schema)) or (
                     overflow and decimals and body["op"] in _ARITHMETIC | _DIVISIONS
                 ):
                     return True
-            elif not _is_total(kind, body, schema):
+            elif not _is_total(node, schema):
                 return True
-            pending += _inputs(node)
+            pending += inputs_of(node)
         return False
 
     def alias(self, name: str) -> "Expression":
-        return self if self.name == name else _built({"Alias": [self._tree, name]})
+        return self if self.name == name else built({"Alias": [self.tree, name]})
+
+    def unnamed(self) -> "Expression":
+        tree = self.tree
+        while kind_of(tree)[0] in NAMINGS:
+            (tree,) = inputs_of(tree)
+        return built(tree)
 
     def substituted(self, columns: Mapping[str, "Expression"]) -> "Expression":
         """With other expressions in the place of some columns. Its name may change."""
-        trees = {name: _bare(new._tree) for name, new in columns.items() if new.copies != name}
+        trees = {name: bare(new.tree) for name, new in columns.items() if new.copies != name}
         if not trees:
             return self
-        return _rewritten(self._tree, lambda n: trees.get(n["Column"]) if "Column" in n else None)
+        return _rewritten(self.tree, lambda n: trees.get(n["Column"]) if "Column" in n else None)
 
     def conjuncts(self) -> list["Expression"]:
         """As a predicate, it holds just where all of these do."""
@@ -190,20 +222,23 @@ class Expression:
 
     @cached_property
     def comparison(self) -> Comparison | None:
-        kind, body = _kind(_bare(self._tree))
+        kind, body = kind_of(bare(self.tree))
         if kind == "BinaryExpr" and (operator := _COMPARISONS.get(body["op"])):
             first, *values = body["left"], body["right"]
-            if _is_constant(first):
+            if is_constant(first):
                 first, values, operator = values[0], [first], _MIRRORED[operator]
-        elif kind == "Function" and (name := _function_names(body)[-1]) in ("IsBetween", "IsIn"):
+        elif kind == "Function" and (name := operation_of({kind: body})[0]) in (
+            "IsBetween",
+            "IsIn",
+        ):
             operator, (first, *values) = "in" if name == "IsIn" else "between", body["input"]
-            if _find(body["function"], "nulls_equal") == [{"nulls_equal": True}]:
+            if find(body["function"], "nulls_equal") == [{"nulls_equal": True}]:
                 return None
         else:
             return None
-        if (compared := _column_in(first)) is None or not all(map(_is_constant, values)):
+        if (compared := column_in(first)) is None or not all(map(is_constant, values)):
             return None
-        return Comparison(compared, operator, [_built(value).polars for value in values])
+        return Comparison(compared, operator, [built(value).polars for value in values])
 
     @cached_property
     def in_any_type(self) -> "Expression | None":
@@ -227,22 +262,22 @@ class Expression:
     @cached_property
     def tells_zeros_apart(self) -> bool:
         """Whether it might differ for 0.0 and -0.0, which are one key."""
-        operators = {node["BinaryExpr"]["op"] for node in _find(self._tree, "BinaryExpr")}
-        return bool(operators & _DIVISIONS or _find(self._tree, "Cast")) and not self.comparison
+        operators = {node["BinaryExpr"]["op"] for node in find(self.tree, "BinaryExpr")}
+        return bool(operators & _DIVISIONS or find(self.tree, "Cast")) and not self.comparison
 
     def typed(self, dtype: pl.DataType | None) -> "Expression | None":
         """As it would be in a column. An untyped constant takes its type from what it meets."""
-        if not _find(self._tree, "Dyn"):
+        if not find(self.tree, "Dyn"):
             return self
         return None if dtype is None else Expression.of(self.polars.cast(dtype, strict=False))
 
     @property
     def equated(self) -> tuple[str, str] | None:
         """The columns of `a == b`."""
-        kind, body = _kind(_bare(self._tree))
+        kind, body = kind_of(bare(self.tree))
         if kind != "BinaryExpr" or body["op"] != "Eq":
             return None
-        left, right = _column_in(body["left"]), _column_in(body["right"])
+        left, right = column_in(body["left"]), column_in(body["right"])
         return None if left is None or right is None else (left, right)
 
     def types_read(self, schema: Schema) -> Schema:
@@ -261,16 +296,30 @@ class Expression:
     def is_scalar(self, schema: Schema) -> bool:
         return not self._is_plain and bool(self._ask("is_scalar", schema))
 
+    @property
+    def surely_works_row_by_row(self) -> bool:
+        """Whatever the schema."""
+        return self._is_plain or bool(self._is_row_separable)
+
+    @property
+    def guesses_a_format(self) -> bool:
+        parsers = [node["Strptime"] for node in find(self.tree, "Strptime")]
+        return any(options["format"] is None for _, options in parsers)
+
     def works_row_by_row(self, schema: Schema | None) -> bool:
         """With no schema, False only if that is certain."""
         if self._is_plain:
             return True
         if schema:
             return bool(self._ask("is_row_separable", schema))
-        if not any(_find(self._tree, kind) for kind in ("IsIn", "Replace", "ReplaceStrict")):
+        return self._is_row_separable is not False
+
+    @cached_property
+    def _is_row_separable(self) -> bool | None:
+        if not any(find(self.tree, kind) for kind in MISJUDGED_WITHOUT_TYPES):
             with suppress(pl.exceptions.PolarsError):
                 return self.polars.meta.is_row_separable()
-        return True
+        return None
 
     def keeps_length(self, schema: Schema) -> bool:
         return self._is_plain or bool(self._ask("is_length_preserving", schema))
@@ -279,17 +328,17 @@ class Expression:
         self, schema: Schema | None, keys: Sequence[str] | None = None
     ) -> list["Expression"]:
         """One named expression for each output, as far as can be. `keys` are those of an `agg`."""
-        selectors = _find(self._tree, "Selector")
+        selectors = find(self.tree, "Selector")
         if not schema or not selectors:
-            if (listed := _listed(self._tree)) is not None:
+            if (listed := listed_in(self.tree)) is not None:
                 return list(map(column, listed))
             unnamed = self.name is None and schema and len(outputs := self.outputs(schema)) == 1
             return [self.alias(*outputs) if unnamed else self]
-        selected = [_selected(_built(selector).polars, schema, keys) for selector in selectors]
+        selected = [_selected(built(selector), schema, keys) for selector in selectors]
 
         def with_each(choices: Iterable[Tree]) -> Expression:
             chosen = dict(zip(map(id, selectors), choices, strict=True))
-            return _rewritten(self._tree, lambda node: chosen.get(id(node)))
+            return _rewritten(self.tree, lambda node: chosen.get(id(node)))
 
         by_name = [{"Selector": {"ByName": {"names": n, "strict": True}}} for n in selected]
         whole = with_each(by_name)
@@ -304,53 +353,83 @@ class Expression:
         apart = (with_each({"Column": n} for n in names) for names in zip(*selected, strict=True))
         return [named for each in apart for named in each.expanded(schema)]
 
-    @property
-    def aggregation(self) -> "tuple[str, Expression] | None":
-        """For a plain aggregate of one input, Polars' name for its kind, and that input."""
-        kind, body = _kind(self._tree)
-        inputs = _inputs(self._tree) if kind == "Agg" else []
-        return (_kind(body)[0], _built(inputs[0])) if len(inputs) == 1 else None
+    @cached_property
+    def operation(self) -> Operation:
+        return Operation(*operation_of(self.tree), list(map(built, inputs_of(self.tree))))
 
-    def aggregating(self, values: pl.Expr) -> pl.Expr:
-        """The same aggregate, of other values."""
-        (old,), new = _inputs(self._tree), Expression.of(values)._tree
-        return _rewritten(self._tree, lambda node: new if node is old else None).polars
+    def applied_to(self, *inputs: pl.Expr) -> pl.Expr:
+        """The same operation, with those in the place of its first inputs."""
+        trees = (Expression.of(input).tree for input in inputs)
+        return built(with_inputs(self.tree, lambda old: next(trees, old))).polars
+
+    def around(self, names: Collection[str], inner: pl.Expr) -> "tuple[Expression, pl.Expr] | None":
+        """If all that it reads goes through one such operation: that, and the rest of `inner`."""
+        named = (node for node in find(self.tree, "Function") if operation_of(node)[0] in names)
+        found = [node for node in named if effect_of(node) is Effect.RESIZE]
+        if not found:
+            return None
+
+        def with_(tree: Tree) -> Expression:
+            return _rewritten(self.tree, lambda node: tree if node == found[0] else None)
+
+        rest = with_(Expression.of(pl.lit(0)).tree)
+        if rest.columns != frozenset() or rest.counts_rows:
+            return None
+        return built(found[0]), with_(Expression.of(inner).tree).polars
+
+    @cached_property
+    def counts_rows(self) -> bool:
+        """Whether it has a `pl.len()`, which reads no column."""
+        values = (value for node in nodes_in(self.tree) for value in node.values())
+        return any(v == "Len" or (type(v) is list and "Len" in v) for v in [self.tree, *values])
+
+    @cached_property
+    def ignores_order(self) -> bool:
+        """Whether it is sure to give each row, or each group, the same in any order of the rows."""
+        pending = [self.tree]
+        while pending:
+            name, body = operation_of(node := pending.pop())
+            if name == "Over":
+                pending.append(body["function"])
+            elif name not in _IN_ANY_ORDER and effect_of(node) is not Effect.ELEMENTWISE:
+                return False
+            pending += inputs_of(node)
+        return True
 
     def with_aggregates(self, replace: Callable[["Expression"], pl.Expr]) -> "Expression":
         """With each aggregate over the table's rows replaced, the innermost first."""
 
         def visit(node: Tree) -> Tree:
-            if _kind(node)[0] != "Agg":
+            if kind_of(node)[0] != "Agg":
                 return None
-            inner = _mapped(node["Agg"], visit, into_scopes=False)
-            return Expression.of(replace(_built({"Agg": inner})))._tree
+            inner = mapped(node["Agg"], visit, into_scopes=False)
+            return Expression.of(replace(built({"Agg": inner}))).tree
 
-        with _deep():
-            return _built(_mapped(self._tree, visit, into_scopes=False))
+        with deep():
+            return built(mapped(self.tree, visit, into_scopes=False))
 
     def over_aggregates(self, replace: Callable[["Expression"], pl.Expr | None]) -> pl.Expr | None:
         """The same, if it is only arithmetic over aggregates, and `replace` takes them all."""
 
         def visit(node: Tree) -> Tree:
-            kind, body = _kind(node)
-            if kind in ("Agg", "Len") and (new := replace(_built(node))) is not None:
-                return Expression.of(new)._tree
-            if kind == "Literal" and _built(node).is_scalar({}):
-                return node
-            if kind in ("Alias", "RenameAlias", "KeepName"):
-                return visit(*_inputs(node))
-            if kind == "Cast" and "Literal" in body["dtype"]:
-                return {kind: body | {"expr": visit(body["expr"])}}
-            if kind == "BinaryExpr":
-                return {kind: body | {side: visit(body[side]) for side in ("left", "right")}}
-            if kind == "Function" and _is_elementwise(body):
+            kind, effect = kind_of(node)[0], effect_of(node)
+            if effect is Effect.AGGREGATE and (new := replace(built(node))) is not None:
+                return Expression.of(new).tree
+            if kind in NAMINGS:
+                return visit(*inputs_of(node))
+            if (
+                kind in ("Literal", "BinaryExpr", "Ternary", "Cast")
+                and effect is Effect.ELEMENTWISE
+            ):
+                if not find(node.get("Cast", {}).get("dtype"), "Column"):
+                    return with_inputs(node, visit)
+            elif kind == "Function" and effect is Effect.ELEMENTWISE:
                 # Each keeps its name, which `pl.struct` makes a field's.
-                named = [{"Alias": [visit(i), _built(i).name or ""]} for i in body["input"]]
-                return {kind: body | {"input": named}}
+                return with_inputs(node, lambda i: {"Alias": [visit(i), built(i).name or ""]})
             raise _NeedsRows
 
-        with _deep(), suppress(_NeedsRows):
-            return _built(visit(self._tree)).polars
+        with deep(), suppress(_NeedsRows):
+            return built(visit(self.tree)).polars
         return None
 
     def _ask(self, question: str, schema: Schema) -> Any:
@@ -372,27 +451,27 @@ class Expression:
     @cached_property
     def _is_plain(self) -> bool:
         """Only operators over columns, which Polars would take quadratic time to confirm."""
-        pending = [self._tree]
+        pending = [self.tree]
         while pending:
-            kind, body = _kind(node := pending.pop())
+            kind, body = kind_of(node := pending.pop())
             if kind not in ("BinaryExpr", "Alias", "Column", "Literal") or (
-                kind == "Literal" and _kind(body)[0] not in ("Dyn", "Scalar")
+                kind == "Literal" and kind_of(body)[0] not in ("Dyn", "Scalar")
             ):
                 return False
-            pending += _inputs(node)
+            pending += inputs_of(node)
         return bool(self.columns)
 
     def _terms(self, operator: str) -> list["Expression"]:
-        if _find(self._tree, "Selector"):  # It may stand for several terms.
+        if find(self.tree, "Selector"):  # It may stand for several terms.
             return [self]
-        terms, pending = [], [self._tree]
+        terms, pending = [], [self.tree]
         while pending:
-            kind, body = _kind(node := _bare(pending.pop()))
+            kind, body = kind_of(node := bare(pending.pop()))
             if kind == "BinaryExpr" and body["op"] == operator:
-                pending += reversed(_inputs(node))
+                pending += reversed(inputs_of(node))
             else:
                 terms.append(node)
-        return list(map(_built, terms)) if len(terms) > 1 and not self.calls_user else [self]
+        return list(map(built, terms)) if len(terms) > 1 and not self.calls_user else [self]
 
 
 class _NeedsRows(Exception):
@@ -402,7 +481,7 @@ class _NeedsRows(Exception):
 @lru_cache(maxsize=4096)
 def column(name: str) -> Expression:
     """That very column, though `pl.col` would read a name such as `*` as a pattern."""
-    return _built({"Column": name})
+    return built({"Column": name})
 
 
 def all_of(predicates: Sequence[Expression]) -> Expression:
@@ -411,6 +490,19 @@ def all_of(predicates: Sequence[Expression]) -> Expression:
 
 def any_of(predicates: Sequence[Expression]) -> Expression:
     return _joined("Or", list(dict.fromkeys(predicates)))
+
+
+def shown(text: str) -> str:
+    """With short names for hidden columns."""
+    return re.sub(f"{HIDDEN}(?:term_(\\w{{4}})\\w{{8}}|by_|)", r"#\1", text)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(HIDDEN)
+
+
+def expanded(expressions: Iterable[Expression], schema: Schema | None) -> tuple[Expression, ...]:
+    return tuple(each for expression in expressions for each in expression.expanded(schema))
 
 
 def columns_read(expressions: Iterable[Expression]) -> frozenset[str] | None:
@@ -423,112 +515,33 @@ def require_row_by_row(step: str, expressions: Iterable[Expression], schema: Sch
         with polars_errors(step):
             if not expression.works_row_by_row(schema):
                 raise UsageError(
-                    f"{step}: {expression} does not work row by row, so its answer would depend on "
-                    "how the table is cut into chunks. Aggregate with group_by().agg() and join "
-                    "the result back, use neighbor for windows, or give parsers an explicit format."
+                    f"{step}: {expression} does not work row by row, and cannot be computed "
+                    "exactly here. Give its aggregates and windows columns of their own first."
                 )
 
 
 def _joined(operator: str, terms: Sequence[Expression]) -> Expression:
     def tree(some: Sequence[Expression]) -> Tree:
         if len(some) == 1:
-            return some[0]._tree
+            return some[0].tree
         left, right = some[: len(some) // 2], some[len(some) // 2 :]
         return {"BinaryExpr": {"left": tree(left), "op": operator, "right": tree(right)}}
 
-    return terms[0] if len(terms) == 1 else _built(tree(terms))
+    return terms[0] if len(terms) == 1 else built(tree(terms))
 
 
-@contextmanager
-def _deep() -> Iterator[None]:
-    """A chain of a thousand terms is deeper than Python's usual limit."""
-    with _deep_lock:
-        usual = sys.getrecursionlimit()
-        sys.setrecursionlimit(max(usual, _DEEPEST_TREE))
-        try:
-            yield
-        finally:
-            sys.setrecursionlimit(usual)
-
-
-def _built(tree: Tree) -> Expression:
-    with _deep():
-        return Expression(msgspec.msgpack.encode(tree))
-
-
-def _kind(node: Tree) -> tuple[str, Any]:
-    return next(iter(node.items())) if isinstance(node, dict) else (node, None)
-
-
-def _inputs(node: Tree) -> list[Tree]:
-    """Only for the kinds that are named in this file."""
-    kind, body = _kind(node)
-    if kind == "Agg":
-        body = _kind(body)[1]
-        return [body[0] if isinstance(body, list) else body.get("input", body)] if body else []
-    if kind in ("Alias", "KeepName"):
-        return [body[0] if kind == "Alias" else body]
-    if kind == "Function":
-        return list(body["input"])
-    fields = ("left", "right", "predicate", "truthy", "falsy", "expr", "input", "by")
-    known = kind in ("BinaryExpr", "Ternary", "Cast", "RenameAlias", "Filter")
-    return [body[field] for field in fields if field in body] if known else []
-
-
-def _nodes(tree: Tree) -> Iterator[dict[str, Any]]:
-    """Every mapping at any depth, whatever its kind, from left to right."""
-    pending = [tree]
-    while pending:
-        if isinstance(node := pending.pop(), dict):
-            yield node
-            pending += reversed(node.values())
-        elif isinstance(node, list):
-            pending += reversed(node)
-
-
-def _find(tree: Tree, kind: str) -> list[Tree]:
-    return [node for node in _nodes(tree) if kind in node or kind == node.get("function")]
-
-
-def _mapped(node: Tree, change: Callable[[Tree], Tree], *, into_scopes: bool = True) -> Tree:
-    """`change` gives a node's replacement, or `None` to look inside it."""
-    if isinstance(node, list):
-        return [_mapped(item, change, into_scopes=into_scopes) for item in node]
-    if not isinstance(node, dict) or not node:
-        return node
-    return change(node) or {
-        key: _mapped(value, change, into_scopes=into_scopes)
-        if into_scopes or key != "evaluation"
-        else value
-        for key, value in node.items()
-    }
+def built(tree: Tree) -> Expression:
+    return Expression(encoded(tree))
 
 
 def _rewritten(tree: Tree, change: Callable[[Tree], Tree]) -> Expression:
-    with _deep():
-        return _built(_mapped(tree, change))
+    with deep():
+        return built(mapped(tree, change))
 
 
-def _bare(node: Tree) -> Tree:
-    while _kind(node)[0] == "Alias":
-        node = node["Alias"][0]
-    return node
-
-
-def _column_in(node: Tree) -> str | None:
-    kind, body = _kind(_bare(node))
-    return str(body) if kind == "Column" else None
-
-
-def _listed(node: Tree) -> list[str] | None:
-    """The names of `pl.col("a", "b")`."""
-    kind, body = _kind(node)
-    by_name = body.get("ByName") if kind == "Selector" and isinstance(body, dict) else None
-    return by_name["names"] if by_name and by_name["strict"] else None
-
-
-def _selected(selector: pl.Expr, schema: Schema, keys: Sequence[str] | None) -> list[str]:
-    rows = pl.LazyFrame(schema=schema)
+def _selected(chosen: Expression, schema: Schema, keys: Sequence[str] | None) -> list[str]:
+    ours, selector = HIDDEN in str(chosen.tree), chosen.polars
+    rows = pl.LazyFrame(schema={n: t for n, t in schema.items() if ours or not is_hidden(n)})
     if keys is None:
         return rows.select(selector).collect_schema().names()
     # Inside `agg`, some kinds of selector pass over the keys and some do not.
@@ -537,43 +550,26 @@ def _selected(selector: pl.Expr, schema: Schema, keys: Sequence[str] | None) -> 
     return [name.removeprefix(_SELECTED) for name in names if name.startswith(_SELECTED)]
 
 
-def _function_names(function: Tree) -> list[str]:
-    """Such as `["StringExpr", "Contains"]`."""
-    name, inner = _kind(function["function"])
-    return [name, _kind(inner)[0]] if name == "Boolean" or name.endswith("Expr") else [name]
-
-
-def _is_constant(node: Tree) -> bool:
-    kind = _kind(node)[0]
-    if kind in ("Alias", "Cast") or (kind == "Agg" and "Implode" in node[kind]):
-        return all(map(_is_constant, _inputs(node))) and not _find(node, "Column")
-    return kind == "Literal"
-
-
-def _is_total(kind: str, body: Any, schema: Schema | None) -> bool:
+def _is_total(node: Tree, schema: Schema | None) -> bool:
     """Whether a node gives an answer for all values of its inputs."""
+    kind, body = kind_of(node)
+    if kind == "Over":
+        parts = [body["function"], *body["partition_by"], *(body["order_by"] or ())[:1]]
+        return not any(built(part).can_raise(schema, overflow=False) for part in parts)
     if kind == "Function":
-        names = _function_names(body)
-        constants = names[-1] in ("Contains", "Slice") and all(map(_is_constant, body["input"][1:]))
+        names = family_of(node), operation_of(node)[0]
+        constants = names[-1] in ("Contains", "Slice") and all(map(is_constant, body["input"][1:]))
         return (constants and "StringExpr" in names) or not _TOTAL_FUNCTIONS.isdisjoint(names)
     if kind == "Cast" and "Literal" in body["dtype"]:
         source, target = (
-            (schema or {}).get(_column_in(body["expr"]) or ""),
+            (schema or {}).get(column_in(body["expr"]) or ""),
             body["dtype"]["Literal"],
         )
         widens = source is not None and (
             (source.is_numeric() and target in ("Float64", "Float32", "String"))
             or (source in _NARROW_INTEGERS and target in ("Int64", "Int128"))
         )
-        return widens or body["options"] != "Strict" or _is_constant(body["expr"])
+        return widens or body["options"] != "Strict" or is_constant(body["expr"])
     if kind == "Agg":
         return "Item" not in body
     return kind in ("Column", "Literal", "Len", "Alias", "Ternary", "Filter")
-
-
-def _is_elementwise(function: Tree) -> bool:
-    bare = _built({"Function": function | {"input": [{"Column": "x"} for _ in function["input"]]}})
-    try:
-        return bare.polars.meta.is_row_separable() and bare.polars.meta.is_length_preserving()
-    except pl.exceptions.PolarsError:
-        return False

@@ -1,0 +1,195 @@
+"""An expression's serialised form: nested mappings, each of whose nodes is `{kind: body}`."""
+
+import io
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import polars as pl
+
+Tree = Any
+
+NAMINGS = ("Alias", "RenameAlias", "KeepName")
+_DEEPEST_TREE = 40_000
+_INPUT_FIELDS = (
+    *("left", "right", "predicate", "truthy", "falsy"),
+    *("expr", "input", "by", "idx", "offset", "length"),
+)
+_LEAVES = ("Column", "Selector", "Literal", "Len", "Element", "Field")
+_SCOPES = ("Over", "Rolling")
+MISJUDGED_WITHOUT_TYPES = {"IsIn", "Replace", "ReplaceStrict"}
+_deep_lock = threading.RLock()
+
+
+class Effect(Enum):
+    """What one node does with the rows of its inputs."""
+
+    ELEMENTWISE = auto()
+    WINDOW = auto()
+    """A value for each row, which depends on other rows."""
+    AGGREGATE = auto()
+    RESIZE = auto()
+    """Any number of values."""
+
+
+@contextmanager
+def deep() -> Iterator[None]:
+    """A chain of a thousand terms is deeper than Python's usual limit."""
+    with _deep_lock:
+        usual = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(usual, _DEEPEST_TREE))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(usual)
+
+
+def encoded(tree: Tree) -> bytes:
+    with deep():
+        return msgspec.msgpack.encode(tree)
+
+
+def decoded(data: bytes) -> Tree:
+    with deep():
+        return msgspec.msgpack.decode(data)
+
+
+def kind_of(node: Tree) -> tuple[str, Any]:
+    return next(iter(node.items())) if isinstance(node, dict) else (node, None)
+
+
+def operation_of(node: Tree) -> tuple[str, Any]:
+    """Polars' name for what it does, such as `Sum` or `Contains`, and its options."""
+    kind, body = kind_of(node)
+    if kind == "Agg":
+        return kind_of(body)
+    if kind != "Function":
+        return kind, body
+    name, options = kind_of(body["function"])
+    is_family = name in ("Boolean", "Range") or (name.endswith("Expr") and name != "RollingExpr")
+    return kind_of(options) if is_family else (name, options)
+
+
+def family_of(node: Tree) -> str:
+    """For a function, such as `StringExpr` or `Boolean`."""
+    kind, body = kind_of(node)
+    return kind_of(body["function"])[0] if kind == "Function" else ""
+
+
+def with_inputs(node: Tree, change: Callable[[Tree], Tree]) -> Tree:
+    """With each input changed. What is evaluated in a scope of its own is not an input."""
+    kind, body = kind_of(node)
+    if kind in _LEAVES or kind in _SCOPES:
+        return node
+    if kind == "Agg":
+        name, inner = kind_of(body)
+        return {kind: {name: _body_with_inputs(inner, change)}}
+    return {kind: _body_with_inputs(body, change)}
+
+
+def _body_with_inputs(body: Any, change: Callable[[Tree], Tree]) -> Any:
+    if isinstance(body, list):
+        return [change(body[0]), *body[1:]]
+    if isinstance(body, str) or not (fields := [f for f in _INPUT_FIELDS if f in body]):
+        return change(body)
+    return body | {
+        f: list(map(change, body[f])) if isinstance(body[f], list) else change(body[f])
+        for f in fields
+    }
+
+
+def inputs_of(node: Tree) -> list[Tree]:
+    inputs: list[Tree] = []
+    with_inputs(node, inputs.append)
+    return inputs
+
+
+def nodes_in(tree: Tree) -> Iterator[dict[str, Any]]:
+    """Every mapping at any depth, whatever its kind, from left to right."""
+    pending = [tree]
+    while pending:
+        if isinstance(node := pending.pop(), dict):
+            yield node
+            pending += reversed(node.values())
+        elif isinstance(node, list):
+            pending += reversed(node)
+
+
+def find(tree: Tree, kind: str) -> list[Tree]:
+    return [node for node in nodes_in(tree) if kind in node or kind == node.get("function")]
+
+
+def mapped(node: Tree, change: Callable[[Tree], Tree], *, into_scopes: bool = True) -> Tree:
+    """`change` gives a node's replacement, or `None` to look inside it."""
+    if isinstance(node, list):
+        return [mapped(item, change, into_scopes=into_scopes) for item in node]
+    if not isinstance(node, dict) or not node:
+        return node
+    return change(node) or {
+        key: mapped(value, change, into_scopes=into_scopes)
+        if into_scopes or key != "evaluation"
+        else value
+        for key, value in node.items()
+    }
+
+
+def bare(node: Tree) -> Tree:
+    while kind_of(node)[0] == "Alias":
+        node = node["Alias"][0]
+    return node
+
+
+def column_in(node: Tree) -> str | None:
+    kind, body = kind_of(bare(node))
+    return str(body) if kind == "Column" else None
+
+
+def listed_in(node: Tree) -> list[str] | None:
+    """The names of `pl.col("a", "b")`."""
+    kind, body = kind_of(node)
+    by_name = body.get("ByName") if kind == "Selector" and isinstance(body, dict) else None
+    return by_name["names"] if by_name and by_name["strict"] else None
+
+
+def is_constant(node: Tree) -> bool:
+    kind = kind_of(node)[0]
+    if kind in ("Alias", "Cast") or (kind == "Agg" and "Implode" in node[kind]):
+        return all(map(is_constant, inputs_of(node))) and not find(node, "Column")
+    return kind == "Literal"
+
+
+def effect_of(node: Tree) -> Effect:
+    """Elementwise if Polars cannot tell without types. That is checked once they are known."""
+    kind = kind_of(node)[0]
+    if kind in ("Column", "Selector", "BinaryExpr", "Ternary", "Cast", *NAMINGS):
+        return Effect.ELEMENTWISE
+    if kind in ("Agg", "Len"):
+        return Effect.AGGREGATE
+    if kind == "Over":
+        return Effect.RESIZE if node[kind]["mapping"] == "Explode" else Effect.WINDOW
+    if kind == "Rolling" or (kind == "Eval" and "Cumulative" in node[kind]["variant"]):
+        return Effect.WINDOW
+    if kind in ("Literal", "Eval") or operation_of(node)[0] in MISJUDGED_WITHOUT_TYPES:
+        return Effect.RESIZE if kind == "Literal" and "Series" in node[kind] else Effect.ELEMENTWISE
+    first = inputs_of(node)[:1]
+    alone = with_inputs(node, lambda i: i if is_constant(i) and i not in first else {"Column": "x"})
+    # Polars will not judge a user's function without a type for its input.
+    return _effect(encoded(alone), typed=kind == "AnonymousFunction")
+
+
+@lru_cache(maxsize=1024)
+def _effect(data: bytes, typed: bool) -> Effect:
+    meta, schema = pl.Expr.deserialize(io.BytesIO(data)).meta, {"x": pl.Null} if typed else None
+    try:
+        if meta.is_scalar(schema=schema):
+            return Effect.AGGREGATE
+        if not meta.is_length_preserving(schema=schema):
+            return Effect.RESIZE
+        return Effect.ELEMENTWISE if meta.is_row_separable(schema=schema) else Effect.WINDOW
+    except pl.exceptions.PolarsError:
+        return Effect.ELEMENTWISE

@@ -1,0 +1,147 @@
+"""Each step is asked for no more order than the steps after it can tell.
+
+So a window need not put its rows back, and a sort before a grouping is done in its partitions.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from cmr.plan.asof import AsOfJoin
+from cmr.plan.groups import Grouped, GroupLimit, Thin
+from cmr.plan.joins import RIGHT, Join
+from cmr.plan.nodes import Node, Union, Write, inputs_first
+from cmr.plan.projections import Filter, Projection
+from cmr.plan.rewriting import Plan, Rewrite, bottom_up, count_readers, top_down
+from cmr.plan.tables import Aggregate, Call, Output, Repartition, Sort
+from cmr.plan.transforms import Reshape
+from cmr.plan.windows import WithAggregates
+
+
+class _Need(NamedTuple):
+    among: frozenset[str] | None = frozenset()
+    """Order matters among the rows that are equal in these. `None` if it matters among none."""
+    keys: tuple[str, ...] = ()
+    """Those by which the rows are about to be grouped."""
+
+    def is_within(self, keys: Iterable[str]) -> bool:
+        return self.among is None or self.among.issuperset(keys)
+
+    @property
+    def all_or_nothing(self) -> "_Need":
+        return _ANY if self.among is None else _Need()
+
+
+_ANY = _Need(None)
+
+
+def thin_early(plan: Plan) -> Plan:
+    """A row that is not among its group's first n in its own batch need not be shuffled."""
+    readers = count_readers(inputs_first(plan))
+
+    def change(node: Node) -> Node:
+        if not isinstance(node, GroupLimit) or node.keep == "none":
+            return node
+        thin, rows = partial(Thin, keys=node.keys, n=node.n, keep=node.keep), node.input
+        if _is_total_sort(rows) and isinstance(rows, Sort) and readers[rows] < 2:
+            return node.on(rows.on(thin(rows.inputs, order=rows.order)))
+        return node if node.stays else node.on(thin((rows,), order=None))
+
+    return bottom_up(plan, change)
+
+
+def relax_order(plan: Plan) -> Plan:
+    return top_down(plan, _Need(), partial(_rewrite, count_readers(inputs_first(plan))), _merge)
+
+
+def _merge(needs: Sequence[_Need]) -> _Need:
+    each = [need.among for need in needs if need.among is not None]
+    keys = needs[0].keys if all(need.keys == needs[0].keys for need in needs) else ()
+    return _Need(frozenset.intersection(*each) if each else None, keys)
+
+
+def _rewrite(readers: Counter[Node], node: Node, need: _Need) -> Rewrite[_Need]:
+    below = _Need()
+    match node:
+        case Grouped():
+            return _grouped(node, need)
+        case Sort() if _is_total_sort(node):
+            return _sort(node, need)
+        case AsOfJoin():
+            return _as_of_join(node, need, readers)
+        case Aggregate():
+            keys = node.aggregation.keys
+            below = _Need(None if node.aggregation.ignores_order else frozenset(keys), keys)
+        case Projection():
+            below = _through(node, need)
+        case Filter() | Thin():
+            below = need
+        case WithAggregates() | Union():
+            below = need._replace(keys=())
+        case Join():
+            below = _ANY
+        case Write() if not node.writer.reads_values:
+            below = _ANY
+        case Call() if node.function.batch:
+            pass
+        case Call() | Output() | Reshape() | Repartition():
+            below = need.all_or_nothing
+    return Rewrite([(input, below) for input in node.inputs], node.on)
+
+
+def _through(node: Projection, need: _Need) -> _Need:
+    def before(names: Iterable[str]) -> list[str]:
+        sources = (node.source_of(name) for name in names)
+        return [source.copies for source in sources if source and source.copies is not None]
+
+    keys = tuple(before(need.keys))
+    among = None if need.among is None else frozenset(before(need.among))
+    return _Need(among, keys if len(keys) == len(need.keys) else ())
+
+
+def _grouped(node: Grouped, need: _Need) -> Rewrite[_Need]:
+    keys, need = node.key_names, need if node.ordered else _ANY
+    ordered = need.among is not None and (keys is None or not need.is_within(keys))
+    among = frozenset(() if ordered else keys or ())
+    below = _Need(None if node.ignores_order and need.among is None else among, keys or ())
+    return Rewrite([(node.input, below)], partial(node.on, ordered=ordered))
+
+
+def _sort(sort: Sort, need: _Need) -> Rewrite[_Need]:
+    keys = need.keys
+    if keys and need.among is None and _can_be_dropped(sort):
+        return Rewrite([(sort.input, need)], lambda input: input)
+    if keys and need.is_within(keys):
+        return Rewrite([(sort.input, _Need(frozenset(keys), keys))], partial(sort.on, per=keys))
+    leading = len(keys) if set(keys) == set(sort.order.columns[: len(keys)]) else 0
+    # It is stable, so the order of rows that tie is their order now.
+    below = _ANY if need.among is None else _Need(frozenset(sort.order.columns))
+    return Rewrite([(sort.input, below)], partial(sort.on, together=leading))
+
+
+def _as_of_join(join: AsOfJoin, need: _Need, readers: Counter[Node]) -> Rewrite[_Need]:
+    """It orders both sides for itself, where Polars wants them sorted first."""
+    left, right = join.inputs
+    sorts = [n if isinstance(n, Sort) and _can_be_dropped(n) else None for n in join.inputs]
+    first, second = (sort if sort and readers[sort] == 1 else None for sort in sorts)
+    keys = frozenset(join.asof.keys(RIGHT))
+    if second and keys.issuperset(second.order.columns):
+        right = second.input
+
+    def build(left: Node, right: Node) -> Node:
+        joined = join.on(left, right, ordered=need.among is not None)
+        return first.on(joined) if first and need.among is not None else joined
+
+    return Rewrite(
+        [(first.input if first else left, need.all_or_nothing), (right, _Need(keys))], build
+    )
+
+
+def _is_total_sort(node: Node) -> bool:
+    return isinstance(node, Sort) and node.limit is None and not node.within_chunks
+
+
+def _can_be_dropped(sort: Sort) -> bool:
+    """Not if that would hide a misspelt column."""
+    return _is_total_sort(sort) and all(name in sort.input.columns for name in sort.order.columns)
