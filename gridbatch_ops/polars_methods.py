@@ -13,7 +13,7 @@ from cmr.frames.checks import polars_errors
 from cmr.plan.nodes import Node, check_count, limit
 from gridbatch_ops.operators.frames import frame_node
 from gridbatch_ops.verbs import columns, joins, reshaping, rows
-from gridbatch_ops.verbs.arguments import chosen, exactly, frozen, parse
+from gridbatch_ops.verbs.arguments import chosen, exactly, frozen, parse, parse_keys
 from gridbatch_ops.verbs.groups import DynamicGroupBy, GroupBy
 from gridbatch_ops.verbs.hints import Hinting
 
@@ -111,7 +111,7 @@ class LazyFrameVerbs(Hinting, Generic[T]):
         if more_by and all(isinstance(flag, bool) for flag in _flat(more_by)):
             descending, within_chunks = (*more_by, within_chunks)[:2]
             more_by = ()
-        keys = self._named(parse([by, *more_by]))
+        keys = self._named(parse_keys([by, *more_by]))
         return self._of(rows.sort(self.node, keys, descending, nulls_last, within_chunks))
 
     def top_k(self, k: int, *, by: Any, reverse: Flags = False) -> T:

@@ -62,7 +62,8 @@ class Group(NamedTuple):
 
 
 def name_of_group(frame: pl.DataFrame, keys: Sequence[str]) -> str:
-    values = (f"{shown(key).lstrip('#')}={show(frame[key][0])}" for key in keys)
+    named = (key for key in keys if not key.endswith("_position"))
+    values = (f"{shown(key).lstrip('#')}={show(frame[key][0])}" for key in named)
     return f"the group {', '.join(values)}" if keys else "the whole table"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from cmr.execute import aggregate, groups, routes, running, windows
+from cmr.execute import aggregate, routes, running, windows
 from cmr.execute.groups import ByGroup, GroupWork, Limiting, Transforming
 from cmr.execute.positions import Positioned
 from cmr.execute.shuffle import Partitioning
@@ -13,7 +13,7 @@ from cmr.lowering.lower import lower, rereadable
 from cmr.lowering.positions import by_position, positioned, unpositioned
 from cmr.lowering.shuffles import shuffled, unless_in_place
 from cmr.lowering.stages import Pipeline, Stages
-from cmr.plan.groups import EachGroup, Grouped, GroupLimit, PerGroup, Thin
+from cmr.plan.groups import Grouped, GroupLimit, PerGroup, Thin
 from cmr.plan.nodes import listed
 from cmr.plan.tables import Aggregate
 from cmr.plan.windows import Position, Running, Window, WithAggregates
@@ -66,7 +66,7 @@ def _aggregate(node: Aggregate, inputs: list[Pipeline], stages: Stages) -> Pipel
     )
 
 
-def _gathered(node: Grouped, rows: Pipeline, stages: Stages) -> tuple[Pipeline, str]:
+def in_whole_groups(node: Grouped, rows: Pipeline, stages: Stages) -> tuple[Pipeline, str]:
     """Its input in whole groups, and its line. Rows that must go back have their positions."""
     if rows.keeps_together(_names(node.keys)):
         return rows if node.ordered else unpositioned(rows), f"{node}, with no rows moved"
@@ -79,7 +79,7 @@ def _gathered(node: Grouped, rows: Pipeline, stages: Stages) -> tuple[Pipeline, 
 def _by_group(
     node: Grouped, verb: str, work: GroupWork, rows: Pipeline, stages: Stages
 ) -> Pipeline:
-    rows, line = _gathered(node, rows, stages)
+    rows, line = in_whole_groups(node, rows, stages)
     return rows.then(line, ByGroup(verb, node.keys, work, node.ordered and not rows.displaced))
 
 
@@ -97,12 +97,6 @@ def _group_limit(node: GroupLimit, inputs: list[Pipeline], stages: Stages) -> Pi
 def _per_group(node: PerGroup, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     work = Transforming(node.transform)
     return _by_group(node, str(node.transform), work, inputs[0], stages).unplaced()
-
-
-@lower.register
-def _each_group(node: EachGroup, inputs: list[Pipeline], stages: Stages) -> Pipeline:
-    rows, line = _gathered(node, inputs[0], stages)
-    return rows.then(line, partial(groups.each_group, node.keys))
 
 
 @lower.register

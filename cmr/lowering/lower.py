@@ -149,7 +149,13 @@ def _slice(node: Slice, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     ranges = RowRanges(rows.operator, rows.tabular, node.offset, node.length, node.parts)
     load = rows.load._replace(tasks=node.parts or rows.load.tasks)
     return rows.through(
-        ranges, str(node), load=load, index=None, single=node.parts == 1, rereadable=True
+        ranges,
+        str(node),
+        load=load,
+        index=None,
+        grouped_by=None,
+        single=node.parts == 1,
+        rereadable=True,
     )
 
 
@@ -208,7 +214,7 @@ def keep(rows: Pipeline, stages: Stages) -> int:
 
 
 def stored(rows: Pipeline, stages: Stages) -> Pipeline:
-    aligned = rows.single or rows.index is not None
+    aligned = rows.single or bool(rows.index or rows.grouped_by)
     return chunks_of([keep(rows, stages)], rows, stages, aligned=aligned)
 
 
@@ -235,6 +241,7 @@ def chunks_of(
         bounded=rows.bounded,
         single=rows.single and aligned,
         index=rows.index if aligned else None,
+        grouped_by=rows.grouped_by if aligned else None,
     )
 
 

@@ -10,6 +10,7 @@ import polars as pl
 from cmr.execute import native, sort
 from cmr.execute.frame_chunks import FrameChunks
 from cmr.execute.functions import Caller, one_by_one, only_frames
+from cmr.execute.groups import each_group
 from cmr.execute.limit import FOUND
 from cmr.execute.native import NativeRun
 from cmr.execute.operators import Piped
@@ -18,16 +19,16 @@ from cmr.expressions.expression import column, shown
 from cmr.frames.buffering import Emitted, gathered
 from cmr.frames.checks import fitted
 from cmr.frames.sorting import Order
-from cmr.lowering.groups import together
+from cmr.lowering.groups import in_whole_groups, together
 from cmr.lowering.lower import in_waves, lower, rereadable, stored
 from cmr.lowering.positions import in_even_ranges, unpositioned
 from cmr.lowering.shuffles import distributed, shuffled, unless_in_place, with_chunks
 from cmr.lowering.stages import Load, Pipeline, Stages
-from cmr.plan.groups import EachGroup
+from cmr.plan.groups import MapGroups
 from cmr.plan.joins import Join
 from cmr.plan.nodes import Node
 from cmr.plan.projections import Computed, Filter, Projection, Prune, Rename
-from cmr.plan.tables import Call, FromRecords, Output, Repartition, Sort, Until
+from cmr.plan.tables import Call, FromRecords, Output, Repartition, Sort, Until, UserFunction
 from cmr.plan.transforms import Reshape
 from cmr.task.context import Task
 
@@ -119,14 +120,24 @@ def _repartition(node: Repartition, inputs: list[Pipeline], stages: Stages) -> P
 @lower.register
 def _call(node: Call, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     (rows,), until = inputs, node.until
-    if not (
-        isinstance(node.input, EachGroup) or (isinstance(node.input, Join) and node.input.pairs)
-    ):
+    if not (isinstance(node.input, Join) and node.input.pairs):
         rows = rows.then("", partial(one_by_one, until is not None))
-    rows = rows.then(str(node), Caller(node.function)).unplaced()
-    if "" in node.function.schemas:
-        return rows.then("", only_frames)
-    return _typed(rows, until, stages)
+    return _called(rows.then(str(node), Caller(node.function)), node.function, until, stages)
+
+
+@lower.register
+def _map_groups(node: MapGroups, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    rows, line = in_whole_groups(node, inputs[0], stages)
+    rows = rows.then("", partial(each_group, node.keys)).then(line, Caller(node.function))
+    return _called(rows, node.function, None, stages)
+
+
+def _called(
+    rows: Pipeline, function: UserFunction, until: Until | None, stages: Stages
+) -> Pipeline:
+    if "" in function.schemas:
+        return rows.unplaced().then("", only_frames)
+    return _typed(rows.unplaced(), until, stages)
 
 
 def _typed(rows: Pipeline, until: Until | None, stages: Stages) -> Pipeline:

@@ -9,6 +9,7 @@ from cmr.expressions.expression import Expression, columns_read, expanded
 from cmr.frames.checks import polars_errors, require
 from cmr.frames.sorting import Order
 from cmr.plan.nodes import Node, SameRows, Schema, listed, node
+from cmr.plan.tables import UserFunction
 from cmr.plan.transforms import Transform
 
 Keys = tuple[Expression, ...]
@@ -129,17 +130,23 @@ class PerGroup(Grouped):
 
 
 @node
-class EachGroup(Grouped):
-    """It gives each group to the function that reads it."""
+class MapGroups(Grouped):
+    """If it is `ordered`, a sort before it has brought its groups together."""
+
+    function: UserFunction
 
     def __str__(self) -> str:
-        return f"gather each group {self.by}"
+        return f"call {self.function} on each group {self.by}"
 
     @cached_property
     def schema(self) -> Schema | None:
         if self.input.schema:
             names_of_keys(self.keys, self.input.schema, "group_by")
-        return None
+        return self.function.schema_of()
+
+    @property
+    def calls_user(self) -> bool:
+        return True
 
 
 def names_of_keys(keys: Collection[Expression], schema: Schema, step: str) -> list[str]:

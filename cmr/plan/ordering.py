@@ -117,7 +117,7 @@ def _sort(sort: Sort, need: _Need) -> Rewrite[_Need]:
     leading = len(keys) if set(keys) == set(sort.order.columns[: len(keys)]) else 0
     # It is stable, so the order of rows that tie is their order now.
     below = _ANY if need.among is None else _Need(frozenset(sort.order.columns))
-    return Rewrite([(sort.input, below)], partial(sort.on, together=leading))
+    return Rewrite([(sort.input, below)], partial(sort.on, together=sort.together or leading))
 
 
 def _as_of_join(join: AsOfJoin, need: _Need, readers: Counter[Node]) -> Rewrite[_Need]:

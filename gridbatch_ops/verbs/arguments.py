@@ -18,6 +18,12 @@ def parse(positional: Sequence[Any], named: Mapping[str, Any] | None = None) -> 
     return [*map(_expression, flat), *aliased]
 
 
+def parse_keys(keys: Sequence[Any]) -> list[pl.Expr]:
+    """The same, but that a string is never a pattern."""
+    flat = (key for item in keys for key in (item if _is_several(item) else [item]))
+    return parse([exactly(key) if isinstance(key, str) else key for key in flat])
+
+
 def frozen(expressions: Iterable[pl.Expr]) -> tuple[Expression, ...]:
     """One for each column that they list."""
     return expanded(map(Expression.of, expressions), None)

@@ -9,10 +9,10 @@ from cmr.errors import UsageError
 from cmr.expressions.expression import HIDDEN, Expression, column
 from cmr.frames.sorting import Order
 from cmr.plan.aggregates import Aggregation
-from cmr.plan.groups import EachGroup, GroupLimit
+from cmr.plan.groups import GroupLimit, MapGroups
 from cmr.plan.joins import Join, JoinType
 from cmr.plan.nodes import Node, check_count
-from cmr.plan.tables import Aggregate, Call, Sort
+from cmr.plan.tables import Aggregate, Sort
 from cmr.plan.transforms import EARLIEST, LOWER, UPPER, Method, Reshape, TimeWindows
 from gridbatch_ops.operators.functions import user_function
 from gridbatch_ops.verbs.arguments import exactly, one_of, parse
@@ -108,12 +108,10 @@ class GroupBy(_Aggregating[T]):
         """`function` gets all of one group's rows as a frame, in table order, and returns one."""
         rows, keys = with_keys(self._rows, self._keys)
         if self._ordered:
-            rows, keys = (
-                Sort((_with_firsts(rows, keys),), Order.by([_FIRST, *keys])),
-                (_FIRST, *keys),
-            )
-        groups = EachGroup((rows,), tuple(map(column, keys)), self._ordered)
-        return self._table(Call((groups,), user_function(function, True, None, schema)))
+            rows, keys = _with_firsts(rows, keys), (_FIRST, *keys)
+            rows = Sort((rows,), Order.by(keys), together=len(keys))
+        captured = user_function(function, True, None, schema)
+        return self._table(MapGroups((rows,), tuple(map(column, keys)), self._ordered, captured))
 
     def _limited(self, n: int, keep: str) -> T:
         rows, keys = with_keys(self._rows, self._keys)

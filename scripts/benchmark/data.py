@@ -105,6 +105,25 @@ def accounts(random, ids, total):
     return pl.DataFrame({"account": ids, "segment": random.integers(20, size=len(ids))})
 
 
+def events(random, ids, total):
+    """A month of purchases in order of time, twenty to a user. No two are at one instant."""
+    step = 30 * 86_400_000_000 // total
+    times = 1_700_000_000_000_000 + ids * step + random.integers(step, size=len(ids))
+    return pl.DataFrame(
+        {
+            "time": pl.Series(times).cast(pl.Datetime("us")),
+            "user": random.integers(total // 20, size=len(ids)),
+            "product": random.integers(10_000, size=len(ids)),
+            "cents": random.integers(100_000, size=len(ids)),
+            "page": strings(random, len(ids), 10, LETTERS),
+        }
+    )
+
+
+def prices(random, ids, total):
+    return events(random, ids, total).select("time", "product", price="cents")
+
+
 # Each input's generator, and its rows at scale 1.
 GENERATORS = {
     "words": (words, 4_800_000),
@@ -115,6 +134,8 @@ GENERATORS = {
     "records": (records, 10_000_000),
     "payments": (payments, 20_000_000),
     "accounts": (accounts, 4_000_000),
+    "events": (events, 20_000_000),
+    "prices": (prices, 5_000_000),
 }
 
 

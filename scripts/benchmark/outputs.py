@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from functools import partial
 from itertools import pairwise
 
 import polars as pl
@@ -48,4 +49,23 @@ def distributed_answer(folder):
     return f"{rows}:{checksum:x}"
 
 
-WRITTEN_ANSWERS = {"sort": sorted_answer, "distribute": distributed_answer}
+def any_order_answer(folder, in_order_of=None):
+    rows, checksum, last = 0, 0, pl.Series()
+    for path in sorted(folder.rglob("*.parquet")):
+        frame = _read(path)
+        rows, checksum = rows + frame.height, checksum + _checksum(frame)
+        if in_order_of:
+            if not (
+                both := pl.concat([last.cast(pl.Int64), frame[in_order_of].cast(pl.Int64)])
+            ).is_sorted():
+                raise TrialError(f"{path} is not in the input's order.")
+            last = both.tail(1)
+    return f"{rows}:{checksum:x}"
+
+
+WRITTEN_ANSWERS = {
+    "sort": sorted_answer,
+    "distribute": distributed_answer,
+    **dict.fromkeys(["latest", "top3"], any_order_answer),
+    **dict.fromkeys(["windowed", "asof"], partial(any_order_answer, in_order_of="time")),
+}

@@ -14,7 +14,13 @@ INPUTS = {
     "join": ["lineitem", "orders"],
     "skewed": ["payments", "accounts"],
     "sort": ["records"],
+    "latest": ["events"],
+    "windowed": ["events"],
+    "top3": ["events"],
+    "asof": ["events", "prices"],
 }
+IN_ONE_TEXT = ["latest", "windowed", "top3", "asof"]
+"""One function serves GridBatch and Polars. No peer has these yet."""
 MAP_REDUCE = ["tiny", "wordcount", "sessions", "inverted", "nested"]
 ON_AWS = ["wordcount", "sessions", "duplicates", "join"]
 
@@ -32,6 +38,8 @@ ENGINES = {
 
 def runs_on(engine, workload):
     """Polars alone is a reference only where no Python function is called."""
+    if workload in IN_ONE_TEXT:
+        return engine in (OURS, "polars")
     return engine != "polars" or workload not in [*MAP_REDUCE, "rules"]
 
 

@@ -63,7 +63,12 @@ OF_GROUPS = [
         (x > 5).any(ignore_nulls=False),
         (x > 9).all(ignore_nulls=False),
     ),
-    *(s.min_by(n), x.max_by(n), n.max_by(n * 1.0 + f * 0), n.min_by(n.cast(pl.String) + s)),
+    *(
+        s.min_by(n),
+        x.max_by(n),
+        n.max_by(pl.when(n == 3).then(NAN).when(x > 0).then(n)),
+        n.min_by(n.cast(pl.String) + s),
+    ),
     *(f.n_unique(), s.drop_nulls().n_unique(), c("r").n_unique(), x.unique().count()),
     *(x.median(), f.median(), t.median(), x.filter(k == 9).median(), x.sum() / x.n_unique()),
     *(x.quantile(0.3, way) for way in ("nearest", "lower", "higher", "linear", "midpoint")),

@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 
 import gridbatch_ops as gb
-from scripts.benchmark import programs
+from scripts.benchmark import programs, verbs
 
 started = nullcontext
 
@@ -59,3 +59,13 @@ def skewed(data, out):
 
 def sort(data, out):
     gb.read_parquet(f"{data}/records").sort("key").write_parquet(out)
+
+
+def _written(query):
+    def workload(data, out):
+        query(lambda name: gb.read_parquet(f"{data}/{name}")).write_parquet(out)
+
+    return workload
+
+
+latest, windowed, top3, asof = map(_written, (verbs.latest, verbs.windowed, verbs.top3, verbs.asof))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
+from scripts.benchmark import verbs
 from scripts.benchmark.engines.by_hand import PARTITIONS, files_in
 
 started = nullcontext
@@ -51,3 +52,13 @@ def skewed(data, out):
 
 def sort(data, out):
     _read(data, "records").sort("key").sink_parquet(Path(out, "sorted.parquet"), mkdir=True)
+
+
+def _written(query):
+    def workload(data, out):
+        query(lambda name: _read(data, name)).sink_parquet(Path(out, "all.parquet"), mkdir=True)
+
+    return workload
+
+
+latest, windowed, top3, asof = map(_written, (verbs.latest, verbs.windowed, verbs.top3, verbs.asof))
