@@ -5,12 +5,12 @@ The right side is held. If it does not fit, both are sorted on disk, and go past
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 
 import polars as pl
 
-from cmr.execute.positions import keeping_order
+from cmr.execute import broadcasts
+from cmr.execute.positions import POSITION
 from cmr.execute.sort import range_numbers
 from cmr.expressions.expression import HIDDEN
 from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of, working_bytes
@@ -23,32 +23,33 @@ from cmr.task.context import Task
 _ROW = f"{HIDDEN}left_row"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AsOfMatcher:
     asof: AsOf
-    keeps_order: bool
-    """Of the left rows, even if it must sort them on disk."""
 
     def __call__(
         self, side: int, broadcast: bool, probe: Frames, build: Frames, task: Task
     ) -> Frames:
         lefts, rights = (probe, build) if side == RIGHT else (build, probe)
-        first, held = next(lefts), Spool(working_bytes(task), rights)
-        lefts = chain([first], lefts)
-        if not (first.width and held[0].width):
-            yield from lefts
-            return
-        yield self.asof.joined(first.clear(), held[0].clear())
-        timed = (frame.filter(frame[self.asof.on[RIGHT]].is_not_null()) for frame in held)
-        if held.fits:
+        lefts, limit_bytes = chain([first := next(lefts)], lefts), working_bytes(task)
+        if (right := broadcasts.kept(self, task)) is None:
+            held = Spool(limit_bytes, rights)
+            if not (first.width and held[0].width):
+                return lefts
+            blank = self.asof.joined(first.clear(), held[0].clear())
+            timed = (frame.filter(frame[self.asof.on[RIGHT]].is_not_null()) for frame in held)
+            if not held.fits:
+                rows = chain([blank], self._merged(timed, task, lefts))
+                in_order = broadcast and POSITION in first.columns
+                return sorted_frames(rows, Order.by([POSITION]), limit_bytes) if in_order else rows
             right = self._by_time(pl.concat(timed, rechunk=True), RIGHT)
-            # Each join groups the right side anew, so give it enough rows to be worth that.
-            worthwhile = min(max(batch_bytes(task), 4 * size_of(right)), working_bytes(task))
-            yield from (self._joined(left, right) for left in rebatch(lefts, worthwhile))
-        elif self.keeps_order:
-            yield from keeping_order(partial(self._merged, timed, task), lefts, _ROW, task)
-        else:
-            yield from self._merged(timed, task, lefts)
+            if broadcast:
+                broadcasts.keep(self, right, task)
+        # Each join groups the right side anew, so give it enough rows to be worth that.
+        worthwhile = min(max(batch_bytes(task), 4 * size_of(right)), limit_bytes)
+        return (
+            self._joined(left, right) if left.width else left for left in rebatch(lefts, worthwhile)
+        )
 
     def _by_time(self, frame: pl.DataFrame, side: int) -> pl.DataFrame:
         time = self.asof.on[side]

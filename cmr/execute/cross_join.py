@@ -22,7 +22,7 @@ from cmr.task.sizing import Sizing
 
 WORTH_A_TASK_BYTES = 32 << 20
 _TYPICAL_ROW_BYTES = 32
-_TESTED_PAIRS = 1 << 20
+_PASSING_PAIRS = 1 << 21
 _ROWS = ("__cmr_left", "__cmr_right")
 
 
@@ -75,11 +75,18 @@ class Product(LinedUp):
             rows = pl.int_range(frame.height, dtype=pl.UInt32, eager=True).alias(_ROWS[side])
             return rows.to_frame().hstack(columns).lazy()
 
-        others = tested(1, right)
-        for rows in left.iter_slices(max(1, _TESTED_PAIRS // max(right.height, 1))):
-            pairs = tested(0, rows).join(others, how="cross").filter(predicate.polars)
+        others, start, length = tested(1, right), 0, left.height
+        while start < left.height:
+            # Polars finds the pairs that pass an inequality by sorting, so more rows cost little.
+            rows = left.slice(start, length)
+            pairs = tested(0, rows).join(others, how="cross").filter(predicate.polars).select(_ROWS)
+            most = max(_PASSING_PAIRS, right.height)
             with polars_errors("filter"):
-                passed = pairs.select(_ROWS).collect(engine="streaming")
+                passed = pairs.head(most + 1).collect(engine="streaming")
+            if passed.height > most:
+                length = max(length // 8, 1)
+                continue
+            start, length = start + length, length * (2 if 4 * passed.height < most else 1)
             for some in passed.iter_slices(self._batch_pairs):
                 yield rows[some[_ROWS[0]]], right[some[_ROWS[1]]]
 

@@ -2,8 +2,9 @@
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import polars as pl
@@ -18,6 +19,8 @@ from cmr.protocol.records import File, Result
 from cmr.task.context import Part, Task, this_task
 from cmr.task.files import Piece
 from cmr.task.shared import Shared, share
+
+_DECODED_AT_ONCE = 4
 
 
 class FrameWriter(ChunkWriter):
@@ -64,9 +67,11 @@ def schema_of(results: Iterable[Result], output: str = "") -> pl.Schema:
     ).schema()
 
 
-def frames_of(results: Iterable[Result], output: str, pieces: Iterable[bytes]) -> Frames:
+def frames_of(results: Iterable[Result], output: str, pieces: Iterator[bytes]) -> Frames:
     yield (schema := schema_of(results, output)).to_frame()
-    yield from (conform(decode(piece), schema) for piece in pieces)
+    with ThreadPoolExecutor() as threads:
+        while some := list(islice(pieces, _DECODED_AT_ONCE)):
+            yield from (conform(frame, schema) for frame in threads.map(decode, some))
 
 
 def in_one_frame(frames: Frames) -> pl.DataFrame:

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import polars as pl
 
 from cmr.errors import UsageError
+from cmr.execute import broadcasts
 from cmr.execute.directory import Directory
 from cmr.execute.functions import LinedUp
+from cmr.execute.positions import POSITION
 from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of, working_bytes
 from cmr.frames.checks import require
 from cmr.frames.schemas import convert, is_text, side_by_side
@@ -45,12 +46,6 @@ class _BuildTable(NamedTuple):
     rows: pl.DataFrame
     repeats: pl.DataFrame | None = None
     directory: Directory | None = None
-
-
-# A broadcast side is the same for each task of a stage, so a process keeps it until the next.
-_broadcasts: WeakKeyDictionary["_Matcher", tuple[object, list[pl.DataType], _BuildTable]] = (
-    WeakKeyDictionary()
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,11 +131,8 @@ class _Matcher:
 
     def __call__(self, probe: Frames, build: Frames, task: Task) -> Frames:
         limit_bytes, first = working_bytes(task), next(probe)
-        for matcher, (stage, _, _) in list(_broadcasts.items()):
-            if stage != task.id[:2]:
-                del _broadcasts[matcher]
-        if self in _broadcasts:
-            _, types, right = _broadcasts[self]
+        if known := broadcasts.kept(self, task):
+            types, right = known
             lefts = self._keyed(chain([first], probe), PROBE, self.probe_on, types)
         else:
             spool = Spool(limit_bytes, build)
@@ -148,10 +140,13 @@ class _Matcher:
             lefts = self._keyed(chain([first], probe), PROBE, self.probe_on, types)
             rights = self._keyed(spool, BUILD, self.build_on, types)
             if not spool.fits:
-                return self._in_key_order(lefts, rights, task)
+                pairs, back = self._in_key_order(lefts, rights, task), f"{PROBE}:{POSITION}"
+                if self.broadcast and POSITION in first.columns:
+                    return sorted_frames(pairs, Order.by([back]), limit_bytes)
+                return pairs
             right = self._table_of(pl.concat(rights, rechunk=True), limit_bytes)
             if self.broadcast:
-                _broadcasts[self] = task.id[:2], types, right
+                broadcasts.keep(self, (types, right), task)
         if self.together:
             own = [f"{PROBE}:{name}" for name in self.probe_on]
             lefts = sorted_frames(lefts, Order.by(own if first.width else self._keys), limit_bytes)
@@ -228,7 +223,8 @@ class _Matcher:
         how: pl._typing.JoinStrategy = "left" if kept.unmatched_probe else "inner"
         if not kept.pairs:
             how = "anti" if kept.unmatched_probe else "semi"
-        order: pl._typing.MaintainOrderJoin = "left_right" if self.together else "none"
+        in_order = self.together or f"{PROBE}:{POSITION}" in left.columns
+        order: pl._typing.MaintainOrderJoin = "left_right" if in_order else "none"
         joined = left.lazy().join(
             build.rows.lazy(), self._keys, how, nulls_equal=self.nulls_equal, maintain_order=order
         )

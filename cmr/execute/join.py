@@ -125,6 +125,10 @@ class JoinInputs(Operator):
             return False
         return not (left and right and self._skewed((left, right), task))
 
+    def is_displaced(self, task: Task) -> bool:
+        method = self._method(task)
+        return not method or method.side == LEFT
+
     def _method(self, task: Task) -> Broadcast | None:
         method = task.plan_note(self.method) if isinstance(self.method, int) else self.method
         return method if isinstance(method, Broadcast) else None

@@ -40,6 +40,10 @@ class Operator(ABC):
         """For one that was expected to keep equal keys in one part, whether it does."""
         return True
 
+    def is_displaced(self, task: Task) -> bool:
+        """For one whose rows were expected to leave their order, whether they do."""
+        return True
+
 
 @dataclass
 class Unary(Operator):
@@ -56,6 +60,9 @@ class Unary(Operator):
 
     def is_clustered(self, task: Task) -> bool:
         return self.input.is_clustered(task)
+
+    def is_displaced(self, task: Task) -> bool:
+        return self.input.is_displaced(task)
 
 
 @dataclass

@@ -13,7 +13,7 @@ from cmr.frames.sorting import Order, sorted_frames
 from cmr.task.context import Part, Task
 
 POSITION = f"{HIDDEN}position"
-_POSITIONS = 2**64
+POSITIONS = 2**64 - 1
 _MOST_ROWS_IN_A_PART = 2**40
 
 
@@ -25,7 +25,7 @@ class Positioned(Unary):
 
     def plan(self, task: Task) -> list[Part]:
         parts = self.input.plan(task)
-        width, part_bytes = (n // max(len(parts), 1) for n in (_POSITIONS, self.size_bytes(task)))
+        width, part_bytes = (n // len(parts) for n in (POSITIONS, self.size_bytes(task)))
         return [
             part._replace(detail=(part.detail, number * width, width, part_bytes))
             for number, part in enumerate(parts)
@@ -44,11 +44,8 @@ class Positioned(Unary):
 
 
 def in_even_ranges(name: str, frame: pl.DataFrame, count: int, task: Task) -> pl.Series:
-    return (
-        frame[name]
-        // pl.Series([min(-(-_POSITIONS // count), _POSITIONS - 1)], dtype=pl.UInt64)
-        % count
-    )
+    numbers = frame[name] // pl.Series([POSITIONS // count], dtype=pl.UInt64)
+    return numbers.clip(upper_bound=count - 1)
 
 
 def dropped(name: str, frames: Frames, task: Task) -> Frames:

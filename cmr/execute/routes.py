@@ -56,6 +56,15 @@ def once_combined(size_bytes: int) -> int:
     return max(size_bytes // _COMBINED_SHARE, min(size_bytes, _COMBINED_FLOOR_BYTES))
 
 
+def if_displaced(
+    input: Operator, decide: Callable[[Task], Partitioning], task: Task
+) -> Partitioning | None:
+    if input.is_displaced(task):
+        return decide(task)
+    task.decisions.append("the rows are still in order, so none move")
+    return None
+
+
 def unless_clustered(
     input: Operator, decide: Callable[[Task], Partitioning], task: Task
 ) -> Partitioning | None:

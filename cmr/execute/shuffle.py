@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from cmr.execute.operators import Operator
+from cmr.execute.operators import Operator, Step
 from cmr.frames.batches import Frames, batch_bytes, rebatch
 from cmr.protocol.segments import queue_count
 from cmr.shuffle.reading import ShuffleInput, Slice, Winners, read_slice
@@ -289,6 +289,8 @@ class IfShuffled(Operator):
 
     shuffled: ShuffleReader
     in_place: Operator
+    then: Step | None = None
+    """For the rows that were shuffled."""
 
     def plan(self, task: Task) -> list[Part]:
         moved = self._moved(task)
@@ -296,7 +298,9 @@ class IfShuffled(Operator):
         return [part._replace(detail=(moved, part.detail)) for part in parts]
 
     def read(self, detail: tuple[bool, Any], task: Task) -> Frames:
-        return (self.shuffled if detail[0] else self.in_place).read(detail[1], task)
+        moved, inner = detail
+        rows = (self.shuffled if moved else self.in_place).read(inner, task)
+        return self.then(rows, task) if moved and self.then else rows
 
     def size_bytes(self, task: Task) -> int:
         return (self.shuffled if self._moved(task) else self.in_place).size_bytes(task)

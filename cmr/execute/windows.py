@@ -11,6 +11,7 @@ from cmr.execute.groups import Group
 from cmr.execute.large_groups import aggregated
 from cmr.execute.operators import Operator, Unary
 from cmr.execute.positions import keeping_order
+from cmr.execute.rejoining import beside
 from cmr.execute.running import with_running
 from cmr.expressions.expression import Expression, expanded
 from cmr.expressions.terms import Layer, Length, Scope, layered, length_of
@@ -61,13 +62,7 @@ def _with_window(window: Expression, group: Group, whatever_keys: bool) -> Frame
             return _streamed(window, one, group)
     else:
         needed = group.whole(window.unnamed(), window.columns)
-    return _beside(group.rows, _with_windows([window], needed)[:, needed.width :])
-
-
-def _beside(frames: Iterable[pl.DataFrame], columns: pl.DataFrame) -> Frames:
-    for frame in frames:
-        yield frame.hstack(columns.head(frame.height))
-        columns = columns.slice(frame.height)
+    return beside(group.rows, iter([_with_windows([window], needed)[:, needed.width :]]))
 
 
 def _streamed(window: Expression, one: OneGroup, group: Group) -> Frames:

@@ -1,14 +1,16 @@
 """Lowering the steps that need rows with equal keys in one task, or the rows around each row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from cmr.execute import aggregate, routes, running, windows
+from cmr.execute import aggregate, native, routes, running, windows
 from cmr.execute.groups import ByGroup, GroupWork, Limiting, Transforming
+from cmr.execute.native import NativeRun
 from cmr.execute.positions import Positioned
-from cmr.execute.shuffle import Partitioning
-from cmr.expressions.expression import Expression, column
+from cmr.execute.rejoining import Rejoined, to_their_parts
+from cmr.execute.shuffle import Partitioning, ShuffleReader
+from cmr.expressions.expression import Expression, column, shown
 from cmr.lowering.lower import lower, rereadable
 from cmr.lowering.positions import by_position, positioned, unpositioned
 from cmr.lowering.shuffles import shuffled, unless_in_place
@@ -85,7 +87,26 @@ def _by_group(
 
 @lower.register
 def _window(node: Window, inputs: list[Pipeline], stages: Stages) -> Pipeline:
-    return _by_group(node, "over", windows.Windowing(node.expressions), inputs[0], stages)
+    (rows,), work, read = inputs, windows.Windowing(node.expressions), node.narrow
+    if read is None or rows.displaced or rows.keeps_together(_names(node.keys)):
+        return _by_group(node, "over", work, rows, stages)
+    rows = rereadable(rows, stages)
+    narrow = rows.then(shown(f"keep {listed(sorted(read))}"), _keeping(read))
+    load = rows.load._replace(size_bytes=rows.load.size_bytes // 2)
+    terms = _by_group(node, "over", work, replace(narrow, load=load), stages)
+    decide, line = partial(to_their_parts, rows.operator), "shuffle the results back to their rows"
+    back = shuffled(terms.then("", _keeping(node.named)), decide, load.tasks, line, stages)
+    assert isinstance(back.operator, ShuffleReader)
+    return rows.through(
+        Rejoined(rows.operator, back.operator),
+        f"{back.lines[0]}, for each row's results",
+        after=rows.after | back.after,
+        load=rows.load._replace(shuffles=back.load.shuffles),
+    )
+
+
+def _keeping(names: Iterable[str]) -> NativeRun:
+    return NativeRun([partial(native.pruned, frozenset(names), frozenset())], "over", False)
 
 
 @lower.register

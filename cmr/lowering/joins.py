@@ -15,7 +15,7 @@ from cmr.execute.key_filter import BuildKeys, KeyFiltered, ScanPredicate
 from cmr.execute.shuffle import ShuffleReader
 from cmr.expressions.expression import all_of
 from cmr.lowering.lower import lower, rereadable
-from cmr.lowering.positions import positioned
+from cmr.lowering.positions import by_position, positioned, unpositioned
 from cmr.lowering.shuffles import shuffled
 from cmr.lowering.stages import Load, Pipeline, Stages, branches
 from cmr.plan.asof import AsOfJoin
@@ -61,30 +61,43 @@ def _key_filter(node: KeyFilter, inputs: list[Pipeline], stages: Stages) -> Pipe
 def _join(join: Join, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     if join.type.how == "cross":
         return _cross(join, inputs, stages)
-    return _by_keys(join, inputs, stages)
+    return (_in_left_order if join.ordered else _by_keys)(join, inputs, stages)
 
 
 @lower.register
 def _as_of_join(node: AsOfJoin, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     """Its sides meet as those of a left join by its groups would."""
     join = Join(node.inputs, JoinType("left", node.asof.by), together=False)
-    left = positioned(inputs[LEFT]) if node.ordered else inputs[LEFT]
-    left = replace(left, rereadable=inputs[LEFT].rereadable)
-    rows = _by_keys(join, [left, inputs[RIGHT]], stages)
-    sides = rows.operator
-    assert isinstance(sides, JoinInputs)
-    stays = sides.shuffled[LEFT] is None
-    sides = replace(
-        sides,
-        inputs=[inputs[LEFT].operator, sides.inputs[RIGHT]] if stays else sides.inputs,
-        combine=AsOfMatcher(node.asof, node.ordered and stays),
+    rows = (_in_left_order if node.ordered else _by_keys)(
+        join, inputs, stages, AsOfMatcher(node.asof)
     )
     lines = (rows.lines[0].replace(str(join), str(node), 1), *rows.lines[1:])
-    rows = replace(rows, operator=sides, lines=lines, clustered_by=None)
-    return rows if stays else replace(rows, displaced=node.ordered, index=None)
+    return replace(rows, lines=lines)
 
 
-def _by_keys(join: Join, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+def _in_left_order(
+    join: Join, inputs: list[Pipeline], stages: Stages, combine: Combine | None = None
+) -> Pipeline:
+    left = replace(positioned(inputs[LEFT]), rereadable=inputs[LEFT].rereadable)
+    rows = replace(_by_keys(join, [left, inputs[RIGHT]], stages, combine), displaced=True)
+    sides = rows.operator
+    assert isinstance(sides, JoinInputs)
+    if sides.method == Broadcast(RIGHT):
+        return unpositioned(rows)
+    if rows.index and not sides.shuffled[LEFT]:
+        return unpositioned(by_position(rows))
+    return replace(rows, index=None, single=False)
+
+
+def _by_keys(
+    join: Join, inputs: list[Pipeline], stages: Stages, combine: Combine | None = None
+) -> Pipeline:
+    rows = _by_best_method(join, inputs, stages)
+    assert isinstance(rows.operator, JoinInputs)
+    return replace(rows, operator=replace(rows.operator, combine=combine)) if combine else rows
+
+
+def _by_best_method(join: Join, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     sizing, on = stages.job.sizing, join.type.on
     indexes = [_seen_from_both(join, side, rows.index) for side, rows in enumerate(inputs)]
     left, right = (pair and pair[RIGHT] for pair in indexes)

@@ -32,10 +32,8 @@ def lower_plan(plan: Plan, job: Submission) -> Stages:
     for node in sorted(order, key=lambda node: isinstance(node, Write)):
         stages.node = node
         inputs = [pipelines[input] for input in node.inputs]
-        inputs = [
-            rows if not rows.displaced or node.takes_displaced else in_order(rows, stages)
-            for rows in inputs
-        ]
+        if not (any(rows.displaced for rows in inputs) and node.takes_displaced):
+            inputs = [in_order(rows, stages) for rows in inputs]
         pipeline = lower(node, inputs, stages)
         if (readers[node] > 1 and not pipeline.rereadable) or pipeline.depth > _MOST_FUSED_STEPS:
             pipeline = stored(in_order(pipeline, stages), stages)

@@ -1,13 +1,18 @@
 """Putting back in order the rows that a shuffle has displaced."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from cmr.execute import positions, routes, sort
 from cmr.execute.positions import POSITION, Positioned
+from cmr.execute.shuffle import Partitioning
 from cmr.frames.sorting import Order
-from cmr.lowering.shuffles import shuffled
+from cmr.lowering.shuffles import shuffled, unless_in_place
 from cmr.lowering.stages import Pipeline, Stages
+from cmr.task.context import Task
+
+_BY_POSITION = partial(sort.sorted_rows, Order.by([POSITION]))
 
 
 def positioned(rows: Pipeline) -> Pipeline:
@@ -16,22 +21,29 @@ def positioned(rows: Pipeline) -> Pipeline:
 
 
 def restored(rows: Pipeline, stages: Stages) -> Pipeline:
-    return unpositioned(by_position(in_even_ranges(rows, POSITION, "back into order", stages)))
+    if rows.single:
+        return unpositioned(by_position(rows))
+    decide = partial(routes.if_displaced, rows.operator, _evenly(rows, POSITION, stages))
+    count = stages.job.sizing.partitions(rows.load.size_bytes)
+    moved = shuffled(rows, decide, count, "shuffle back into order", stages)
+    return unpositioned(replace(unless_in_place(moved, rows, _BY_POSITION), displaced=True))
 
 
-def in_even_ranges(rows: Pipeline, name: str, why: str, stages: Stages) -> Pipeline:
+def in_even_ranges(rows: Pipeline, name: str, line: str, stages: Stages) -> Pipeline:
     if rows.single:
         return rows
-    sizing, route = stages.job.sizing, partial(positions.in_even_ranges, name)
-    decide = partial(routes.as_measured, route, rows.operator, sizing, False)
-    moved = shuffled(
-        rows, decide, sizing.partitions(rows.load.size_bytes), f"shuffle {why}", stages
-    )
+    count = stages.job.sizing.partitions(rows.load.size_bytes)
+    moved = shuffled(rows, _evenly(rows, name, stages), count, line, stages)
     return replace(moved, displaced=rows.displaced)
 
 
+def _evenly(rows: Pipeline, name: str, stages: Stages) -> Callable[[Task], Partitioning]:
+    route = partial(positions.in_even_ranges, name)
+    return partial(routes.as_measured, route, rows.operator, stages.job.sizing, False)
+
+
 def by_position(rows: Pipeline) -> Pipeline:
-    return rows.then("", partial(sort.sorted_rows, Order.by([POSITION])))
+    return rows.then("", _BY_POSITION)
 
 
 def unpositioned(rows: Pipeline) -> Pipeline:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from cmr.execute import routes, shuffle
+from cmr.execute.operators import Step
 from cmr.execute.shuffle import IfShuffled, SecondRound, ShuffleReader, ShuffleStage
 from cmr.lowering.stages import Load, Pipeline, Stages
 from cmr.shuffle.index import Index, require_placeable
@@ -56,12 +57,12 @@ def shuffled(
     )
 
 
-def unless_in_place(moved: Pipeline, in_place: Pipeline) -> Pipeline:
+def unless_in_place(moved: Pipeline, in_place: Pipeline, then: Step | None = None) -> Pipeline:
     """For a shuffle whose planner may find that the rows can stay where they are."""
     assert isinstance(moved.operator, ShuffleReader)
     return replace(
         moved,
-        operator=IfShuffled(moved.operator, in_place.operator),
+        operator=IfShuffled(moved.operator, in_place.operator, then),
         lines=(f"{moved.lines[0]}, or its input if it moved nothing",),
         load=moved.load if moved.load.tasks else in_place.load,
         depth=in_place.depth + 1,

@@ -80,7 +80,9 @@ def _sort(node: Sort, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     if node.per:
         rows = together(rows, list(map(column, node.per)), stages)
     elif node.uniform:
-        rows = in_even_ranges(rows, order.columns[0], shown(f"in ranges by {node.order}"), stages)
+        rows = in_even_ranges(
+            rows, order.columns[0], shown(f"shuffle in ranges by {node.order}"), stages
+        )
     elif not node.within_chunks:
         rows = _in_ranges(rows, node.order.leading(node.together or len(order.columns)), stages)
     if not (node.per or node.within_chunks):

@@ -221,6 +221,7 @@ def _join(join: Join, use: _Use) -> Rewrite[_Use]:
         _Use(None if use.wanted is None else frozenset(names), frozenset(needed), False)
         for names, needed in zip(wanted, required, strict=True)
     ]
+    uses[LEFT] = uses[LEFT]._replace(ordered=join.ordered and use.ordered)
     if join.type.how in ("semi", "anti"):
         uses[RIGHT] = _NOTHING
     uses = [each.reading(on) for each, on in zip(uses, join.type.on, strict=True)]

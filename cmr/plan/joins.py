@@ -64,6 +64,8 @@ class Join(Node):
     """A cross join tests these before it makes its rows."""
     assumed: frozenset[str] = frozenset()
     """Columns that a rule took to be the right side's, since the left was not seen to have them."""
+    ordered: bool = False
+    """Its rows must come out in the left side's order. It keeps no unmatched right rows."""
     equates: bool = False
     """For a cross join: an equality between its sides is a key, even if the types are unknown."""
 
@@ -129,7 +131,7 @@ class Join(Node):
     @cached_property
     def indexed_by(self) -> Columns | None:
         key = self.input.indexed_by
-        kept = not self.pairs and not self.type.keeps_unmatched(RIGHT)
+        kept = not (self.pairs or self.ordered or self.type.keeps_unmatched(RIGHT))
         return key if kept and key and set(key) <= set(self.type.on[LEFT]) else None
 
     @cached_property

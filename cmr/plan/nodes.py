@@ -24,6 +24,7 @@ T = TypeVar("T")
 Schema = Mapping[str, "pl.DataType"]
 
 _ROW_BYTES = 256
+_SORTED_IN_THE_SCRIPT_BYTES = 128 << 20  # Tasks are quicker at more.
 _nodes: WeakValueDictionary[Hashable, "Node"] = WeakValueDictionary()
 
 
@@ -361,7 +362,7 @@ class Write(Node):
 
     @property
     def takes_displaced(self) -> bool:
-        return self.writer.sorts_itself
+        return self.writer.sorts_itself and self.input.size.bytes < _SORTED_IN_THE_SCRIPT_BYTES
 
 
 def union(inputs: Sequence[Node]) -> Union:

@@ -8,15 +8,16 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from cmr.expressions.expression import HIDDEN
 from cmr.plan.asof import AsOfJoin
 from cmr.plan.groups import Grouped, GroupLimit, Thin
 from cmr.plan.joins import RIGHT, Join
 from cmr.plan.nodes import Node, Union, Write, inputs_first
-from cmr.plan.projections import Filter, Projection
+from cmr.plan.projections import Filter, Projection, Rename
 from cmr.plan.rewriting import Plan, Rewrite, bottom_up, count_readers, top_down
 from cmr.plan.tables import Aggregate, Call, Output, Repartition, Sort
 from cmr.plan.transforms import Reshape
-from cmr.plan.windows import WithAggregates
+from cmr.plan.windows import Position, Window, WithAggregates
 
 
 class _Need(NamedTuple):
@@ -34,6 +35,7 @@ class _Need(NamedTuple):
 
 
 _ANY = _Need(None)
+_TIES = f"{HIDDEN}tie_position"
 
 
 def thin_early(plan: Plan) -> Plan:
@@ -65,7 +67,7 @@ def _rewrite(readers: Counter[Node], node: Node, need: _Need) -> Rewrite[_Need]:
     below = _Need()
     match node:
         case Grouped():
-            return _grouped(node, need)
+            return _grouped(node, need, readers)
         case Sort() if _is_total_sort(node):
             return _sort(node, need)
         case AsOfJoin():
@@ -80,7 +82,9 @@ def _rewrite(readers: Counter[Node], node: Node, need: _Need) -> Rewrite[_Need]:
         case WithAggregates() | Union():
             below = need._replace(keys=())
         case Join():
-            below = _ANY
+            ordered = node.ordered and need.among is not None
+            requests = zip(node.inputs, (_Need() if ordered else _ANY, _ANY), strict=True)
+            return Rewrite(list(requests), partial(node.on, ordered=ordered))
         case Write() if not node.writer.reads_values:
             below = _ANY
         case Call() if node.function.batch:
@@ -100,12 +104,33 @@ def _through(node: Projection, need: _Need) -> _Need:
     return _Need(among, keys if len(keys) == len(need.keys) else ())
 
 
-def _grouped(node: Grouped, need: _Need) -> Rewrite[_Need]:
+def _grouped(node: Grouped, need: _Need, readers: Counter[Node]) -> Rewrite[_Need]:
     keys, need = node.key_names, need if node.ordered else _ANY
     ordered = need.among is not None and (keys is None or not need.is_within(keys))
+    sort = node.input
+    last = ordered and not need.keys and isinstance(node, Window | GroupLimit)
+    own_sort = _is_total_sort(sort) and readers[sort] == 1
+    if last and keys and own_sort and isinstance(sort, Sort) and not _leading(sort, keys):
+        return _sorting_afterwards(node, sort, keys)
     among = frozenset(() if ordered else keys or ())
     below = _Need(None if node.ignores_order and need.among is None else among, keys or ())
+    if isinstance(node, Window):
+        node = node.on(node.input, followed=bool(need.keys))
     return Rewrite([(node.input, below)], partial(node.on, ordered=ordered))
+
+
+def _sorting_afterwards(node: Grouped, sort: Sort, keys: tuple[str, ...]) -> Rewrite[_Need]:
+    """Sorting first would move the rows three times: to sort, to group, and back into order."""
+
+    def build(rows: Node) -> Node:
+        groups = node.on(sort.on(Position((rows,), _TIES), per=keys), ordered=False)
+        return Rename((Sort((groups,), sort.order.then(_TIES)),), ((_TIES, None),))
+
+    return Rewrite([(sort.input, _Need(frozenset(sort.order.columns)))], build)
+
+
+def _leading(sort: Sort, keys: Sequence[str]) -> int:
+    return len(keys) if set(keys) == set(sort.order.columns[: len(keys)]) else 0
 
 
 def _sort(sort: Sort, need: _Need) -> Rewrite[_Need]:
@@ -114,10 +139,11 @@ def _sort(sort: Sort, need: _Need) -> Rewrite[_Need]:
         return Rewrite([(sort.input, need)], lambda input: input)
     if keys and need.is_within(keys):
         return Rewrite([(sort.input, _Need(frozenset(keys), keys))], partial(sort.on, per=keys))
-    leading = len(keys) if set(keys) == set(sort.order.columns[: len(keys)]) else 0
     # It is stable, so the order of rows that tie is their order now.
     below = _ANY if need.among is None else _Need(frozenset(sort.order.columns))
-    return Rewrite([(sort.input, below)], partial(sort.on, together=sort.together or leading))
+    return Rewrite(
+        [(sort.input, below)], partial(sort.on, together=sort.together or _leading(sort, keys))
+    )
 
 
 def _as_of_join(join: AsOfJoin, need: _Need, readers: Counter[Node]) -> Rewrite[_Need]:

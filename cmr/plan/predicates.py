@@ -102,6 +102,7 @@ def _may_narrow(build: Node, probe: Node) -> bool:
 def _build_side(join: Join) -> int | None:
     sizes = [input.size.bytes for input in join.inputs]
     side = int(sizes[RIGHT] <= sizes[LEFT])
+    side = RIGHT if join.ordered else side
     if join.type.can_broadcast(1 - side) and not join.type.can_broadcast(side):
         side = 1 - side if sizes[1 - side] < _LIKELY_BROADCAST_BYTES else side
     keyed = zip(join.inputs, join.type.on, strict=True)

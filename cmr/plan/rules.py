@@ -9,6 +9,7 @@ from cmr.plan.predicates import push_filters, push_join_keys
 from cmr.plan.projections import Projection
 from cmr.plan.rewriting import Plan, Rewrite, count_readers, top_down
 from cmr.plan.tables import Sort
+from cmr.plan.totals import broadcast_group_totals
 
 LARGEST_TOP_K = 100_000
 
@@ -30,6 +31,7 @@ def top_k(plan: Plan) -> Plan:
 
 RULES: Sequence[Callable[[Plan], Plan]] = (
     push_filters,
+    broadcast_group_totals,
     top_k,
     thin_early,
     relax_order,

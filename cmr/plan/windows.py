@@ -25,6 +25,8 @@ from cmr.plan.sums import with_exact_sums
 from cmr.plan.tables import Aggregate
 from cmr.plan.transforms import Method, Reshape
 
+WORTH_TWO_PASSES_BYTES = 64 << 20
+
 
 @node
 class AddsColumns(Node):
@@ -79,6 +81,9 @@ class Running(Terms):
 
 @node
 class Window(Terms, Grouped):
+    followed: bool = True
+    """The next step may group by the same keys, so the rows should stay where it leaves them."""
+
     verb = "window"
 
     def __str__(self) -> str:
@@ -91,6 +96,17 @@ class Window(Terms, Grouped):
     @property
     def reads(self) -> frozenset[str] | None:
         return columns_read(self.keys)
+
+    @property
+    def narrow(self) -> frozenset[str] | None:
+        """The columns that alone should go to their groups, if most would go for nothing."""
+        read, schema = columns_read([*self.expressions, *self.keys]), self.input.schema or {}
+        if read is None or self.followed or not (self.ordered and self.keys and self.all_named):
+            return None
+        widths = {n: 1 if _is_fixed_width(schema.get(n)) else 2 for n in self.input.columns}
+        idle = sum(width for name, width in widths.items() if name not in read)
+        large = self.input.size.bytes >= WORTH_TWO_PASSES_BYTES
+        return read if large and 2 * idle >= sum(widths.values()) else None
 
     @property
     def ignores_order(self) -> bool:
@@ -138,6 +154,10 @@ class Position(AddsColumns):
     @property
     def calls_user(self) -> bool:
         return False
+
+
+def _is_fixed_width(dtype: pl.DataType | None) -> bool:
+    return dtype is None or dtype.is_numeric() or dtype.is_temporal()
 
 
 def exact(expressions: Sequence[Expression], schema: Schema) -> list[Expression]:

@@ -65,19 +65,26 @@ def join(
         on.append(names)
         if validate.split(":")[side] == "1":
             inputs[side] = _unrepeated(inputs[side], names, side, type.nulls_equal)
-    positions = []
-    for side in _ORDERS.get(maintain_order or "", ()):
+    positions, sort_by = [], _ORDERS.get(maintain_order or "", [])
+    ordered = sort_by == [LEFT] and type.how in ("inner", "left", "semi", "anti")
+    for side in () if ordered else sort_by:
         if side == LEFT or type.how not in ("semi", "anti"):
             inputs[side], position = positioned(inputs[side], SIDE_NAMES[side])
             positions.append(position)
-    if function and (hidden or positions):
+    if function and (hidden or sort_by):
         raise UsageError("A join with a function takes names as keys, and no maintain_order.")
     merges = not hidden and (type.how != "full" if coalesce is None else coalesce)
     type = type._replace(on=(on[LEFT], on[RIGHT]), coalesce=merges)
     if type.how == "full" and merges and not function:
         rows = _coalesced(inputs, type, together)
     else:
-        rows = Join(tuple(inputs), type, together and type.how != "cross", function)
+        rows = Join(
+            tuple(inputs),
+            type,
+            together and type.how != "cross" and not sort_by,
+            function,
+            ordered=ordered,
+        )
     rows = by_positions(rows, *positions) if positions else rows
     return Call((rows,), function) if function else without(rows, hidden)
 

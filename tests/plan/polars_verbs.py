@@ -98,6 +98,7 @@ def steps(draw):
     """These keep the rows in a promised order, and every column as it was."""
     e, window = draw.choice(OF_ROWS + OF_GROUPS), draw.choice(WINDOWS)
     other, subset = draw.choice(OF_ROWS), draw.choice(["k", ["k", "j"], "f", "l", "r", cs.string()])
+    total = draw.choice(OF_GROUPS[:20])
     keep, size = draw.choice(["first", "last", "none"]), draw.choice([0, 1, 3, 20, 500])
     by = draw.sample(["k", "j", "f", "t", x % 2], 2)
     order = {flag: [draw.random() < 0.5 for _ in by] for flag in ("descending", "nulls_last")}
@@ -106,6 +107,12 @@ def steps(draw):
         "over": lambda r: r.with_columns(e.over(**window).alias(name)),
         "two windows": lambda r: r.with_columns(
             e.over("k").alias(name), other.over(**window).alias(f"{name}b")
+        ),
+        "totals of groups": lambda r: (
+            r.with_columns(total.over(subset).alias(name)) if isinstance(subset, str) else r
+        ),
+        "a window on sorted rows": lambda r: r.sort(*by, **order, maintain_order=True).with_columns(
+            other.over("k").alias(name)
         ),
         "whole table": lambda r: r.with_columns(e.alias(name), other.alias(f"{name}b")),
         "select": lambda r: r.select(pl.all(), other.alias(name), x.max().alias(f"{name}b")),
@@ -120,7 +127,7 @@ def steps(draw):
         "unique": lambda r: r.unique(subset, keep=keep, maintain_order=True),
         "sort": lambda r: r.sort(*by, **order, maintain_order=True),
         "sort by a key": lambda r: r.sort("k", "t", maintain_order=True),
-        "slice": lambda r: r.slice(offset, draw_length(size)),
+        "slice": lambda r: r.slice(offset, None if size == 500 else size),
         "tail": lambda r: r.tail(size),
         "limit": lambda r: r.limit(size + 10),
         "reverse": lambda r: r.reverse(),
@@ -131,10 +138,6 @@ def steps(draw):
         "fill forward": lambda r: r.fill_null(strategy="forward", limit=size or None),
         "pipe": lambda r: r.pipe(lambda rows, by: rows.filter(n % by != 1), 5),
     }
-
-
-def draw_length(size):
-    return None if size == 500 else size
 
 
 def ordered_endings(draw, other):
@@ -162,6 +165,8 @@ def ordered_endings(draw, other):
     zone = draw.choice([None, "Europe/Paris"])
     cell = draw.choice(["sum", "len", "first", "last", "mean", "median", pl.element().n_unique()])
     how = draw.choice(["inner", "left", "right", "full"])
+
+    keeping_left = draw.choice(["inner", "left", "semi", "anti"])
 
     def by_time(r):
         return r.sort("t", maintain_order=True)
@@ -198,6 +203,9 @@ def ordered_endings(draw, other):
         "join_asof": lambda r: by_time(r).join_asof(by_time(other(r)), on="t", **asof),
         "join in order": lambda r: r.join(
             other(r), "x", how, maintain_order="right_left" if how == "right" else "left_right"
+        ),
+        "join in left order": lambda r: r.join(
+            other(r).unique("x", keep="first"), "x", keeping_left, maintain_order="left"
         ),
         "group_by_dynamic": lambda r: zoned(r).group_by_dynamic("t", **dynamic).agg(**aggregates),
         "pivot in order": lambda r: r.pivot(

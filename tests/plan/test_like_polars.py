@@ -48,6 +48,7 @@ def check(function, table, frame, draw, monkeypatch, *, ordered=True):
     }
     limit_bytes = draw.choice([0, 1 << 20])
     monkeypatch.setattr(Sizing, "broadcast_bytes", lambda *_: limit_bytes)
+    monkeypatch.setattr("cmr.plan.windows.WORTH_TWO_PASSES_BYTES", draw.choice([0, 1 << 20]))
     if draw.random() < 0.15:
         monkeypatch.setattr(rules, "RULES", ())
     run = Inline(function(table), **sizing)
