@@ -159,7 +159,39 @@ def memory_jobs(folder, rows):
         )
         assert counts.map_reduce(lambda n: [(0, n)], combiner=sum).collect() == [(0, rows)]
 
-    return sort, join, group_by, reducer
+    key, n = pl.col("key"), pl.col("n")
+
+    def wide_rows(rows):
+        return rows.select(length.sum()).collect().item() // (ROW_BYTES - 16)
+
+    def firsts(most):
+        return (
+            table.group_by("key").len().select(pl.col("len").clip(0, most).sum()).collect().item()
+        )
+
+    def latest():
+        assert wide_rows(table.sort("n").unique("key", keep="last")) == firsts(1)
+
+    def windowed():
+        starts = (n.diff() > 1000).fill_null(True)
+        sessions = table.with_columns(session=starts.cum_sum().over("key", order_by="n"))
+        assert (
+            wide_rows(sessions.filter(pl.col("session") > 0, n == pl.int_range(pl.len()))) == rows
+        )
+
+    def top3():
+        assert wide_rows(table.filter(pl.col("text").rank("ordinal").over("key") <= 3)) == firsts(3)
+
+    def asof():
+        earlier = table.select(key, n, other="text")
+        joined = table.join_asof(earlier, on="n", by="key")
+        assert wide_rows(joined.filter(pl.col("text") == pl.col("other"))) == rows
+
+    def median():
+        found = table.select(pl.col("text").n_unique(), n.median()).collect().row(0)
+        assert found == (rows, (rows - 1) / 2)
+
+    return sort, join, group_by, reducer, latest, windowed, top3, asof, median
 
 
 @contextmanager

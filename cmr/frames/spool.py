@@ -24,7 +24,7 @@ class Spool:
 
     @property
     def fits(self) -> bool:
-        return self.size_bytes <= self._limit_bytes
+        return self.size_bytes <= self._limit_bytes or not self.rows
 
     def add(self, frame: pl.DataFrame) -> int:
         self.size_bytes += size_of(frame)

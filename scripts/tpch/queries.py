@@ -1,4 +1,4 @@
-"""Each query joins first and filters afterwards, and runs on a `Table` or on a `LazyFrame`.
+"""Each query joins first and filters afterwards, in one text for a `Table` and a `LazyFrame`.
 
 The queries and their parameters are those of the TPC-H specification's validation run.
 """
@@ -13,17 +13,6 @@ PRICE = c("l_extendedprice") * (1 - c("l_discount"))
 
 def join(left, right, left_on, right_on, how="inner"):
     return left.join(right, left_on=left_on, right_on=right_on, how=how)
-
-
-def cross(left, right):
-    return (
-        left.join(right, how="cross") if isinstance(left, pl.LazyFrame) else left.cartesian(right)
-    )
-
-
-def total(rows, **aggregates):
-    lazy = isinstance(rows, pl.LazyFrame)
-    return rows.select(**aggregates) if lazy else rows.group_by().agg(**aggregates)
 
 
 def within(column, start, stop):
@@ -51,8 +40,7 @@ def q2(t):
     rows = join(rows, t.nation, "s_nationkey", "n_nationkey")
     rows = join(rows, t.region, "n_regionkey", "r_regionkey")
     rows = rows.filter(c("p_size") == 15, c("p_type").str.ends_with("BRASS"), r_name="EUROPE")
-    least = rows.group_by("p_partkey").agg(c("ps_supplycost").min())
-    best = least.join(rows, on=["p_partkey", "ps_supplycost"])
+    best = rows.filter(c("ps_supplycost") == c("ps_supplycost").min().over("p_partkey"))
     shown = ["s_acctbal", "s_name", "n_name", "p_partkey", "p_mfgr", "s_address", "s_phone"]
     by = ["s_acctbal", "n_name", "s_name", "p_partkey"]
     return (
@@ -92,7 +80,7 @@ def q6(t):
         c("l_discount").is_between(0.05, 0.07),
         c("l_quantity") < 24,
     )
-    return total(rows, revenue=(c("l_extendedprice") * c("l_discount")).sum())
+    return rows.select(revenue=(c("l_extendedprice") * c("l_discount")).sum())
 
 
 def q7(t):
@@ -156,9 +144,8 @@ def q11(t):
     rows = join(rows, t.nation, "s_nationkey", "n_nationkey").filter(n_name="GERMANY")
     value = (c("ps_supplycost") * c("ps_availqty")).sum()
     parts = rows.group_by("ps_partkey").agg(value=value)
-    large = cross(parts, total(rows, least=value * 0.0001 / t.scale)).filter(
-        c("value") > c("least")
-    )
+    least = rows.select(least=value * 0.0001 / t.scale)
+    large = parts.join(least, how="cross").filter(c("value") > c("least"))
     return large.drop("least").sort(["value", "ps_partkey"], descending=[True, False])
 
 
@@ -187,14 +174,14 @@ def q14(t):
     rows = join(t.lineitem, t.part, "l_partkey", "p_partkey")
     rows = rows.filter(within("l_shipdate", date(1995, 9, 1), date(1995, 10, 1)))
     promoted = pl.when(c("p_type").str.starts_with("PROMO")).then(PRICE).otherwise(0)
-    return total(rows, promo_revenue=100 * promoted.sum() / PRICE.sum())
+    return rows.select(promo_revenue=100 * promoted.sum() / PRICE.sum())
 
 
 def q15(t):
     shipped = t.lineitem.filter(within("l_shipdate", date(1996, 1, 1), date(1996, 4, 1)))
     revenue = shipped.group_by("l_suppkey").agg(revenue=PRICE.sum().round(2))
-    rows = join(t.supplier, revenue, "s_suppkey", "l_suppkey")
-    rows = cross(rows, total(revenue, most=c("revenue").max())).filter(c("revenue") == c("most"))
+    best = revenue.filter(c("revenue") == c("revenue").max())
+    rows = join(t.supplier, best, "s_suppkey", "l_suppkey")
     return rows.select("s_suppkey", "s_name", "s_address", "s_phone", "revenue").sort("s_suppkey")
 
 
@@ -214,9 +201,8 @@ def q16(t):
 def q17(t):
     rows = join(t.part, t.lineitem, "p_partkey", "l_partkey")
     rows = rows.filter(p_brand="Brand#23", p_container="MED BOX")
-    limits = rows.group_by("p_partkey").agg(limit=0.2 * c("l_quantity").mean())
-    small = limits.join(rows, on="p_partkey").filter(c("l_quantity") < c("limit"))
-    return total(small, avg_yearly=c("l_extendedprice").sum() / 7)
+    small = rows.filter(c("l_quantity") < 0.2 * c("l_quantity").mean().over("p_partkey"))
+    return small.select(avg_yearly=c("l_extendedprice").sum() / 7)
 
 
 def q18(t):
@@ -247,7 +233,7 @@ def q19(t):
         | kind(34, "LG", "CASE BOX PACK PKG", 20, 15),
         l_shipinstruct="DELIVER IN PERSON",
     )
-    return total(rows, revenue=PRICE.sum())
+    return rows.select(revenue=PRICE.sum())
 
 
 def q20(t):
@@ -279,8 +265,8 @@ def q21(t):
 def q22(t):
     coded = t.customer.with_columns(code=c("c_phone").str.slice(0, 2))
     coded = coded.filter(c("code").is_in(["13", "31", "23", "29", "30", "18", "17"]))
-    usual = total(coded.filter(c("c_acctbal") > 0), usual=c("c_acctbal").mean())
-    rows = cross(join(coded, t.orders, "c_custkey", "o_custkey", "anti"), usual)
+    usual = coded.filter(c("c_acctbal") > 0).select(usual=c("c_acctbal").mean())
+    rows = join(coded, t.orders, "c_custkey", "o_custkey", "anti").join(usual, how="cross")
     rich = rows.filter(c("c_acctbal") > c("usual"))
     return rich.group_by("code").agg(numcust=pl.len(), total=c("c_acctbal").sum()).sort("code")
 

@@ -56,6 +56,8 @@ def check(function, table, frame, draw, monkeypatch, *, ordered=True):
     print(sizing, run.explanation, sep="\n")
     assert found.columns == expected.columns
     for name, dtype in expected.schema.items():  # Our counts and sums are Int64.
+        if dtype == pl.List(pl.Null):  # Polars can lose the type of a column of null lists.
+            expected = expected.cast({name: (dtype := found[name].dtype)})
         assert found[name].dtype in ((dtype, pl.Int64) if dtype.is_integer() else (dtype,))
     found = found.cast(expected.schema)
     if not ordered:
