@@ -11,6 +11,7 @@ import gridbatch_ops as gb
 from cmr.cli.main import app as cmr_app
 from cmr.settings import Settings
 from gridbatch_ops.cli import app as gridbatch_app
+from gridbatch_ops.polars_methods import LazyFrameVerbs
 from tests.conftest import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -58,6 +59,12 @@ def test_every_public_name_is_in_the_reference_with_types_and_a_docstring():
         if inspect.isfunction(function):
             parameters = {*inspect.signature(function).parameters, "return"} - {"self"}
             assert parameters == set(typing.get_type_hints(function)), name
+
+
+def test_every_verb_is_on_its_page():
+    page = (ROOT / "docs/polars.md").read_text()
+    names = [name for name in vars(LazyFrameVerbs) if name[0] != "_" and not name.endswith("_seq")]
+    assert [name for name in names if f"`{name}" not in page + REFERENCE] == []
 
 
 def test_every_setting_and_command_is_in_the_reference():

@@ -3,6 +3,7 @@ import random
 from collections import Counter
 from pathlib import Path
 
+import polars as pl
 import pytest
 
 from tests.conftest import ROOT, python
@@ -74,3 +75,25 @@ def test_the_logistics_analyses_find_exactly_the_planted_faults(aws_too, request
     if not aws_too:
         by_mapreduce = python(EXAMPLES / "logistics/duplicates_by_mapreduce.py", "data")
         assert json.loads(by_mapreduce.stdout) == planted["duplicates"]
+
+
+def test_pretraining_drops_junk_and_copies_and_repeats_exactly():
+    draw = random.Random(5)
+    texts = [
+        " ".join("".join(draw.choices("abcdefgh", k=5)) for _ in range(200)) for _ in range(60)
+    ]
+    exact = [text.upper().replace(" ", ",  ") for text in texts[:10]]
+    near = [f"{text} and one more line" for text in texts[10:30]]
+    junk = ["too short", "1 2 3 " * 50, None]
+    lines = (json.dumps({"text": text}) for text in [*texts, *exact, *near, *junk])
+    Path("documents.jsonl").write_text("\n".join(lines))
+    found = []
+    for output, split_bytes in (("a", 9000), ("b", 10**6)):
+        python(EXAMPLES / "pretraining.py", "documents.jsonl", output, CMR_SPLIT_BYTES=split_bytes)
+        parts = (pl.read_parquet(f"{output}/{name}") for name in ("train", "validation"))
+        found.append([part["text"].to_list() for part in parts])
+    (train, validation), again = found
+    assert [train, validation] == again
+    assert len(validation) == 3
+    assert sorted(train + validation) == sorted(texts)
+    assert train != [text for text in texts if text in train]

@@ -49,9 +49,11 @@ class Group(NamedTuple):
         return pl.concat(held) if size_bytes <= limit_bytes else size_bytes
 
     def whole(
-        self, need: object, columns: Iterable[str] | None = None, spare: int = _ALWAYS_FITS_BYTES
+        self, need: object, columns: Iterable[str] | None = None, exactly: bool = False
     ) -> pl.DataFrame:
-        found = self.within(max(self.task.budget_bytes, spare), columns)
+        """Unless they must fit the budget `exactly`, a very small one is passed."""
+        spare_bytes = 0 if exactly else _ALWAYS_FITS_BYTES
+        found = self.within(max(self.task.budget_bytes, spare_bytes), columns)
         if isinstance(found, int):
             raise DataError(
                 f"{need} needs a whole group in memory, and {self} has {self.rows.rows:,} rows and "
@@ -188,7 +190,7 @@ def each_group(keys: Sequence[Expression], frames: Frames, task: Task) -> Iterat
     visible = [name for name in first.columns if not is_hidden(name)]
     for piece in whole_keys(Spool(working_bytes(task), chain([first], frames)), names, task):
         if isinstance(piece, Group):
-            whole = piece.whole("map_groups", spare=0)
+            whole = piece.whole("map_groups", exactly=True)
             yield WholeGroup([whole[:, visible]], name=partial(str, piece))
         elif piece.height:
             by = [column(name).polars for name in names] or [pl.lit(0)]

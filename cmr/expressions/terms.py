@@ -21,10 +21,10 @@ from cmr.expressions.trees import (
     effect_of,
     encoded,
     find,
-    inputs_of,
     is_constant,
     kind_of,
     operation_of,
+    values_in,
     with_inputs,
 )
 from cmr.expressions.windows import counter_of, in_simpler_terms, reach_of
@@ -74,7 +74,7 @@ def needs_other_rows(expression: Expression) -> bool:
             continue
         if effect_of(node) is not Effect.ELEMENTWISE and operation_of(node)[0] not in _SEPARABLE:
             return True
-        pending += inputs_of(node)
+        pending += values_in(node)
     return False
 
 
@@ -130,7 +130,7 @@ class _Splitter:
             return Length.ONE if reads else Length.CONSTANT
         if kind in ("Over", "Rolling"):
             return Length.ROWS
-        lengths = [self.length(input) for input in inputs_of(node)]
+        lengths = [self.length(input) for input in values_in(node)]
         return max(lengths, key=lambda length: length.value, default=Length.CONSTANT)
 
     def by_row(self, node: Tree) -> Tree:

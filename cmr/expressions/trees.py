@@ -23,6 +23,7 @@ _INPUT_FIELDS = (
 _LEAVES = ("Column", "Selector", "Literal", "Len", "Element", "Field")
 _SCOPES = ("Over", "Rolling")
 MISJUDGED_WITHOUT_TYPES = {"IsIn", "Replace", "ReplaceStrict"}
+_RETURNS_SCALAR, _ELEMENTWISE = 0b1000, 0b11000000
 _deep_lock = threading.RLock()
 
 
@@ -109,6 +110,14 @@ def inputs_of(node: Tree) -> list[Tree]:
     return inputs
 
 
+def values_in(node: Tree) -> list[Tree]:
+    """Its inputs, but for a constant list of values to look up, which may have any length."""
+    inputs = inputs_of(node)
+    if operation_of(node)[0] not in MISJUDGED_WITHOUT_TYPES:
+        return inputs
+    return inputs[:1] + [input for input in inputs[1:] if not is_constant(input)]
+
+
 def nodes_in(tree: Tree) -> Iterator[dict[str, Any]]:
     """Every mapping at any depth, whatever its kind, from left to right."""
     pending = [tree]
@@ -168,7 +177,7 @@ def effect_of(node: Tree) -> Effect:
     kind = kind_of(node)[0]
     if kind in ("Column", "Selector", "BinaryExpr", "Ternary", "Cast", *NAMINGS):
         return Effect.ELEMENTWISE
-    if kind in ("Agg", "Len"):
+    if kind in ("Agg", "Len") or operation_of(node)[0] == "ApproxQuantile":
         return Effect.AGGREGATE
     if kind == "Over":
         return Effect.RESIZE if node[kind]["mapping"] == "Explode" else Effect.WINDOW
@@ -176,20 +185,23 @@ def effect_of(node: Tree) -> Effect:
         return Effect.WINDOW
     if kind in ("Literal", "Eval") or operation_of(node)[0] in MISJUDGED_WITHOUT_TYPES:
         return Effect.RESIZE if kind == "Literal" and "Series" in node[kind] else Effect.ELEMENTWISE
+    if kind == "AnonymousFunction":  # To judge one, Polars would call it.
+        flags = node[kind]["options"]["flags"]
+        elementwise = Effect.ELEMENTWISE if flags & _ELEMENTWISE == _ELEMENTWISE else Effect.RESIZE
+        return Effect.AGGREGATE if flags & _RETURNS_SCALAR else elementwise
     first = inputs_of(node)[:1]
     alone = with_inputs(node, lambda i: i if is_constant(i) and i not in first else {"Column": "x"})
-    # Polars will not judge a user's function without a type for its input.
-    return _effect(encoded(alone), typed=kind == "AnonymousFunction")
+    return _effect(encoded(alone))
 
 
 @lru_cache(maxsize=1024)
-def _effect(data: bytes, typed: bool) -> Effect:
-    meta, schema = pl.Expr.deserialize(io.BytesIO(data)).meta, {"x": pl.Null} if typed else None
+def _effect(data: bytes) -> Effect:
+    meta = pl.Expr.deserialize(io.BytesIO(data)).meta
     try:
-        if meta.is_scalar(schema=schema):
+        if meta.is_scalar():
             return Effect.AGGREGATE
-        if not meta.is_length_preserving(schema=schema):
+        if not meta.is_length_preserving():
             return Effect.RESIZE
-        return Effect.ELEMENTWISE if meta.is_row_separable(schema=schema) else Effect.WINDOW
+        return Effect.ELEMENTWISE if meta.is_row_separable() else Effect.WINDOW
     except pl.exceptions.PolarsError:
         return Effect.ELEMENTWISE

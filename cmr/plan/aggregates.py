@@ -18,6 +18,7 @@ from cmr.frames.schemas import side_by_side
 from cmr.plan.partials import from_states
 from cmr.plan.sums import overflow_errors, with_exact_sums
 
+_COUNTS = ("Len", "Count", "NullCount", "NUnique", "ApproxNUnique")
 _NO_VALUES = "__cmr_no_values"
 
 
@@ -102,12 +103,24 @@ def _steps(aggregation: Aggregation, fields: tuple[tuple[str, pl.DataType], ...]
             break
         steps.final.append(final.alias(expression.name))
     if len(steps.final) < len(expressions) or (expressions and not steps.partial):
-        exact = [with_exact_sums(expression, schema).polars for expression in expressions]
+        exact = [_with_wide_counts(with_exact_sums(e, schema)) for e in expressions]
         steps = Steps(aggregation, in_parts=False, final=exact)
     blank = pl.DataFrame(schema=schema)
     blank = steps.grouped(blank, steps.partial) if steps.in_parts else blank
     steps.schema = steps.answers(blank).schema
     return steps
+
+
+def _with_wide_counts(expression: Expression) -> pl.Expr:
+    """Polars counts in 32 bits, and partial results in 64."""
+
+    def wide(aggregate: Expression) -> pl.Expr:
+        counts = aggregate.operation.name in _COUNTS
+        return aggregate.polars.cast(pl.Int64) if counts else aggregate.polars
+
+    if expression.name is None or (changed := expression.over_aggregates(wide)) is None:
+        return expression.polars
+    return changed.alias(expression.name)
 
 
 def _of_nothing(expression: Expression, name: str) -> pl.Series:

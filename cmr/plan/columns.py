@@ -189,10 +189,7 @@ def _aggregate(node: Aggregate, use: _Use) -> Rewrite[_Use]:
         check_required(use.required, node.columns, "the aggregation before it")
     kept = _needed(aggregation.expressions, node, use) if node.schema else aggregation.expressions
     kept = kept or ([] if aggregation.keys else aggregation.expressions[:1])
-    fewer, schema = replace(aggregation, expressions=tuple(kept)), node.input.schema
-    # A count has another type where nothing can be computed before the shuffle.
-    if schema and fewer.steps(schema).in_parts == aggregation.steps(schema).in_parts:
-        aggregation = fewer
+    aggregation = replace(aggregation, expressions=tuple(kept))
     below = _NOTHING.reading(aggregation.keys).reading(columns_read(aggregation.expressions))
     return _exactly(node, [below], aggregation=aggregation)
 

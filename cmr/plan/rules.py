@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from cmr.plan.columns import prune_columns
+from cmr.plan.distinct import count_distinct_values
 from cmr.plan.nodes import Limit, Node, inputs_first
 from cmr.plan.ordering import relax_order, thin_early
 from cmr.plan.predicates import push_filters, push_join_keys
@@ -32,6 +33,7 @@ def top_k(plan: Plan) -> Plan:
 RULES: Sequence[Callable[[Plan], Plan]] = (
     push_filters,
     broadcast_group_totals,
+    count_distinct_values,
     top_k,
     thin_early,
     relax_order,

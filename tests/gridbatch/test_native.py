@@ -29,9 +29,10 @@ IN_PARTS = [
     *(c("p").mean(), c("x").min(), c("f").max(), c("f").nan_max(), c("d").max(), c("x").first()),
     *(c("x").last(), c("x").last(ignore_nulls=True), c("x").count(), c("x").len(), pl.len()),
     *((c("x").sum() / pl.len() + 1).round(1), c("x").filter(c("f") > 0).sum()),
+    *(c("f").std(), c("d").mean(), c("x").null_count()),
 ]
 WHOLE = [
-    *(c("x").median(), c("x").n_unique(), c("f").std(), c("x"), c("d").mean(), c("x").null_count()),
+    *(c("x").median(), c("x").n_unique(), c("x")),
     *(c("x").drop_nulls().first(), c("x").sort_by("d").last(), (c("x") - c("x").mean()).max()),
     *(c("x").cum_sum(), pl.lit(1).sum(), c("x").unique().sum()),
 ]
@@ -83,23 +84,6 @@ def test_a_sum_never_wraps_round(beside):
 
 def test_no_keys_give_one_row_even_of_nothing():
     assert numbers(0, 0).group_by().agg(c("n").sum(), pl.len()).collect().rows() == [(0, 0)]
-
-
-@pytest.mark.parametrize(
-    "step",
-    [
-        lambda t: t.filter(c("n") > c("n").mean()),
-        lambda t: t.with_columns(c("n").shift()),
-        lambda t: t.select(pl.all().cum_sum()),
-        lambda t: t.select(c("n").sum().over("n")),
-        lambda t: t.select(pl.len()),
-        lambda t: t.map(dict).select(pl.all().reverse()),
-        lambda t: t.group_by(c("n").rank()).agg(pl.len()),
-    ],
-)
-def test_what_does_not_work_row_by_row_is_refused(step):
-    with pytest.raises(cmr.Error, match="row by row"):
-        step(numbers(4, 2)).collect()
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from cmr.expressions.expression import Expression, all_of, column
+from cmr.expressions.terms import Length, length_of
 from tests.conftest import ROOT
 
 c, of = pl.col, Expression.of
@@ -143,6 +144,24 @@ def test_aggregates_are_known_by_kind():
     assert [of(e).operation[::2] for e in kinds] == [
         (kind, [of(a)]) for kind in ("Sum", "Mean", "Min", "Max", "First", "LastNonNull", "Count")
     ]
+
+
+def test_how_many_values_an_expression_gives():
+    a, items = c("a"), c("l").list
+    kinds = {
+        Length.CONSTANT: [pl.lit(1).abs(), pl.lit(pl.Series([1, 2])).sum()],
+        Length.ONE: [
+            pl.len(),
+            a.sum() / 2,
+            a.head(2).max(),
+            a.map_batches(sum, returns_scalar=True),
+        ],
+        Length.ROWS: [a - a.mean(), a.shift(), items.sum(), items.unique(), a.map_elements(abs)],
+        Length.ANY: [a.unique(), a.top_k(2) + 1, a.map_batches(abs), items.explode()],
+    }
+    kinds[Length.ROWS] += [a.is_in(pl.Series([1, 2])), a.replace(pl.Series([1]), pl.Series([2]))]
+    for length, expressions in kinds.items():
+        assert [length_of(of(e)) for e in expressions] == [length] * len(expressions)
 
 
 def test_a_very_deep_expression_is_read_and_written():

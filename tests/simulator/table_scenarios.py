@@ -91,6 +91,31 @@ async def measured_join(world):
     return check
 
 
+def with_any_key(record):
+    return record | {"key": dice.choice([1, 3])}
+
+
+async def windows(world):
+    """Each attempt gives other keys. The stages that read the rows again must agree on them."""
+    world.patch.setattr("cmr.plan.windows.WORTH_TWO_PASSES_BYTES", 0)
+    halves = (pl.DataFrame({"n": [n, n + 1], "key": 0, "pad": "x"}) for n in (0, 2))
+    rows = gb.concat(map(gb.from_frame, halves))
+    rows = rows.map(with_any_key, schema={"n": pl.Int64, "key": pl.Int64, "pad": pl.String})
+
+    def windowed(rows):
+        place = pl.int_range(pl.len()).over("key")
+        return rows.with_columns(place=place).with_columns(total=pl.col("key").cum_sum())
+
+    await world.run(lambda: windowed(rows).save("windowed", overwrite=True, wait=False))
+
+    def check():
+        found = rows_of(world, "windowed")
+        dealt = pl.DataFrame({"n": range(4), "key": [row[1] for row in found], "pad": "x"})
+        expect(found, windowed(dealt).rows())
+
+    return check
+
+
 async def several_outputs(world):
     """Each row is in one table or the other, though each attempt deals them differently."""
     rows = gb.from_frame(batch(0))

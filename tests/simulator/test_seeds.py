@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.conftest import ROOT, python
+from tests.simulator import table_scenarios
 from tests.simulator.seeds import SCENARIOS, run_seed, scenario_of
 from tests.simulator.weather import CALL_FAULTS, OTHER_FAULTS
 from tests.simulator.world import simulate
@@ -22,6 +23,11 @@ def test_the_answer_is_exact_in_any_weather(scenario):
         except Exception as error:
             error.add_note(f"To replay it: python scripts/simulate.py {seed}")
             raise
+
+
+def test_stages_that_read_rows_again_agree_in_any_weather():
+    for seed in range(20):
+        run_seed(seed, table_scenarios.windows)
 
 
 def test_every_kind_of_fault_strikes():
