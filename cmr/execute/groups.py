@@ -41,7 +41,7 @@ class Group(NamedTuple):
         """Those columns in one frame, or else their size."""
         held, size_bytes = [], 0
         for frame in self.rows:
-            frame = frame if columns is None else frame[:, sorted(columns) or frame.columns[:1]]
+            frame = of_columns(frame, columns)
             if (size_bytes := size_bytes + size_of(frame)) <= limit_bytes:
                 held.append(frame)
             else:
@@ -61,6 +61,11 @@ class Group(NamedTuple):
                 "fewer columns, or raise memory_bytes."
             )
         return found
+
+
+def of_columns(frame: pl.DataFrame, columns: Iterable[str] | None) -> pl.DataFrame:
+    """At least one, so that it keeps its height."""
+    return frame if columns is None else frame[:, sorted(columns) or frame.columns[:1]]
 
 
 def name_of_group(frame: pl.DataFrame, keys: Sequence[str]) -> str:

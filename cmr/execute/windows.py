@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from cmr.execute.groups import Group
+from cmr.execute.groups import Group, of_columns
 from cmr.execute.large_groups import aggregated
 from cmr.execute.operators import Operator, Unary
 from cmr.execute.positions import keeping_order
@@ -59,17 +59,19 @@ def _with_window(window: Expression, group: Group, whatever_keys: bool) -> Frame
     if one and length_of(one.values) is not Length.ANY and window.name is not None:
         needed = group.within(working_bytes(group.task), window.columns)
         if isinstance(needed, int):
-            return _streamed(window, one, group)
+            narrow = (of_columns(frame, window.columns) for frame in group.rows)
+            return beside(group.rows, _streamed(window, one, narrow, group))
     else:
         needed = group.whole(window.unnamed(), window.columns)
     return beside(group.rows, iter([_with_windows([window], needed)[:, needed.width :]]))
 
 
-def _streamed(window: Expression, one: OneGroup, group: Group) -> Frames:
-    """As a whole table's would be, with a pass over the rows for each layer."""
+def _streamed(window: Expression, one: OneGroup, narrow: Frames, group: Group) -> Frames:
+    """Its column, as a whole table's would be found, with a pass over the rows for each layer."""
     name, task, limit_bytes = window.name or "", group.task, working_bytes(group.task)
     dtype = _with_windows([window], group.rows[0].clear()).schema[name]
     layers, (final,) = layered([one.values], inside=name)
+    row = f"{name}:row"
     by = {f"{name}:by{n}": key.polars for n, key in enumerate(one.order_by)}
     order = Order(tuple(by), (one.descending,) * len(by), (one.nulls_last,) * len(by))
 
@@ -77,17 +79,14 @@ def _streamed(window: Expression, one: OneGroup, group: Group) -> Frames:
         if by:
             frames = sorted_frames((f.with_columns(**by) for f in frames), order, limit_bytes)
         rows = Spool(limit_bytes, frames)
-        kept = [column for column in rows[0].columns if column not in by]
         for layer in layers:
             rows = Spool(limit_bytes, _with_layer(layer, group._replace(rows=rows)))
         for frame in rows:
-            yield frame.with_columns(final.polars.cast(dtype).alias(name))[:, [*kept, name]]
+            yield frame.with_columns(final.polars.cast(dtype).alias(name))[
+                :, [name, row] if by else [name]
+            ]
 
-    return (
-        keeping_order(computed, group.rows, f"{name}:row", task)
-        if by
-        else computed(iter(group.rows))
-    )
+    return keeping_order(computed, narrow, row, task) if by else computed(narrow)
 
 
 def _with_layer(layer: Layer, group: Group) -> Iterable[pl.DataFrame]:

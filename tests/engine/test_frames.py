@@ -34,9 +34,8 @@ def test_sorting_and_grouping_do_not_depend_on_memory(values, height, limit_byte
 
 
 def test_a_batch_that_shrinks_when_it_is_joined_is_not_taken_for_the_last():
-    frames = [pl.DataFrame({"n": [[n]]}).slice(0, 1) for n in range(40)]
-    for limit_bytes in range(20, 200):
-        assert sum(map(len, sorted_frames(frames, Order.by(["n"]), limit_bytes))) == 40
+    sharing_memory = [pl.DataFrame({"n": range(10)})] * 5
+    assert sum(map(len, sorted_frames(sharing_memory, Order.by(["n"]), 200))) == 50
 
 
 def nullable(values):
