@@ -34,8 +34,8 @@ def test_sorting_and_grouping_do_not_depend_on_memory(values, height, limit_byte
 
 
 def test_a_batch_that_shrinks_when_it_is_joined_is_not_taken_for_the_last():
-    sharing_memory = [pl.DataFrame({"n": range(10)})] * 5
-    assert sum(map(len, sorted_frames(sharing_memory, Order.by(["n"]), 200))) == 50
+    constants = [pl.DataFrame({"n": [1]})] * 50  # Polars holds a run of these as one value.
+    assert sum(map(len, sorted_frames(constants, Order.by(["n"]), 200))) == 50
 
 
 def nullable(values):
