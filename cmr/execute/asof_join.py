@@ -12,10 +12,10 @@ import polars as pl
 from cmr.execute import broadcasts
 from cmr.execute.positions import POSITION
 from cmr.execute.sort import range_numbers
-from cmr.expressions.expression import HIDDEN
 from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of, working_bytes
 from cmr.frames.sorting import Order, run_starts, sorted_frames, whole_groups
 from cmr.frames.spool import Spool
+from cmr.hidden import HIDDEN
 from cmr.plan.asof import AsOf
 from cmr.plan.joins import LEFT, RIGHT
 from cmr.task.context import Task

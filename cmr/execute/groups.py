@@ -12,11 +12,12 @@ from cmr.errors import DataError
 from cmr.execute.functions import WholeGroup
 from cmr.execute.limit import first_rows, without_first_rows
 from cmr.execute.positions import keeping_order
-from cmr.expressions.expression import HIDDEN, Expression, column, is_hidden, shown
+from cmr.expressions.expression import Expression, column
 from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of, slices, working_bytes
 from cmr.frames.checks import polars_errors, require
 from cmr.frames.sorting import Order, sorted_frames, whole_groups
 from cmr.frames.spool import Spool
+from cmr.hidden import HIDDEN, is_hidden, shown
 from cmr.plan.groups import names_of_keys
 from cmr.plan.transforms import Transform
 from cmr.task.context import Task

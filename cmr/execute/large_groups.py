@@ -11,12 +11,13 @@ import polars as pl
 
 from cmr.execute.groups import Group
 from cmr.execute.limit import without_first_rows
-from cmr.expressions.expression import HIDDEN, Expression, Schema
+from cmr.expressions.expression import Expression, Schema
 from cmr.expressions.windows import constant
 from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of, working_bytes
 from cmr.frames.schemas import side_by_side
 from cmr.frames.sorting import Order, run_starts, sorted_frames
 from cmr.frames.spool import Spool
+from cmr.hidden import HIDDEN
 from cmr.plan.aggregates import Aggregation, Steps
 from cmr.task.context import Task
 

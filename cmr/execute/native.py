@@ -18,7 +18,6 @@ from cmr.expressions.expression import (
     all_of,
     column,
     expanded,
-    is_hidden,
     require_row_by_row,
 )
 from cmr.frames.batches import Frames, batch_bytes, slices
@@ -26,6 +25,7 @@ from cmr.frames.buffering import Emitted
 from cmr.frames.checks import polars_errors
 from cmr.frames.framing import NO_COLUMN
 from cmr.frames.schemas import conform
+from cmr.hidden import is_hidden
 from cmr.plan.projections import checked, renaming
 from cmr.plan.transforms import Transform as FrameTransform
 from cmr.task.context import Task

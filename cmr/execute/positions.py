@@ -7,9 +7,9 @@ from typing import Any
 import polars as pl
 
 from cmr.execute.operators import Unary
-from cmr.expressions.expression import HIDDEN
 from cmr.frames.batches import Frames, size_of, working_bytes
 from cmr.frames.sorting import Order, sorted_frames
+from cmr.hidden import HIDDEN
 from cmr.task.context import Part, Task
 
 POSITION = f"{HIDDEN}position"

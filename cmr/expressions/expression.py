@@ -1,7 +1,6 @@
 """An expression as a value, which rules can compare, question and rewrite."""
 
 import io
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -33,13 +32,12 @@ from cmr.expressions.trees import (
     with_inputs,
 )
 from cmr.frames.checks import polars_errors
+from cmr.hidden import HIDDEN, is_hidden, shown
 
 Schema = Mapping[str, pl.DataType]
 
 _LONG_CHAIN = 32
 _SELECTED = "__cmr_selected:"
-HIDDEN = "__cmr_"
-"""The start of the name of each column that is ours. A user's selector passes over them."""
 _COMPARISONS = {"Eq": "==", "Lt": "<", "LtEq": "<=", "Gt": ">", "GtEq": ">="}
 _MIRRORED = {"==": "==", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _DIVISIONS = {"TrueDivide", "FloorDivide", "RustDivide", "Modulus"}
@@ -490,15 +488,6 @@ def all_of(predicates: Sequence[Expression]) -> Expression:
 
 def any_of(predicates: Sequence[Expression]) -> Expression:
     return _joined("Or", list(dict.fromkeys(predicates)))
-
-
-def shown(text: str) -> str:
-    """With short names for hidden columns."""
-    return re.sub(f"{HIDDEN}(?:term_(\\w{{4}})\\w{{8}}|by_|)", r"#\1", text)
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(HIDDEN)
 
 
 def expanded(expressions: Iterable[Expression], schema: Schema | None) -> tuple[Expression, ...]:

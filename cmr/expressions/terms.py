@@ -13,10 +13,11 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.errors import UsageError
-from cmr.expressions.expression import HIDDEN, Expression, built, column
+from cmr.expressions.expression import Expression, built, column
 from cmr.expressions.trees import (
     Effect,
     Tree,
+    bare,
     deep,
     effect_of,
     encoded,
@@ -28,6 +29,7 @@ from cmr.expressions.trees import (
     with_inputs,
 )
 from cmr.expressions.windows import counter_of, in_simpler_terms, reach_of
+from cmr.hidden import HIDDEN
 
 TERM = f"{HIDDEN}term_"
 _TERMS = re.compile(f"{TERM}[0-9a-f]{{12}}".encode())
@@ -93,7 +95,7 @@ def layered(
         if tree == expression.tree:
             rest.append(expression)
         elif expression.name is not None:
-            rest.append(built({"Alias": [tree, expression.name]}))
+            rest.append(built({"Alias": [bare(tree), expression.name]}))
         elif find(tree, "KeepName"):
             raise UsageError(f"{expression}: leave out name.keep(), or list the columns.")
         else:

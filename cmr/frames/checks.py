@@ -8,6 +8,7 @@ import polars as pl
 
 from cmr.errors import DataError, UsageError
 from cmr.frames.schemas import conform
+from cmr.hidden import is_hidden, shown
 
 
 def names_of(columns: str | Sequence[str], role: str) -> tuple[str, ...]:
@@ -24,9 +25,8 @@ def names_of(columns: str | Sequence[str], role: str) -> tuple[str, ...]:
 def require(names: Iterable[str], columns: Collection[str], step: str) -> None:
     for name in names:
         if name not in columns:
-            raise UsageError(
-                f"{step}: there is no column {name!r}. The columns are {list(columns)}."
-            )
+            seen = [column for column in columns if not is_hidden(column)]
+            raise UsageError(f"{step}: there is no column {name!r}. The columns are {seen}.")
 
 
 @contextmanager
@@ -37,7 +37,7 @@ def polars_errors(step: str) -> Iterator[None]:
     except pl.exceptions.PolarsError as error:
         kind = UsageError if isinstance(error, pl.exceptions.ColumnNotFoundError) else DataError
         reason = str(error).partition("\n\n")[0]
-        raise kind(f"{step}: {reason}") from None
+        raise kind(f"{step}: {shown(reason)}") from None
 
 
 def schema_from(fields: Any) -> pl.Schema:

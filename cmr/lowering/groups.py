@@ -10,7 +10,7 @@ from cmr.execute.native import NativeRun
 from cmr.execute.positions import Positioned
 from cmr.execute.rejoining import Rejoined, to_their_parts
 from cmr.execute.shuffle import Partitioning, ShuffleReader
-from cmr.expressions.expression import Expression, column, shown
+from cmr.expressions.expression import Expression, column
 from cmr.lowering.lower import lower, rereadable
 from cmr.lowering.positions import by_position, positioned, unpositioned
 from cmr.lowering.shuffles import shuffled, unless_in_place
@@ -91,7 +91,7 @@ def _window(node: Window, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     if read is None or rows.displaced or rows.keeps_together(_names(node.keys)):
         return _by_group(node, "over", work, rows, stages)
     rows = rereadable(rows, stages)
-    narrow = rows.then(shown(f"keep {listed(sorted(read))}"), _keeping(read))
+    narrow = rows.then(f"keep {listed(sorted(read))}", _keeping(read))
     load = rows.load._replace(size_bytes=rows.load.size_bytes // 2)
     terms = _by_group(node, "over", work, replace(narrow, load=load), stages)
     decide, line = partial(to_their_parts, rows.operator), "shuffle the results back to their rows"
@@ -137,7 +137,9 @@ def _position(node: Position, inputs: list[Pipeline], stages: Stages) -> Pipelin
 def _with_aggregates(node: WithAggregates, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     rows, row = inputs[0], rereadable(inputs[1], stages)
     operator = windows.BesideOneRow(rows.operator, row.operator)
-    return rows.through(operator, str(node), after=rows.after | row.after)
+    return rows.through(
+        operator, str(node), after=rows.after | row.after, rereadable=rows.rereadable
+    )
 
 
 @lower.register

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cmr.connectors.submission import Submission
 from cmr.execute.operators import Coalesced, Operator, Piped, Step
+from cmr.hidden import shown
 from cmr.plan.nodes import Node
 from cmr.protocol.records import Stage
 from cmr.task.context import Program
@@ -143,7 +144,7 @@ class Stages:
             parents=tuple(sorted(parents)),
             reduces=bool(load.shuffles),
             publishes=publishes,
-            explanation=tuple(clip(line) for line in lines if line),
+            explanation=tuple(clip(shown(line)) for line in lines if line),
         )
         self.all.append(Lowered(stage, program, self.node, load, shuffles_into))
         return len(self.all) - 1

@@ -15,7 +15,7 @@ from cmr.execute.limit import FOUND
 from cmr.execute.native import NativeRun
 from cmr.execute.operators import Piped
 from cmr.execute.positions import POSITION
-from cmr.expressions.expression import column, shown
+from cmr.expressions.expression import column
 from cmr.frames.buffering import Emitted, gathered
 from cmr.frames.checks import fitted
 from cmr.frames.sorting import Order
@@ -80,14 +80,12 @@ def _sort(node: Sort, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     if node.per:
         rows = together(rows, list(map(column, node.per)), stages)
     elif node.uniform:
-        rows = in_even_ranges(
-            rows, order.columns[0], shown(f"shuffle in ranges by {node.order}"), stages
-        )
+        rows = in_even_ranges(rows, order.columns[0], f"shuffle in ranges by {node.order}", stages)
     elif not node.within_chunks:
         rows = _in_ranges(rows, node.order.leading(node.together or len(order.columns)), stages)
     if not (node.per or node.within_chunks):
         rows = replace(rows, index=None, grouped_by=order.columns[: node.together] or None)
-    line = shown(f"sort each chunk by {node.order}")
+    line = f"sort each chunk by {node.order}"
     return unpositioned(rows.then(line, partial(sort.sorted_rows, order)))
 
 
@@ -109,7 +107,7 @@ def _in_ranges(rows: Pipeline, order: Order, stages: Stages) -> Pipeline:
     load = rows.load if count > 1 else Load()
     sampling = sort.Sample(rows.operator, order, sizing)
     sample = stages.add("map", sampling, rows, "sample the keys", load=load)
-    decide, line = partial(sort.by_ranges, order, sample), shown(f"shuffle in ranges by {order}")
+    decide, line = partial(sort.by_ranges, order, sample), f"shuffle in ranges by {order}"
     moved = shuffled(rows, decide, count, line, stages, after=[sample], likely=count > 1)
     return replace(unless_in_place(moved, rows.coalesced()), displaced=displaced)
 

@@ -1,5 +1,6 @@
 """A plan as text, from its sources to its results."""
 
+from cmr.hidden import shown
 from cmr.plan.nodes import Node, inputs_first
 from cmr.plan.rewriting import Plan
 from cmr.task.failures import clip
@@ -18,5 +19,5 @@ def explain(plan: Plan) -> list[str]:
         numbers[node] = len(lines) + 1
         follows = sources == [len(lines)] or not sources
         of = "" if follows else f"  <- {', '.join(map(str, sources))}"
-        lines.append(f"{numbers[node]:2}. {clip(str(node), 300)}{of}")
+        lines.append(f"{numbers[node]:2}. {clip(shown(str(node)), 300)}{of}")
     return lines

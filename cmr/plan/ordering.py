@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from cmr.expressions.expression import HIDDEN
+from cmr.hidden import HIDDEN
 from cmr.plan.asof import AsOfJoin
 from cmr.plan.groups import Grouped, GroupLimit, Thin
 from cmr.plan.joins import RIGHT, Join

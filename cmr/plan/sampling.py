@@ -11,8 +11,9 @@ from typing import Any
 import polars as pl
 
 from cmr.errors import UsageError
-from cmr.expressions.expression import HIDDEN, Expression
+from cmr.expressions.expression import Expression
 from cmr.frames.sorting import Order
+from cmr.hidden import HIDDEN
 from cmr.plan.nodes import Node, check_count, inputs_first, limit
 from cmr.plan.projections import Filter, Rename, WithColumns
 from cmr.plan.tables import Sort

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 
 import polars as pl
 
-from cmr.expressions.expression import shown
 from cmr.frames.checks import require, schema_from
 from cmr.frames.sorting import Order
 from cmr.plan.aggregates import Aggregation
@@ -80,7 +79,7 @@ class Sort(SameRows):
     def __str__(self) -> str:
         verb = "sort each chunk" if self.within_chunks else "sort"
         verb = f"sort each group of {listed(self.per)}" if self.per else verb
-        return shown(f"{verb if self.limit is None else f'top {self.limit:,}'} by {self.order}")
+        return f"{verb if self.limit is None else f'top {self.limit:,}'} by {self.order}"
 
     @property
     def takes_displaced(self) -> bool:

@@ -9,8 +9,9 @@ from typing import Any, Self
 import polars as pl
 
 from cmr.errors import UsageError
-from cmr.expressions.expression import HIDDEN, column
+from cmr.expressions.expression import column
 from cmr.frames.checks import polars_errors
+from cmr.hidden import HIDDEN
 from cmr.plan.nodes import Node, Schema, node
 
 Transform = Callable[[pl.DataFrame], pl.DataFrame]

@@ -19,7 +19,7 @@ from cmr.expressions.terms import (
 from cmr.frames.checks import polars_errors
 from cmr.plan.aggregates import Aggregation
 from cmr.plan.groups import Grouped, GroupLimit, names_of_keys
-from cmr.plan.nodes import Node, Schema, Size, listed, node
+from cmr.plan.nodes import Node, SameRows, Schema, listed, node
 from cmr.plan.projections import Evaluates, Rename, Select, WithColumns, checked
 from cmr.plan.sums import with_exact_sums
 from cmr.plan.tables import Aggregate
@@ -29,7 +29,7 @@ WORTH_TWO_PASSES_BYTES = 64 << 20
 
 
 @node
-class AddsColumns(Node):
+class AddsColumns(SameRows):
     """It keeps every row and every column."""
 
     @property
@@ -40,18 +40,6 @@ class AddsColumns(Node):
     @cached_property
     def columns(self) -> Collection[str]:
         return self.schema or dict.fromkeys([*self.input.columns, *self.added])
-
-    @cached_property
-    def all_seen(self) -> bool:
-        return self.input.all_seen
-
-    @cached_property
-    def indexed_by(self) -> tuple[str, ...] | None:
-        return self.input.indexed_by
-
-    @cached_property
-    def size(self) -> Size:
-        return self.input.size
 
 
 @node
@@ -129,10 +117,6 @@ class WithAggregates(AddsColumns):
         rows, aggregates = (input.schema for input in self.inputs)
         return {**rows, **aggregates} if rows and aggregates else None
 
-    @property
-    def calls_user(self) -> bool:
-        return False
-
 
 @node
 class Position(AddsColumns):
@@ -150,10 +134,6 @@ class Position(AddsColumns):
     @cached_property
     def schema(self) -> Schema | None:
         return self.input.schema and {**self.input.schema, self.name: pl.UInt64()}
-
-    @property
-    def calls_user(self) -> bool:
-        return False
 
 
 def _is_fixed_width(dtype: pl.DataType | None) -> bool:

@@ -10,7 +10,8 @@ import polars as pl
 import polars.selectors as cs
 
 from cmr.errors import UsageError
-from cmr.expressions.expression import HIDDEN, Expression
+from cmr.expressions.expression import Expression
+from cmr.hidden import HIDDEN
 from cmr.plan.nodes import Node, check_count
 from cmr.plan.projections import Evaluates, Filter, Rename, Select, WithColumns
 from cmr.plan.windows import Position, refuse_the_impossible, spans_rows

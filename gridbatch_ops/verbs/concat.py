@@ -7,7 +7,8 @@ from functools import reduce
 import polars as pl
 
 from cmr.errors import DataError, UsageError
-from cmr.expressions.expression import HIDDEN, column
+from cmr.expressions.expression import column
+from cmr.hidden import HIDDEN
 from cmr.plan.joins import JoinType
 from cmr.plan.nodes import Node, Schema, Union
 from cmr.plan.transforms import Reshape

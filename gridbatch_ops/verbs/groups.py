@@ -6,8 +6,9 @@ from typing import Any, Generic, TypeVar
 import polars as pl
 
 from cmr.errors import UsageError
-from cmr.expressions.expression import HIDDEN, Expression, column
+from cmr.expressions.expression import Expression, column
 from cmr.frames.sorting import Order
+from cmr.hidden import HIDDEN
 from cmr.plan.aggregates import Aggregation
 from cmr.plan.groups import GroupLimit, MapGroups
 from cmr.plan.joins import Join, JoinType

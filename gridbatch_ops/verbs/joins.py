@@ -8,8 +8,9 @@ import polars as pl
 
 from cmr.errors import DataError, UsageError
 from cmr.execute.groups import name_of_group
-from cmr.expressions.expression import HIDDEN, Expression
+from cmr.expressions.expression import Expression
 from cmr.frames.checks import names_of
+from cmr.hidden import HIDDEN
 from cmr.plan.asof import AsOf, AsOfJoin
 from cmr.plan.joins import HOWS, LEFT, RIGHT, SIDE_NAMES, Columns, Join, JoinType
 from cmr.plan.nodes import Node, union

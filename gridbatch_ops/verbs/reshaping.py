@@ -7,7 +7,8 @@ import polars as pl
 import polars.selectors as cs
 
 from cmr.errors import UsageError
-from cmr.expressions.expression import HIDDEN, Expression, column, columns_read
+from cmr.expressions.expression import Expression, column, columns_read
+from cmr.hidden import HIDDEN
 from cmr.plan.groups import PerGroup
 from cmr.plan.nodes import Node
 from cmr.plan.transforms import Method, Reshape
