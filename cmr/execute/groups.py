@@ -70,7 +70,7 @@ def of_columns(frame: pl.DataFrame, columns: Iterable[str] | None) -> pl.DataFra
 
 
 def name_of_group(frame: pl.DataFrame, keys: Sequence[str]) -> str:
-    named = (key for key in keys if not key.endswith("_position"))
+    named = (key for key in keys if not (is_hidden(key) and key.endswith("_position")))
     values = (f"{shown(key).lstrip('#')}={show(frame[key][0])}" for key in named)
     return f"the group {', '.join(values)}" if keys else "the whole table"
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from cmr.execute.operators import Operator, Unary
-from cmr.expressions.expression import Expression, Schema, expanded
+from cmr.expressions.expression import Expression, Schema, expanded, require_row_by_row
 from cmr.expressions.windows import reach_of
 from cmr.frames.batches import Frames, batch_bytes, decode, encode, rebatch, working_bytes
 from cmr.frames.checks import polars_errors
@@ -37,6 +37,7 @@ class _Term:
         reach = reach_of(operation)
         assert reach
         self.reach, self.operation = reach, operation.applied_to(pl.col(_VALUES))
+        require_row_by_row("with_columns", operation.operation.inputs[:1], schema)
         values = operation.operation.inputs[0].polars
         self.input = (values.cast(dtype) if reach.accumulates else values).alias(_VALUES)
 
@@ -62,10 +63,8 @@ class _Term:
 class _Terms:
     def __init__(self, expressions: Sequence[Expression], schema: Schema) -> None:
         self.terms = [_Term(expression, schema) for expression in expanded(expressions, schema)]
-        self.none = self.edges(pl.DataFrame(schema=schema))
-
-    def edges(self, frame: pl.DataFrame) -> Edges:
-        return Edges(self.edge(frame, last=True), self.edge(frame, last=False))
+        blank = pl.DataFrame(schema=schema)
+        self.none = Edges(self.edge(blank, last=True), self.edge(blank, last=False))
 
     def edge(self, frame: pl.DataFrame, *, last: bool) -> Edge:
         return [term.edge([term.values(frame)], last=last) for term in self.terms]
@@ -122,9 +121,10 @@ class FindEdges:
         if first.width:
             with polars_errors("with_columns"):
                 terms = _Terms(self.expressions, first.schema)
-                each = list(map(terms.edges, rebatch(chain([first], frames), batch_bytes(task))))
-            *_, before = terms.befores((edges.before for edges in each), terms.none.before)
-            after, *_ = terms.afters([edges.after for edges in each], terms.none.after)
+                before, after = terms.none
+                for batch in rebatch(chain([first], frames), batch_bytes(task)):
+                    before = terms.merged(before, terms.edge(batch, last=True), last=True)
+                    after = terms.merged(after, terms.edge(batch, last=False), last=False)
             task.note = first.schema, Edges(before, after)
 
 

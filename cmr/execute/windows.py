@@ -13,7 +13,7 @@ from cmr.execute.operators import Operator, Unary
 from cmr.execute.positions import keeping_order
 from cmr.execute.rejoining import beside
 from cmr.execute.running import with_running
-from cmr.expressions.expression import Expression, expanded
+from cmr.expressions.expression import Expression, expanded, require_row_by_row
 from cmr.expressions.terms import Layer, Length, Scope, layered, length_of
 from cmr.expressions.windows import OneGroup, as_one_group
 from cmr.frames.batches import Frames, decode, encode, working_bytes
@@ -69,7 +69,7 @@ def _with_window(window: Expression, group: Group, whatever_keys: bool) -> Frame
 def _streamed(window: Expression, one: OneGroup, narrow: Frames, group: Group) -> Frames:
     """Its column, as a whole table's would be found, with a pass over the rows for each layer."""
     name, task, limit_bytes = window.name or "", group.task, working_bytes(group.task)
-    dtype = _with_windows([window], group.rows[0].clear()).schema[name]
+    (dtype,) = exact([window], schema := group.rows[0].schema)[0].outputs(schema).values()
     layers, (final,) = layered([one.values], inside=name)
     row = f"{name}:row"
     by = {f"{name}:by{n}": key.polars for n, key in enumerate(one.order_by)}
@@ -81,6 +81,7 @@ def _streamed(window: Expression, one: OneGroup, narrow: Frames, group: Group) -
         rows = Spool(limit_bytes, frames)
         for layer in layers:
             rows = Spool(limit_bytes, _with_layer(layer, group._replace(rows=rows)))
+        require_row_by_row("over", [final], rows[0].schema)
         for frame in rows:
             yield frame.with_columns(final.polars.cast(dtype).alias(name))[
                 :, [name, row] if by else [name]
@@ -93,6 +94,7 @@ def _with_layer(layer: Layer, group: Group) -> Iterable[pl.DataFrame]:
     terms = layer.terms
     match layer.scope:
         case Scope.ROW:
+            require_row_by_row("over", terms, group.rows[0].schema)
             return (frame.with_columns(term.polars for term in terms) for frame in group.rows)
         case Scope.TABLE:
             return map(partial(_with_row, aggregated(terms, group)), group.rows)

@@ -387,11 +387,14 @@ class Expression:
         pending = [self.tree]
         while pending:
             name, body = operation_of(node := pending.pop())
-            if name == "Over":
+            if name == "Over" and body["mapping"] == "GroupsToRows":
                 pending.append(body["function"])
             elif name not in _IN_ANY_ORDER and effect_of(node) is not Effect.ELEMENTWISE:
                 return False
-            pending += inputs_of(node)
+            inputs = inputs_of(node)
+            if sum(operation_of(input)[0] in ("Filter", "DropNulls") for input in inputs) > 1:
+                return False  # Their values are paired by position.
+            pending += inputs
         return True
 
     def with_aggregates(self, replace: Callable[["Expression"], pl.Expr]) -> "Expression":

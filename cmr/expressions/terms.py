@@ -33,7 +33,8 @@ from cmr.hidden import HIDDEN
 
 TERM = f"{HIDDEN}term_"
 _TERMS = re.compile(f"{TERM}[0-9a-f]{{12}}".encode())
-_SEPARABLE = ("Explode", "DropNulls", "DropNans", "Filter")
+_DROPPING = ("DropNulls", "DropNans", "Filter")
+_SEPARABLE = ("Explode", *_DROPPING)
 
 
 class Length(Enum):
@@ -80,6 +81,12 @@ def needs_other_rows(expression: Expression) -> bool:
     return False
 
 
+def drops_values(expression: Expression) -> bool:
+    """Then it cannot be lined up with another column, even if it works row by row."""
+    dropping = any(find(expression.tree, kind) for kind in _DROPPING)
+    return dropping and length_of(expression) is Length.ANY
+
+
 def layered(
     expressions: Iterable[Expression], *, to_aggregate: bool = False, inside: str = ""
 ) -> tuple[list[Layer], tuple[Expression, ...]]:
@@ -94,10 +101,10 @@ def layered(
             tree = (splitter.within if to_aggregate else splitter.by_row)(expression.tree)
         if tree == expression.tree:
             rest.append(expression)
+        elif any(_TERMS.search(encoded(kept)) for kept in find(tree, "KeepName")):
+            raise UsageError(f"{expression}: leave out name.keep(), or list the columns.")
         elif expression.name is not None:
             rest.append(built({"Alias": [bare(tree), expression.name]}))
-        elif find(tree, "KeepName"):
-            raise UsageError(f"{expression}: leave out name.keep(), or list the columns.")
         else:
             rest.append(built(tree))
     return splitter.layers(), tuple(rest)
@@ -144,6 +151,8 @@ class _Splitter:
         if (counter := counter_of(node)) is not None:
             ones = Expression.of(pl.lit(1, pl.Int64).cum_sum()).tree
             return Expression.of(counter(built(self._term(Scope.NEIGHBORS, ones)).polars)).tree
+        if "KeepName" in node and not find(node, "Selector") and (roots := find(node, "Column")):
+            return {"Alias": [self.by_row(node["KeepName"]), roots[0]["Column"]]}
         if effect_of(node) is Effect.ELEMENTWISE:
             return with_inputs(node, self.by_row)
         if (simpler := in_simpler_terms(built(node))) is not None:
@@ -161,11 +170,16 @@ class _Splitter:
         )
 
     def _called_once(self, node: Tree) -> Tree:
-        """A running term reads its input twice."""
-        tree = self.by_row(node)
-        return self._term(Scope.ROW, tree) if built(tree).calls_user else tree
+        """A running term reads its input twice, and takes one column at a time."""
+        input = built(tree := self.by_row(node))
+        several = input.name is None and input.columns is not None
+        return self._term(Scope.ROW, tree) if input.calls_user or several else tree
 
     def _over(self, window: Tree) -> Tree:
+        if any(self.length(key) is Length.ANY for key in window["partition_by"]):
+            raise UsageError(
+                f"{built({'Over': window})}: a key does not work row by row. Make it a column."
+            )
         keys = [
             key if "Column" in key else {"Column": self._add(Scope.ROW, self.by_row(key), one=True)}
             for key in window["partition_by"]
@@ -189,6 +203,8 @@ class _Splitter:
         self, scope: Scope, node: Tree, keys: Sequence[Expression] = (), one: bool = False
     ) -> str:
         data, term = encoded(node), built(node)
+        if find(node, "Random"):  # Two draws are two terms.
+            data += str(len(self._levels)).encode()
         name = (
             TERM + blake2b(data + f"{scope.name}{self._inside}".encode(), digest_size=6).hexdigest()
         )

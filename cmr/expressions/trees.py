@@ -175,7 +175,7 @@ def is_constant(node: Tree) -> bool:
 def effect_of(node: Tree) -> Effect:
     """Elementwise if Polars cannot tell without types. That is checked once they are known."""
     kind = kind_of(node)[0]
-    if kind in ("Column", "Selector", "BinaryExpr", "Ternary", "Cast", *NAMINGS):
+    if kind in ("Column", "Selector", "Field", "BinaryExpr", "Ternary", "Cast", *NAMINGS):
         return Effect.ELEMENTWISE
     if kind in ("Agg", "Len") or operation_of(node)[0] == "ApproxQuantile":
         return Effect.AGGREGATE
@@ -183,7 +183,12 @@ def effect_of(node: Tree) -> Effect:
         return Effect.RESIZE if node[kind]["mapping"] == "Explode" else Effect.WINDOW
     if kind == "Rolling" or (kind == "Eval" and "Cumulative" in node[kind]["variant"]):
         return Effect.WINDOW
-    if kind in ("Literal", "Eval") or operation_of(node)[0] in MISJUDGED_WITHOUT_TYPES:
+    if _looks_across_rows(node):
+        return Effect.WINDOW
+    if (
+        kind in ("Literal", "Eval", "StructEval")
+        or operation_of(node)[0] in MISJUDGED_WITHOUT_TYPES
+    ):
         return Effect.RESIZE if kind == "Literal" and "Series" in node[kind] else Effect.ELEMENTWISE
     if kind == "AnonymousFunction":  # To judge one, Polars would call it.
         flags = node[kind]["options"]["flags"]
@@ -192,6 +197,22 @@ def effect_of(node: Tree) -> Effect:
     first = inputs_of(node)[:1]
     alone = with_inputs(node, lambda i: i if is_constant(i) and i not in first else {"Column": "x"})
     return _effect(encoded(alone))
+
+
+def _looks_across_rows(node: Tree) -> bool:
+    """For the kinds that work row by row or not, according to what they are given."""
+    name, body = operation_of(node)
+    if name in ("Replace", "ReplaceStrict"):
+        return not all(map(is_constant, inputs_of(node)[1:3]))
+    if name == "IsIn":
+        listed = inputs_of(node)[1]
+        return operation_of(bare(listed))[0] == "Implode" and not is_constant(listed)
+    pending = list(body["evaluation"]) if name == "StructEval" else []
+    while pending:
+        if not is_constant(inner := pending.pop()) and effect_of(inner) is not Effect.ELEMENTWISE:
+            return True
+        pending += values_in(inner) * (not is_constant(inner))
+    return False
 
 
 @lru_cache(maxsize=1024)

@@ -48,7 +48,9 @@ def reach_of(expression: Expression) -> Reach | None:
         reach = Reach(n if forward else 0, 0 if forward else n, accumulates=limit is None)
     elif name == "RollingExpr" and isinstance(options["function"], str):
         others = options["options"]["window_size"] - 1
-        reach = Reach(others, others * options["options"]["center"])
+        # With weights, Polars panics on fewer rows than its window.
+        plain = options["options"]["weights"] is None
+        reach = Reach(others, others * options["options"]["center"]) if plain else None
     return reach if reach and 0 <= max(reach.before, reach.after) <= _FARTHEST_ROWS else None
 
 

@@ -82,7 +82,9 @@ def _by_group(
     node: Grouped, verb: str, work: GroupWork, rows: Pipeline, stages: Stages
 ) -> Pipeline:
     rows, line = in_whole_groups(node, rows, stages)
-    return rows.then(line, ByGroup(verb, node.keys, work, node.ordered and not rows.displaced))
+    # Displaced rows are in order within the groups that they were shuffled by, and must stay so.
+    free = rows.displaced and set(rows.grouped_by or _names(node.keys)) == set(_names(node.keys))
+    return rows.then(line, ByGroup(verb, node.keys, work, node.ordered and not free))
 
 
 @lower.register

@@ -107,7 +107,10 @@ def _steps(aggregation: Aggregation, fields: tuple[tuple[str, pl.DataType], ...]
         steps = Steps(aggregation, in_parts=False, final=exact)
     blank = pl.DataFrame(schema=schema)
     blank = steps.grouped(blank, steps.partial) if steps.in_parts else blank
-    steps.schema = steps.answers(blank).schema
+    if steps.in_parts or aggregation.keys:
+        steps.schema = steps.answers(blank).schema
+    else:  # Some, such as `get`, would fail on no rows.
+        steps.schema = blank.lazy().select(_as_one_row(steps.final, schema)).collect_schema()
     return steps
 
 
@@ -141,8 +144,9 @@ def _of_nothing(expression: Expression, name: str) -> pl.Series:
 
 
 def _whole_table(frame: pl.DataFrame, expressions: Sequence[pl.Expr]) -> pl.DataFrame:
-    """One row, with a list wherever an expression gives several values, as in a group."""
-    schema = frame.schema
-    return frame.select(
-        e if Expression.of(e).is_scalar(schema) else e.implode() for e in expressions
-    )
+    return frame.select(_as_one_row(expressions, frame.schema))
+
+
+def _as_one_row(expressions: Sequence[pl.Expr], schema: Schema) -> list[pl.Expr]:
+    """With a list wherever an expression gives several values, as in a group."""
+    return [e if Expression.of(e).is_scalar(schema) else e.implode() for e in expressions]

@@ -97,8 +97,6 @@ class Thin(SameRows):
     keep: str
     order: Order | None
 
-    drops_rows = True
-
     def __str__(self) -> str:
         return f"thin each batch to {self.n:,} by {listed(self.keys)}"
 

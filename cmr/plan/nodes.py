@@ -67,7 +67,6 @@ class Node(metaclass=_Interned):
     """It needs all of its input, however little of its result is wanted."""
     row_by_row: ClassVar[bool] = False
     """Polars does it to each row alone."""
-    drops_rows: ClassVar[bool] = False
 
     @property
     def input(self) -> "Node":
@@ -113,6 +112,10 @@ class Node(metaclass=_Interned):
     @cached_property
     def size(self) -> Size:
         return Size(sum(input.size.bytes for input in self.inputs))
+
+    @property
+    def drops_rows(self) -> bool:
+        return False
 
     @property
     def calls_user(self) -> bool:

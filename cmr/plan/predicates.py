@@ -141,7 +141,7 @@ def _routes(node: Node, predicate: _Predicate) -> Routes:
     if not names:
         return [], False
     match node:
-        case Projection():
+        case Projection() if not node.drops_rows:
             return _through_projection(node, predicate, names)
         case Join() if not node.pairs:
             return _through_join(node, predicate, names)

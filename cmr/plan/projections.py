@@ -19,7 +19,7 @@ _SELECTIVITIES = {"==": 0.1, "in": 0.1, "like": 0.1, "between": 0.2}
 
 @node
 class Projection(Node):
-    """A step that keeps every row, and changes its columns."""
+    """A step that changes the columns. Nearly all keep every row."""
 
     row_by_row = True
 
@@ -128,9 +128,14 @@ class Select(Computed):
             [*(self.input.columns if everything else ()), *self.named]
         )
 
+    @cached_property
+    def drops_rows(self) -> bool:
+        """As `select(col("x").drop_nulls())` does."""
+        return any(e.copies is None and length_of(e) is Length.ANY for e in self.expressions)
+
     @property
     def takes_displaced(self) -> bool:
-        return all(length_of(expression) is not Length.ANY for expression in self.expressions)
+        return not self.drops_rows
 
     @property
     def only_selects_or_names(self) -> bool:
@@ -236,7 +241,11 @@ class Prune(Projection):
 @node
 class Filter(Evaluates, SameRows):
     verb = "filter"
-    row_by_row = drops_rows = True
+    row_by_row = True
+
+    @property
+    def drops_rows(self) -> bool:
+        return True
 
     @cached_property
     def schema(self) -> Schema | None:

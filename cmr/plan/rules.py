@@ -22,7 +22,7 @@ def top_k(plan: Plan) -> Plan:
     def rewrite(node: Node, n: int) -> Rewrite[int]:
         if isinstance(node, Sort) and n and not node.within_chunks and readers[node] == 1:
             return Rewrite([(node.input, 0)], lambda input: node.on(input, limit=n))
-        below = n if isinstance(node, Projection) and not node.can_raise else 0
+        below = n if isinstance(node, Projection) and not (node.can_raise or node.drops_rows) else 0
         if isinstance(node, Limit) and node.n <= LARGEST_TOP_K:
             below = max(node.n, 1)
         return Rewrite([(input, below) for input in node.inputs], node.on)

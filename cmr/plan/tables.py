@@ -85,6 +85,10 @@ class Sort(SameRows):
     def takes_displaced(self) -> bool:
         return not self.within_chunks
 
+    @property
+    def scrambles(self) -> bool:
+        return self.within_chunks
+
     @cached_property
     def schema(self) -> Schema | None:
         if self.input.schema:

@@ -112,5 +112,9 @@ class Reshape(Node):
         return False
 
     @property
+    def scrambles(self) -> bool:
+        return not self.passes_on
+
+    @property
     def can_raise(self) -> bool:
         return self.fallible

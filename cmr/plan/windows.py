@@ -12,6 +12,7 @@ from cmr.expressions.terms import (
     Layer,
     Length,
     Scope,
+    drops_values,
     layered,
     length_of,
     needs_other_rows,
@@ -145,20 +146,30 @@ def exact(expressions: Sequence[Expression], schema: Schema) -> list[Expression]
         return [with_exact_sums(expression, schema) for expression in expanded(expressions, schema)]
 
 
-def spans_rows(expression: Expression, schema: Schema | None) -> bool:
+def _spans_rows(expression: Expression, schema: Schema | None) -> bool:
     """Polars has the last word where it can tell, since it knows more kinds of expression."""
     if schema:
         return not expression.works_row_by_row(schema)
     return needs_other_rows(expression) and not expression.surely_works_row_by_row
 
 
+def spanning_rows(
+    verb: str, expressions: Sequence[Expression], schema: Schema | None
+) -> list[Expression]:
+    """Those that need other rows. It raises for any that cannot be done exactly."""
+    alone = verb == "select" and sum(e.columns != frozenset() for e in expressions) == 1
+    with polars_errors(verb):
+        spanning = [
+            e for e in expressions if _spans_rows(e, schema) or (not alone and drops_values(e))
+        ]
+    _refuse_the_impossible(verb, spanning, expressions)
+    return spanning
+
+
 def in_steps(step: Evaluates) -> Node:
     """A `select`, `with_columns` or `filter`, as steps that each suit any cut of the rows."""
-    with polars_errors(step.verb):
-        spanning = [e for e in step.expressions if spans_rows(e, step.input.schema)]
-    if not spanning:
+    if not (spanning := spanning_rows(step.verb, step.expressions, step.input.schema)):
         return step
-    refuse_the_impossible(step.verb, spanning, step.expressions)
     lengths = set(map(length_of, step.expressions))
     if isinstance(step, Select) and Length.ROWS not in lengths:
         return _of_whole_table(step)
@@ -174,10 +185,9 @@ def in_steps(step: Evaluates) -> Node:
     return Rename((rows,), tuple((name or "", None) for name in names))
 
 
-def refuse_the_impossible(
+def _refuse_the_impossible(
     verb: str, spanning: Sequence[Expression], every: Sequence[Expression]
 ) -> None:
-    others = verb != "select" or any(length_of(e) is Length.ROWS for e in every)
     for expression in spanning:
         if expression.guesses_a_format:
             raise UsageError(
@@ -191,6 +201,7 @@ def refuse_the_impossible(
                 f"{verb}: {expression} does not work row by row, as its function would be given "
                 "the whole column. Pass is_elementwise=True, or add .over(keys)."
             )
+        others = verb != "select" or any(length_of(e) is Length.ROWS for e in every)
         if others or expression.columns == frozenset():
             raise UsageError(
                 f"{verb}: {expression} does not work row by row, and may not give one value for "
@@ -218,18 +229,13 @@ def _aggregated(rows: Node, expressions: Sequence[Expression]) -> Node:
 def _of_whole_table(select: Select) -> Node:
     """One row of aggregates. Where one gives several values, such as a `top_k`, a row for each."""
     first, *others = select.expressions
-    name = first.name
-    if (
-        not others
-        and name is not None
-        and (around := first.around(["Unique"], column(name).polars))
-    ):
-        unique, rest = around
-        values = in_steps(Select(select.inputs, (unique.operation.inputs[0].alias(name),)))
-        distinct = GroupLimit((values,), (column(name),), unique.operation.options, 1, "first")
-        return in_steps(Select((distinct,), (Expression.of(rest).alias(name),)))
+    if not others and (distinct := _distinct_first(select.input, first)):
+        return distinct
     layers, aggregates = layered(select.expressions, to_aggregate=True)
-    row = _aggregated(reduce(_with_layer, layers, select.input), aggregates)
+    rows = reduce(_with_layer, layers, select.input)
+    if not others and layers and not needs_other_rows(aggregates[0]):
+        return Select((rows,), aggregates)
+    row = _aggregated(rows, aggregates)
     lists = [e.name for e in select.expressions if length_of(e) is Length.ANY]
     if not lists:
         return row
@@ -237,3 +243,15 @@ def _of_whole_table(select: Select) -> Node:
         raise UsageError(f"select: list the columns in {listed(select.expressions)}.")
     chosen = pl.all() if None in lists else pl.selectors.by_name([name or "" for name in lists])
     return Reshape((row,), Method.of("explode", chosen), None, fallible=True)
+
+
+def _distinct_first(rows: Node, expression: Expression) -> Node | None:
+    """For one that reads only the `unique` values of something, which need not fit in memory."""
+    if not (around := expression.around(["Unique"], pl.element())) or expression.name is None:
+        return None
+    unique = around[0].operation
+    name = unique.inputs[0].name or ""
+    _, rest = expression.around(["Unique"], column(name).polars) or around
+    values = in_steps(Select((rows,), (unique.inputs[0],)))
+    distinct = GroupLimit((values,), (column(name),), unique.options, 1, "first")
+    return in_steps(Select((distinct,), (Expression.of(rest).alias(expression.name),)))

@@ -14,7 +14,7 @@ from cmr.expressions.expression import Expression
 from cmr.hidden import HIDDEN
 from cmr.plan.nodes import Node, check_count
 from cmr.plan.projections import Evaluates, Filter, Rename, Select, WithColumns
-from cmr.plan.windows import Position, refuse_the_impossible, spans_rows
+from cmr.plan.windows import Position, spanning_rows
 from gridbatch_ops.verbs.arguments import chosen, exactly, frozen, parse
 
 _INDEXES = 2**32
@@ -35,7 +35,7 @@ def filtered(rows: Node, predicates: Iterable[pl.Expr]) -> Node:
 def _step(kind: type[Evaluates], rows: Node, expressions: Iterable[pl.Expr]) -> Node:
     """With no schema yet, only what is certain is refused."""
     each = tuple(map(Expression.of, expressions))
-    refuse_the_impossible(kind.verb, [e for e in each if spans_rows(e, None)], each)
+    spanning_rows(kind.verb, each, None)
     return kind((rows,), each)
 
 

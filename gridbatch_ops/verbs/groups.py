@@ -22,7 +22,7 @@ from gridbatch_ops.verbs.hints import Hinting
 from gridbatch_ops.verbs.rows import by_positions
 
 T = TypeVar("T")
-_FIRST = f"{HIDDEN}first_position"
+FIRST = f"{HIDDEN}first_position"
 
 
 class _Aggregating(Hinting, Generic[T]):
@@ -91,9 +91,10 @@ class GroupBy(_Aggregating[T]):
 
     def having(self, *predicates: Any) -> "GroupBy[T]":
         """Only the groups whose aggregates pass."""
-        keys = [key.polars for key in self._keys]
-        tests = [test.over(keys) if keys else test for test in parse(predicates)]
-        return GroupBy(self._table, filtered(self._rows, tests), self._keys, self._ordered)
+        rows, names = with_keys(self._rows, self._keys)
+        tests = [test.over(map(exactly, names)) if names else test for test in parse(predicates)]
+        keys = [column(name).alias(k.name or "") for name, k in zip(names, self._keys, strict=True)]
+        return GroupBy(self._table, filtered(rows, tests), keys, self._ordered)
 
     def head(self, n: int = 5) -> T:
         """The first `n` rows of each group, with the keys as their first columns."""
@@ -109,16 +110,16 @@ class GroupBy(_Aggregating[T]):
         """`function` gets all of one group's rows as a frame, in table order, and returns one."""
         rows, keys = with_keys(self._rows, self._keys)
         if self._ordered:
-            rows, keys = _with_firsts(rows, keys), (_FIRST, *keys)
+            rows, keys = with_firsts(rows, keys), (FIRST, *keys)
             rows = Sort((rows,), Order.by(keys), together=len(keys))
         captured = user_function(function, True, None, schema)
         return self._table(MapGroups((rows,), tuple(map(column, keys)), self._ordered, captured))
 
     def _limited(self, n: int, keep: str) -> T:
         rows, keys = with_keys(self._rows, self._keys)
-        rows = _with_firsts(rows, keys) if self._ordered else rows
+        rows = with_firsts(rows, keys) if self._ordered else rows
         rows = GroupLimit((rows,), tuple(map(column, keys)), self._ordered, n, keep)
-        rows = by_positions(rows, _FIRST) if self._ordered else rows
+        rows = by_positions(rows, FIRST) if self._ordered else rows
         names = [key.name or "" for key in self._keys]
         firsts = (exactly(key).alias(name) for key, name in zip(keys, names, strict=True))
         return self._table(select(rows, [*firsts, ~pl.selectors.by_name(names, require_all=False)]))
@@ -174,10 +175,10 @@ def aggregated(rows: Node, keys: Sequence[Expression], expressions: Iterable[pl.
     return Aggregate((rows,), Aggregation(hidden, tuple(map(Expression.of, expressions)), names))
 
 
-def _with_firsts(rows: Node, keys: Sequence[str]) -> Node:
+def with_firsts(rows: Node, keys: Sequence[str]) -> Node:
     rows, position = positioned(rows, "group")
     first = pl.col(position).min().over(map(exactly, keys))
-    return without(with_columns(rows, [first.alias(_FIRST)]), [position])
+    return without(with_columns(rows, [first.alias(FIRST)]), [position])
 
 
 def _with_earliest(rows: Node, time: str, keys: Sequence[str]) -> Node:

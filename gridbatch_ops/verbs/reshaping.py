@@ -8,17 +8,15 @@ import polars.selectors as cs
 
 from cmr.errors import UsageError
 from cmr.expressions.expression import Expression, column, columns_read
-from cmr.hidden import HIDDEN
 from cmr.plan.groups import PerGroup
 from cmr.plan.nodes import Node
 from cmr.plan.transforms import Method, Reshape
 from gridbatch_ops.verbs.arguments import chosen, exactly, one_of
-from gridbatch_ops.verbs.columns import positioned, select, with_columns
-from gridbatch_ops.verbs.groups import aggregated
+from gridbatch_ops.verbs.columns import select
+from gridbatch_ops.verbs.groups import FIRST, aggregated, with_firsts
 from gridbatch_ops.verbs.rows import by_positions
 
 MOST_COLUMNS = 10_000
-_FIRST = f"{HIDDEN}first_position"
 _AGGREGATES = ("first", "last", "min", "max", "sum", "mean", "median", "len")
 
 
@@ -53,9 +51,8 @@ def pivot(
     """With a named aggregate, each cell is one row before any group is held."""
     rows = select(rows, map(exactly, dict.fromkeys([*index, *on, *values])))
     if ordered := maintain_order and bool(index):
-        rows, position = positioned(rows, "pivot")
-        rows = with_columns(rows, [pl.col(position).min().over(map(exactly, index)).alias(_FIRST)])
-    keys = [*index, _FIRST] if ordered else list(index)
+        rows = with_firsts(rows, index)
+    keys = [*index, FIRST] if ordered else list(index)
     if isinstance(aggregate, str) and aggregate != "item":
         one_of(aggregate, "aggregate_function", (*_AGGREGATES, "item"))
         if not set(values) & {*index, *on}:
@@ -72,7 +69,7 @@ def pivot(
         **options,
     )
     wide = PerGroup((rows,), tuple(map(column, index)), False, method)
-    return by_positions(wide, _FIRST) if ordered else wide
+    return by_positions(wide, FIRST) if ordered else wide
 
 
 def few(on_columns: pl.DataFrame, sort: bool) -> pl.DataFrame:

@@ -189,6 +189,8 @@ def test_two_functions_on_the_same_groups():
         (lambda t: t.select("k", c("n").head(2)), "slice.* may not give one value for each"),
         (lambda t: t.select(c("text").str.to_date()), "explicit format"),
         (lambda t: t.select(c("n").map_batches(abs)), "is_elementwise=True"),
+        (lambda t: t.select(c("n").sum().over("k", pl.Series([1]))).collect(), "a key does not"),
+        (lambda t: t.with_columns(c("n").drop_nulls()), "may not give one value for each"),
         (lambda t: t.unique("no").collect(), "no column 'no'"),
         (lambda t: t.select(c("n").sum().over("no")).collect(), '"no"'),
         (lambda t: t.join_asof(t, on="n", by="no").collect(), "no column 'no'"),
@@ -299,6 +301,20 @@ def test_a_seed_decides_the_rows_however_the_work_is_cut(draw, scrambled):
     # Equal rows are drawn one by one.
     assert first["k"].n_unique() > 25
     assert first.height < COUNT or first["k"].rle().len() > 550
+
+
+def test_a_sample_of_rows_whose_order_is_not_fixed():
+    tables = (chunked(FRAME, *sizes).unpivot(["k", "x"], index="n") for sizes in ([], [9, 300]))
+    first, second = (Inline(table.sample(5, seed=1)).collect() for table in tables)
+    assert first.equals(second)
+
+
+def test_two_random_windows_differ_and_get_needs_no_blank_rows():
+    found = Inline(
+        numbers(50, 9).select(a=c("n").shuffle(), b=c("n").shuffle(), c=c("n").get(7))
+    ).collect()
+    assert (found["a"] != found["b"]).any()
+    assert set(found["c"]) == {7}
 
 
 def test_a_shuffle_is_the_same_in_every_release():

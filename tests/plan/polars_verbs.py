@@ -41,6 +41,7 @@ def concat(tables, **options):
 
 PLACE = pl.int_range(pl.len())
 OF_ROWS = [
+    *(c("r").struct.with_fields(a=x.shift()), n.replace(n.max(), 0)),
     *(x.shift(), s.shift(-2), f.shift(3, fill_value=9), x.shift(0), c("l").shift(100)),
     *(x.diff(), t.diff(-2), f.pct_change(), x.diff().cum_sum().shift(-1)),
     *(x.cum_sum(), f.cum_sum(reverse=True), f.cum_max(), x.cum_min(reverse=True), x.cum_prod()),
@@ -107,6 +108,11 @@ def steps(draw):
         "over": lambda r: r.with_columns(e.over(**window).alias(name)),
         "two windows": lambda r: r.with_columns(
             e.over("k").alias(name), other.over(**window).alias(f"{name}b")
+        ),
+        "coarse, fine and coarse": lambda r: (
+            r.with_columns(x.cum_sum().over("k").alias(name))
+            .with_columns(c(name).cum_sum().over("k", "j"))
+            .with_columns(c(name).shift().over("k"))
         ),
         "totals of groups": lambda r: (
             r.with_columns(total.over(subset).alias(name)) if isinstance(subset, str) else r
@@ -181,6 +187,14 @@ def ordered_endings(draw, other):
         "nothing": lambda r: r,
         "aggregates": lambda r: r.select(**aggregates, one=1),
         "several values": lambda r: r.select(several),
+        "a struct of uniques": lambda r: r.select(z=pl.struct(x.unique(maintain_order=True))),
+        "a select that drops rows": lambda r: (
+            r.sort("n").select(n.filter(x > 0)).head(3).filter(n > 2)
+        ),
+        "values above the mean": lambda r: r.select(n.filter(n > n.mean())),
+        "fields": lambda r: r.select(
+            c("r").struct.unnest().shift(), pl.struct(x.shift().name.keep())
+        ),
         "a lone unique": lambda r: r.select(f.unique(maintain_order=True)),
         "every column": lambda r: r.select(cs.by_name("x", "f", "s") & cs.numeric()).sum(),
         "frame aggregates": lambda r: r.select("x", "s", "t").median(),
@@ -264,6 +278,13 @@ def unordered_endings(draw, other):
         "len": lambda r: r.group_by(keys).len(),
         "shorthand": lambda r: getattr(r.select("k", "x", "f").group_by("k"), method)(),
         "having": lambda r: r.group_by("k").having(pl.len() > 4).agg(x.sum()),
+        "having, by a window": lambda r: r.group_by(g=n > n.mean()).having(n.min() > 0).len(),
+        "lists over sorted rows": lambda r: (
+            r.sort("n")
+            .with_columns(a=n.over("k", mapping_strategy="join"))
+            .group_by("k")
+            .agg(c("a").list.first().max())
+        ),
         "heads": lambda r: r.group_by("k", "s").head(size),
         "tails": lambda r: r.sort("x", maintain_order=True).group_by("k").tail(size),
         "latest": lambda r: r.sort("t", maintain_order=True).unique("k", keep="last"),

@@ -44,7 +44,7 @@ def check(function, table, frame, draw, monkeypatch, *, ordered=True):
     expected = function(frame.lazy()).collect(engine="in-memory")
     sizing = {
         "stated_split_bytes": 1500,
-        "budget_bytes": draw.choice([SMALL_BUDGET_BYTES, 1 << 30]),
+        "budget_bytes": draw.choice([SMALL_BUDGET_BYTES, SMALL_BUDGET_BYTES // 4, 1 << 30]),
     }
     limit_bytes = draw.choice([0, 1 << 20])
     monkeypatch.setattr(Sizing, "broadcast_bytes", lambda *_: limit_bytes)
