@@ -1,7 +1,7 @@
 """A table: lazy operators over rows. `collect`, `count`, `save` and `write_*` each run one job."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NoReturn, overload
+from typing import Any, Literal, NoReturn, TypeVar, cast, overload
 
 import polars as pl
 
@@ -36,6 +36,7 @@ from gridbatch_ops.verbs.concat import concat as concatenated
 from gridbatch_ops.verbs.hints import MissingCallError
 
 Columns = str | Sequence[str]
+Rows = TypeVar("Rows", "Table", pl.LazyFrame)
 Fn = Callable[..., Any]
 Schema = Mapping[str, Any]
 How = Literal["inner", "left", "right", "full", "semi", "anti", "cross"]
@@ -126,9 +127,10 @@ class Table(LazyFrameVerbs["Table"]):
             raise UsageError(f"join was given {'fn' if is_fn else 'on'} twice.")
         fn, on = (on_or_fn, on) if is_fn else (fn, on if on_or_fn is None else on_or_fn)
         function = optional_function(fn, batch, outputs, schema)
+        right = node_of(other, "join")
         node = joins.join(
-            (self.node, node_of(other, "join")),
-            joins.keys_of(on, left_on, right_on, "join"),
+            (self.node, right),
+            self._join_keys(right, on, left_on, right_on, "join"),
             JoinType(how, suffix=suffix, nulls_equal=bool(nulls_equal)),
             function,
             together=bool(together),
@@ -277,12 +279,17 @@ class Table(LazyFrameVerbs["Table"]):
         raise TypeError("a table cannot be used inside a function. Join it, or collect it first")
 
 
-def concat(items: Iterable[Table], *, how: str = "vertical") -> Table:
-    """As `pl.concat`."""
+def concat(
+    items: Iterable[Rows], *, how: Any = "vertical", rechunk: bool = False, parallel: bool = True
+) -> Rows:
+    """As `pl.concat`. LazyFrames are handed to that, so that one function can serve both."""
     if isinstance(items, Table):
         raise UsageError("concat takes its tables as one list.")
-    nodes = [node_of(item, "concat") for item in items]
-    return Table(concatenated(nodes, how, lambda node: Table(node).schema))
+    each: list[Any] = list(items)
+    if each and all(isinstance(item, pl.LazyFrame) for item in each):
+        return cast(Rows, pl.concat(each, how=how, rechunk=rechunk, parallel=parallel))
+    nodes = [node_of(item, "concat") for item in each]
+    return cast(Rows, Table(concatenated(nodes, how, lambda node: Table(node).schema)))
 
 
 def save(tables: Mapping[str, Table], *, overwrite: bool = False, wait: bool = True) -> Job:

@@ -234,9 +234,10 @@ class LazyFrameVerbs(Hinting, Generic[T]):
         force_parallel: object = None,
     ) -> T:
         """Neither side need be sorted."""
+        right = node_of(other, "join_asof")
         node = joins.join_asof(
-            (self.node, node_of(other, "join_asof")),
-            joins.keys_of(on, left_on, right_on, "join_asof"),
+            (self.node, right),
+            self._join_keys(right, on, left_on, right_on, "join_asof"),
             (by_left, by_right) if by is None else (by, by),
             suffix,
             strategy=strategy,
@@ -335,6 +336,25 @@ class LazyFrameVerbs(Hinting, Generic[T]):
         each = frozen(keys)
         with polars_errors("keys"):
             return each if all(e.name is not None for e in each) else expanded(each, self.schema)
+
+    def _join_keys(
+        self, other: Node, on: Any, left_on: Any, right_on: Any, verb: str
+    ) -> list[tuple[Expression, ...]]:
+        """Each side's, which may be none."""
+        given = (on, on) if left_on is None and right_on is None else (left_on, right_on)
+        if not all(
+            isinstance(key, str | pl.Expr) for key in _flat([g for g in given if g is not None])
+        ):
+            raise UsageError(f"{verb}'s keys are names of columns, or expressions.")
+        sides = zip((self, self._of(other)), given, strict=True)
+        left, right = (() if g is None else table._named(parse_keys([g])) for table, g in sides)
+        if (
+            (on is not None and given[0] is not on)
+            or len(left) != len(right)
+            or (given[0] is not None and not left)
+        ):
+            raise UsageError(f"{verb} takes on=, or else left_on= and right_on= of one length.")
+        return [left, right]
 
     def _names(self, selection: Any) -> list[str]:
         return [e.name or "" for e in self._named([e.polars for e in chosen(selection, "pivot")])]

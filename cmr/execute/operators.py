@@ -76,6 +76,18 @@ class Piped(Unary):
 
 
 @dataclass
+class NeverNoPart(Unary):
+    """A dataset may have no parts. A table needs one, to show its schema."""
+
+    def plan(self, task: Task) -> list[Part]:
+        parts = [part._replace(detail=[part.detail]) for part in self.input.plan(task)]
+        return parts or [Part([], "no records")]
+
+    def read(self, detail: list[Any], task: Task) -> Iterator[Any]:
+        return self.input.read(detail[0], task) if detail else iter(())
+
+
+@dataclass
 class Concatenated(Operator):
     """The parts of one operator, and then those of the next."""
 

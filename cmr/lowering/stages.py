@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cmr.connectors.submission import Submission
-from cmr.execute.operators import Coalesced, Operator, Piped, Step
+from cmr.execute.operators import Coalesced, NeverNoPart, Operator, Piped, Step
 from cmr.hidden import shown
 from cmr.plan.nodes import Node
 from cmr.protocol.records import Stage
@@ -70,6 +70,11 @@ class Pipeline:
         lines = (*self.lines, line) if line else self.lines
         usual: dict[str, Any] = {"lines": lines, "depth": self.depth + 1, "rereadable": False}
         return replace(self, operator=operator, **usual | changes)
+
+    def as_table(self, line: str, step: Step, **changes: Any) -> "Pipeline":
+        """With a step that makes frames of records."""
+        operator = Piped(NeverNoPart(self.operator), step)
+        return self.through(operator, line, tabular=True, **changes)
 
     def unplaced(self) -> "Pipeline":
         """After a step that may change any key, and make any number of rows."""

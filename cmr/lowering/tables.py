@@ -161,7 +161,7 @@ def _output(node: Output, inputs: list[Pipeline], stages: Stages) -> Pipeline:
 
 @lower.register
 def _from_records(node: FromRecords, inputs: list[Pipeline], stages: Stages) -> Pipeline:
-    rows = inputs[0].then(str(node), partial(_gathered, pl.Schema(node.stated)), tabular=True)
+    rows = inputs[0].as_table(str(node), partial(_gathered, pl.Schema(node.stated)))
     return rows.then("", only_frames) if node.stated else _typed(rows, node.until, stages)
 
 

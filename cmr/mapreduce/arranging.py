@@ -66,7 +66,7 @@ class Pickled(Node):
 @lower.register
 def _pickled(node: Pickled, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     (rows,) = inputs
-    return rows.then("", partial(_as_frames, node.schema), tabular=True, rereadable=rows.rereadable)
+    return rows.as_table("", partial(_as_frames, node.schema), rereadable=rows.rereadable)
 
 
 def _as_frames(schema: Schema, records: Iterator[Any], task: Task) -> Iterator["pl.DataFrame"]:

@@ -283,8 +283,8 @@ def checked(verb: str, expressions: Collection[Expression], schema: Schema) -> S
                     raise UsageError(f"{verb}: two columns would be named {name!r}. Rename one.")
                 outputs[name] = dtype
         constants = (e.columns == frozenset() and not e.counts_rows for e in expressions)
-        if verb == "select" and all(constants):
-            raise UsageError("select needs an expression that reads a column. Use with_columns.")
+        if verb == "select" and (all(constants) or not outputs):
+            raise UsageError("A table needs at least one column, and this select or drop has none.")
     return outputs
 
 

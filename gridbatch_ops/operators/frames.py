@@ -7,6 +7,7 @@ import polars as pl
 
 from cmr.connectors.frame import FrameReader, HeldFrame
 from cmr.errors import UsageError
+from cmr.frames.schemas import side_by_side
 from cmr.plan.nodes import Node, Read
 
 
@@ -16,7 +17,8 @@ def as_polars(frame: Any, role: str) -> pl.DataFrame:
         if pandas and isinstance(frame, pandas.DataFrame):
             # An index with a name holds data, as after a groupby. One without is only row numbers.
             named = any(name is not None for name in frame.index.names)
-            return pl.from_pandas(frame.reset_index() if named else frame)
+            columns = (frame.reset_index() if named else frame).items()
+            return side_by_side(_from_pandas(str(name), values) for name, values in columns)
         if isinstance(frame, pl.DataFrame):
             return frame.clone()
         if hasattr(frame, "__arrow_c_stream__") and not isinstance(frame, pl.Series):
@@ -28,6 +30,14 @@ def as_polars(frame: Any, role: str) -> pl.DataFrame:
         f"{role} takes a table, or a frame of Polars, pandas or Arrow, not a "
         f"{type(frame).__name__}. {advice}"
     )
+
+
+def _from_pandas(name: str, values: Any) -> pl.Series:
+    try:
+        column: pl.Series = pl.from_pandas(values)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ValueError(f"column {name!r}: {error}") from None
+    return column.alias(name)
 
 
 def frame_node(frame: Any, role: str) -> Node:

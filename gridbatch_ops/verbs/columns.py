@@ -11,16 +11,22 @@ import polars.selectors as cs
 
 from cmr.errors import UsageError
 from cmr.expressions.expression import Expression
+from cmr.frames.checks import polars_errors
 from cmr.hidden import HIDDEN
 from cmr.plan.nodes import Node, check_count
 from cmr.plan.projections import Evaluates, Filter, Rename, Select, WithColumns
 from cmr.plan.windows import Position, spanning_rows
+from gridbatch_ops.operators.frames import frame_node
 from gridbatch_ops.verbs.arguments import chosen, exactly, frozen, parse
 
 _INDEXES = 2**32
 
 
 def select(rows: Node, expressions: Iterable[pl.Expr]) -> Node:
+    each = frozen(expressions := list(expressions))
+    if each and all(e.columns == frozenset() and not e.counts_rows for e in each):
+        with polars_errors("select"):
+            return frame_node(pl.select(expressions), "select")
     return _step(Select, rows, expressions)
 
 

@@ -152,7 +152,8 @@ class DynamicGroupBy(_Aggregating[T]):
         read = frozenset([time, EARLIEST, *keys])
         rows = Reshape((_with_earliest(rows, time, keys),), windows, read, fallible=True)
         rows = Sort((rows,), Order.by([time, *ties])) if in_order else rows
-        labels = {"left": pl.col(LOWER), "right": pl.col(UPPER)}
+        dtype = pl.dtype_of(exactly(time))  # The bounds of dates are datetimes.
+        labels = {"left": pl.col(LOWER).cast(dtype), "right": pl.col(UPPER).cast(dtype)}
         label = labels.get(self._label, exactly(time).min().over(*map(exactly, keys), LOWER))
         bounds = {LOWER: "_lower_boundary", UPPER: "_upper_boundary"} if self._with_bounds else {}
         by = [column(key).alias(k.name or "") for key, k in zip(keys, self._keys, strict=True)]

@@ -17,7 +17,7 @@ from cmr.plan.nodes import Node, union
 from cmr.plan.projections import Rename
 from cmr.plan.tables import Call, UserFunction
 from cmr.plan.transforms import Method, Reshape
-from gridbatch_ops.verbs.arguments import exactly, frozen, one_of, parse_keys
+from gridbatch_ops.verbs.arguments import exactly, one_of
 from gridbatch_ops.verbs.columns import filtered, keyed, positioned, select, with_columns, without
 from gridbatch_ops.verbs.rows import by_positions
 
@@ -29,18 +29,6 @@ _ORDERS = {
     "right_left": [RIGHT, LEFT],
 }
 _REPEATS = f"{HIDDEN}repeats"
-
-
-def keys_of(on: Any, left_on: Any, right_on: Any, verb: str) -> list[tuple[Expression, ...]]:
-    """Each side's, which may be none."""
-    given = (on, on) if left_on is None and right_on is None else (left_on, right_on)
-    keys = [() if side is None else frozen(parse_keys([side])) for side in given]
-    if (on is not None and given[LEFT] is not on) or len(keys[LEFT]) != len(keys[RIGHT]):
-        raise UsageError(f"{verb} takes on=, or else left_on= and right_on= of one length.")
-    empty = given[LEFT] is not None and not keys[LEFT]
-    if empty or any(key.columns == frozenset() for side in keys for key in side):
-        raise UsageError(f"{verb}'s keys are names of columns, or expressions of them: {given}.")
-    return keys
 
 
 def join(

@@ -265,6 +265,24 @@ def test_the_verbs_that_run_a_job_to_learn_their_columns():
     assert table.group_by(cs.string()).len().collect().rows() == [("some words", COUNT)]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda r: r.select(a=1, b=pl.lit("x")),
+        lambda r: r.select(c("x").gather([1, 2])),
+        lambda r: r.select(c("n").filter(c("n") == 7).item()),
+        lambda r: r.join(r.head(2), cs.string()).sort("n", "n_right"),
+        lambda r: r.join(r.head(1), left_on=pl.lit(1), right_on=pl.lit(1)).sort("n"),
+        lambda r: r.select(day=c("n").cast(pl.Date)).group_by_dynamic("day", every="1mo").agg(),
+        lambda r: r.cast({"n": pl.Int32}).group_by_dynamic("n", every="50i").agg(c("x").max()),
+        lambda r: gb.concat([r, r]),
+    ],
+)
+def test_rarer_spellings(function):
+    found = Inline(function(chunked(FRAME, 100))).collect()
+    assert_frame_equal(found, function(FRAME.lazy()).collect())
+
+
 def test_frames_of_pandas_and_arrow_are_inputs():
     frame = pl.DataFrame({"k": ["a", "b", None], "x": [1.5, None, 3.0]})
     arrow = frame.to_arrow()
@@ -275,7 +293,7 @@ def test_frames_of_pandas_and_arrow_are_inputs():
     stored = gb.create_table("t", frame.schema)
     stored.append(frame.to_pandas())
     assert stored.join(pa.table({"k": ["a"]}), "k").collect().rows() == [("a", 1.5)]
-    with pytest.raises(cmr.UsageError, match="cannot read this DataFrame"):
+    with pytest.raises(cmr.UsageError, match="cannot read this DataFrame: column 'mixed'"):
         gb.from_frame(pd.DataFrame({"mixed": [1, "a"]}))
 
 

@@ -58,6 +58,15 @@ def test_records_become_rows_of_a_stated_schema():
         gb.from_dataset(records, {"n": pl.Int8}).collect()
 
 
+def test_no_records_at_all():
+    nothing, schema = cmr.from_items([]), {"n": pl.Int8}
+    nothing.write_parquet("out", schema)
+    assert pl.read_parquet("out").schema == schema
+    assert gb.from_dataset(nothing, schema).with_row_index().reverse().collect().shape == (0, 2)
+    for each in (nothing.shuffle(), nothing.distinct().sample(3), nothing.repartition(2)):
+        assert each.collect() == []
+
+
 def test_values_are_sorted_stably_even_on_disk():
     cmr.configure(memory_bytes="1MB", split_bytes=100_000)
     values = [(n * 7919 % 1000, n) for n in range(30_000)]

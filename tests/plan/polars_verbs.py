@@ -5,7 +5,7 @@ import datetime as dt
 import polars as pl
 import polars.selectors as cs
 
-import gridbatch_ops as gb
+from gridbatch_ops import concat
 
 c = pl.col
 n, k, j, x, f, s, t = map(c, "nkjxfst")
@@ -33,10 +33,6 @@ def awkward(draw, count):
     kinds = [pl.Int64, pl.Int64, pl.String, pl.Int64, pl.Float64, pl.String, pl.Datetime("us")]
     kinds += [pl.List(pl.Int64), pl.Struct({"a": pl.Int64, "b": pl.String})]
     return pl.DataFrame(columns, dict(zip(columns, kinds, strict=True)))
-
-
-def concat(tables, **options):
-    return (pl if isinstance(tables[0], pl.LazyFrame) else gb).concat(tables, **options)
 
 
 PLACE = pl.int_range(pl.len())
