@@ -289,7 +289,8 @@ def concat(
     if each and all(isinstance(item, pl.LazyFrame) for item in each):
         return cast(Rows, pl.concat(each, how=how, rechunk=rechunk, parallel=parallel))
     nodes = [node_of(item, "concat") for item in each]
-    return cast(Rows, Table(concatenated(nodes, how, lambda node: Table(node).schema)))
+    table: Any = Table(concatenated(nodes, how, lambda node: Table(node).schema))
+    return cast(Rows, table)
 
 
 def save(tables: Mapping[str, Table], *, overwrite: bool = False, wait: bool = True) -> Job:

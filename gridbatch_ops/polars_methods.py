@@ -346,7 +346,8 @@ class LazyFrameVerbs(Hinting, Generic[T]):
             isinstance(key, str | pl.Expr) for key in _flat([g for g in given if g is not None])
         ):
             raise UsageError(f"{verb}'s keys are names of columns, or expressions.")
-        sides = zip((self, self._of(other)), given, strict=True)
+        tables: list[LazyFrameVerbs[T]] = [self, self._of(other)]
+        sides = zip(tables, given, strict=True)
         left, right = (() if g is None else table._named(parse_keys([g])) for table, g in sides)
         if (
             (on is not None and given[0] is not on)

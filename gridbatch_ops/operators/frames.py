@@ -34,10 +34,9 @@ def as_polars(frame: Any, role: str) -> pl.DataFrame:
 
 def _from_pandas(name: str, values: Any) -> pl.Series:
     try:
-        column: pl.Series = pl.from_pandas(values)
+        return pl.Series(name, values, nan_to_null=True)
     except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"column {name!r}: {error}") from None
-    return column.alias(name)
 
 
 def frame_node(frame: Any, role: str) -> Node:
