@@ -5,6 +5,7 @@ schemas are all handled here, once.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
@@ -25,6 +26,8 @@ from cmr.task.failures import show
 from cmr.task.retries import retrying
 
 _FIRST_BATCH_ROWS = 16
+_JOINED_RESULTS = 1024
+Results = Callable[..., Iterator[Named]]
 
 
 @dataclass
@@ -96,14 +99,15 @@ class Caller:
                 output, frame = self._split(item)
                 if not isinstance(frame, pl.DataFrame | pl.LazyFrame):
                     raise self._wrong_kind(frame, "Polars frames")
-                frame = frame.lazy().collect()
-                for piece in slices(frame, batch_bytes(task)) if frame.height else [frame]:
-                    yield output, piece
+                yield output, frame.clone() if isinstance(frame, pl.DataFrame) else frame.collect()
 
-        for lined_up, frames in ((each, frames) for each in rows for frames in each.batches()):
-            if isinstance(lined_up, WholeGroup):
-                yield from _of_group(results, lined_up, task)
-                continue
+        each = _of_groups if self.function.whole_groups else self._of_batches
+        for output, frame in each(results, rows, task):
+            for piece in slices(frame, batch_bytes(task)) if frame.height else [frame]:
+                yield output, piece
+
+    def _of_batches(self, results: Results, rows: Iterator[LinedUp], task: Task) -> Iterator[Named]:
+        for frames in (frames for lined_up in rows for frames in lined_up.batches()):
             if task.may_skip and not self.function.merges:
                 yield from _without_bad_rows(results, frames, task)
                 continue
@@ -171,18 +175,31 @@ class Caller:
         return UsageError(f"{self.function} emitted {show(item)}. It must emit {wanted}.")
 
 
-def _of_group(
-    results: Callable[..., Iterator[Named]], group: WholeGroup, task: Task
-) -> Iterator[Named]:
-    """It counts as one record."""
-    try:
-        yield from retrying(lambda rows: list(results(rows)), task, repeat)(*group.frames)
-    except USER_ERRORS as error:
-        task.reject(group.name(), error)
+def _of_groups(results: Results, groups: Iterator[Any], task: Task) -> Iterator[Named]:
+    """Each counts as one record. Small results are joined, since every later step pays by frame."""
+    call = retrying(lambda rows: [frame for _, frame in results(rows)], task, repeat)
+    held: list[pl.DataFrame] = []
+    size = 0.0
+    for group in groups:
+        try:
+            held += (frames := call(*group.frames))
+            size += sum(frame.estimated_size() for frame in frames)
+        except USER_ERRORS as error:
+            task.reject(group.name(), error)
+        if len(held) >= _JOINED_RESULTS or size >= batch_bytes(task):
+            yield from _joined(held)
+            held, size = [], 0
+    yield from _joined(held)
+
+
+def _joined(frames: list[pl.DataFrame]) -> Iterator[Named]:
+    with suppress(pl.exceptions.PolarsError):  # They may differ in their columns.
+        frames = frames and [pl.concat(frames, rechunk=True)]
+    return (("", frame) for frame in frames)
 
 
 def _without_bad_rows(
-    results: Callable[..., Iterator[Named]], frames: Sequence[pl.DataFrame], task: Task
+    results: Results, frames: Sequence[pl.DataFrame], task: Task
 ) -> Iterator[Named]:
     """A batch that fails is halved until each bad row stands alone."""
     rows = max(frame.height for frame in frames)

@@ -9,6 +9,8 @@ from cmr.execute.operators import Operator
 from cmr.execute.shuffle import Partitioning, Route, by_size
 from cmr.expressions.expression import Expression
 from cmr.frames.checks import require
+from cmr.frames.nesting import item_type
+from cmr.frames.schemas import is_text
 from cmr.plan.groups import names_of_keys
 from cmr.shuffle.hashing import buckets
 from cmr.shuffle.index import Index, chunks_of
@@ -29,7 +31,21 @@ def by_hash(
 
 
 def by_keys(keys: Sequence[Expression], frame: pl.DataFrame, count: int, task: Task) -> pl.Series:
-    return by_hash("group_by", names_of_keys(keys, frame.schema, "group_by"), frame, count, task)
+    """Only one table's rows need agree on it, so it may hash whatever is quickest."""
+    names = names_of_keys(keys, frame.schema, "group_by")
+    leaves = [leaf for name in names for leaf in _leaves(frame[name].alias("key"))] * (count > 1)
+    return buckets(leaves, count) if leaves else pl.zeros(frame.height, pl.UInt32, eager=True)
+
+
+def _leaves(key: pl.Series) -> list[pl.Series]:
+    """Columns that are equal where the keys are, and that need no Python to hash."""
+    if isinstance(key.dtype, pl.Struct):
+        return [leaf for field in key.struct.unnest() for leaf in _leaves(field.alias("key"))]
+    if isinstance(key.dtype, pl.List | pl.Array):
+        item = item_type(key.dtype)
+        if item.is_integer() or is_text(item):
+            return [key.cast(pl.List(pl.String)).list.join(",")]
+    return [key.to_physical() if key.dtype.is_decimal() else key]
 
 
 def into_index(index: Index) -> Partitioning:

@@ -144,6 +144,7 @@ class UserFunction:
     schemas: Mapping[str, pl.Schema] = field(default_factory=dict)
     merges: bool = False
     """It is also given its own results, of which none may be skipped."""
+    whole_groups: bool = False
 
     def __str__(self) -> str:
         return self.captured.name

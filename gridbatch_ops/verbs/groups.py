@@ -1,6 +1,7 @@
 """`group_by` and `group_by_dynamic`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import polars as pl
@@ -112,7 +113,7 @@ class GroupBy(_Aggregating[T]):
         if self._ordered:
             rows, keys = with_firsts(rows, keys), (FIRST, *keys)
             rows = Sort((rows,), Order.by(keys), together=len(keys))
-        captured = user_function(function, True, None, schema)
+        captured = replace(user_function(function, True, None, schema), whole_groups=True)
         return self._table(MapGroups((rows,), tuple(map(column, keys)), self._ordered, captured))
 
     def _limited(self, n: int, keep: str) -> T:
