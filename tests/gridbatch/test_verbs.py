@@ -360,3 +360,14 @@ def test_repartition_and_iter_batches_keep_the_order(workspace):
     next(unfinished)
     unfinished.close()
     assert not [path for path in workspace.rglob("*") if "collected" in path.parts[-2:-1]]
+
+
+def test_windows_and_an_as_of_join_on_aws(on_aws, monkeypatch):
+    monkeypatch.setattr("cmr.plan.windows.WORTH_TWO_PASSES_BYTES", 0)
+
+    def function(rows):
+        ranked = rows.with_columns(rank=c("x").rank().over("k"), total=c("x").cum_sum())
+        return ranked.join_asof(rows.unique("x", keep="first").sort("n"), on="n")
+
+    found = pl.concat(function(chunked(FRAME, 100, 0)).iter_batches(250))
+    assert_frame_equal(found, function(FRAME.lazy()).collect())
