@@ -280,12 +280,12 @@ class Table(LazyFrameVerbs["Table"]):
 
 
 def concat(
-    items: Iterable[Rows], *, how: Any = "vertical", rechunk: bool = False, parallel: bool = True
+    tables: Iterable[Rows], how: Any = "vertical", *, rechunk: bool = False, parallel: bool = True
 ) -> Rows:
     """As `pl.concat`. LazyFrames are handed to that, so that one function can serve both."""
-    if isinstance(items, Table):
+    if isinstance(tables, Table):
         raise UsageError("concat takes its tables as one list.")
-    each: list[Any] = list(items)
+    each: list[Any] = list(tables)
     if each and all(isinstance(item, pl.LazyFrame) for item in each):
         return cast(Rows, pl.concat(each, how=how, rechunk=rechunk, parallel=parallel))
     nodes = [node_of(item, "concat") for item in each]

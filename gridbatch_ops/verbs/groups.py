@@ -1,5 +1,6 @@
 """`group_by` and `group_by_dynamic`."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -27,8 +28,8 @@ FIRST = f"{HIDDEN}first_position"
 
 
 class _Aggregating(Hinting, Generic[T]):
-    def agg(self, *aggs: Any, **named_aggs: Any) -> T:
-        raise NotImplementedError
+    @abstractmethod
+    def agg(self, *aggs: Any, **named_aggs: Any) -> T: ...
 
     def len(self, name: str | None = None) -> T:
         """The number of rows in each group."""
@@ -72,12 +73,8 @@ class GroupBy(_Aggregating[T]):
     def __init__(
         self, table: Callable[[Node], T], rows: Node, keys: Sequence[Expression], ordered: bool
     ) -> None:
-        self._table, self._rows, self._keys, self._ordered = (
-            table,
-            rows,
-            keys,
-            ordered and bool(keys),
-        )
+        self._table, self._rows, self._keys = table, rows, keys
+        self._ordered = ordered and bool(keys)
 
     def agg(self, *aggs: Any, **named_aggs: Any) -> T:
         """One row for each group, from any Polars aggregations."""
