@@ -1,6 +1,7 @@
 """A table: lazy operators over rows. `collect`, `count`, `save` and `write_*` each run one job."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, NoReturn, TypeVar, cast, overload
 
 import polars as pl
@@ -24,10 +25,11 @@ from cmr.plan.joins import JoinType
 from cmr.plan.nodes import Apply, Node, Write, check_count, repartitioned, union
 from cmr.plan.tables import Call, Output, Repartition, UserFunction
 from cmr.shuffle.index import Index
+from cmr.task.overlapping import call_options
 from cmr.task.sizing import check_partitions
 from gridbatch_ops.operators import saving
 from gridbatch_ops.operators.distribute import new_index
-from gridbatch_ops.operators.functions import optional_function, user_function
+from gridbatch_ops.operators.functions import in_batches_of, optional_function, user_function
 from gridbatch_ops.operators.neighbor import Neighbor
 from gridbatch_ops.operators.recurse import Recurse
 from gridbatch_ops.polars_methods import LazyFrameVerbs, node_of
@@ -58,22 +60,27 @@ class Table(LazyFrameVerbs["Table"]):
         return Table(node)
 
     @overload
-    def map(self, fn: Fn, *, batch: bool = ..., schema: Schema | None = ...) -> "Table": ...
+    def map(self, fn: Fn, *, outputs: None = ..., **options: Any) -> "Table": ...
     @overload
-    def map(
-        self, fn: Fn, *, outputs: Sequence[str], batch: bool = ..., schema: Schema | None = ...
-    ) -> tuple["Table", ...]: ...
-    def map(
+    def map(self, fn: Fn, *, outputs: Sequence[str], **options: Any) -> tuple["Table", ...]: ...
+    def map(  # type: ignore[misc]
         self,
         fn: Fn,
         *,
         batch: bool = False,
         outputs: Sequence[str] | None = None,
         schema: Schema | None = None,
+        batch_size: int | None = None,
+        batch_format: str | None = None,
+        concurrency: int | None = None,
+        retries: int | None = None,
+        timeout_seconds: float | None = None,
     ) -> Any:
-        """`fn(record)` for each row, in order."""
-        function = user_function(fn, batch, outputs, schema)
-        return _tables(Call((self.node,), function), function)
+        """`fn(record)` for each row, in order. It may be an `async def`."""
+        options = call_options(fn, concurrency, retries, timeout_seconds)
+        function = user_function(fn, batch, outputs, schema, may_await=True)
+        function = replace(in_batches_of(function, batch_size, batch_format), options=options)
+        return _tables(Call((self.node,), function, ends_stage=bool(options)), function)
 
     def distribute(
         self,
@@ -190,7 +197,7 @@ class Table(LazyFrameVerbs["Table"]):
 
     def to_dataset(self) -> Dataset[dict[str, Any]]:
         """The rows as `cmr` records, within the same job."""
-        return Dataset(Apply((self.node,), "turn rows into records", all_records))
+        return Dataset(Apply((self.node,), "turn rows into records", all_records, keeps_count=True))
 
     @property
     def schema(self) -> pl.Schema:

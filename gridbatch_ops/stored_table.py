@@ -11,6 +11,7 @@ from cmr.client.job import Job
 from cmr.client.session import session
 from cmr.errors import UsageError
 from cmr.frames.checks import require, schema_from
+from cmr.frames.foreign import as_polars
 from cmr.plan.nodes import Read, Write
 from cmr.protocol import jobs
 from cmr.protocol.cleanup import Swept
@@ -22,7 +23,6 @@ from cmr.task.sizing import check_partitions
 from gridbatch_ops.lazy_table import Columns, Schema, Table
 from gridbatch_ops.operators import saving
 from gridbatch_ops.operators.distribute import new_index
-from gridbatch_ops.operators.frames import as_polars
 from gridbatch_ops.sources import from_frame
 from gridbatch_ops.storage import catalog, changes
 from gridbatch_ops.storage.catalog import Snapshot

@@ -59,7 +59,7 @@ class Job:
         return self._row().state
 
     @property
-    def counters(self) -> dict[str, int]:
+    def counters(self) -> dict[str, float]:
         """The totals of `cmr.increment` over the tasks that have committed."""
         totals: Counter[str] = Counter()
         for result in self._results():

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from operator import length_hint
-from typing import Any
+from typing import Any, NamedTuple
 
 from cmr.connectors.files import FileReader
 from cmr.connectors.submission import Submission
@@ -52,6 +52,16 @@ class JsonValues(Lines):
         return jsonl.parsed(super().read(split), this_task())
 
 
+class _Line(NamedTuple):
+    """To find its number in the file may take reading all that precedes its split."""
+
+    places: Places
+    in_split: int
+
+    def __str__(self) -> str:
+        return self.places(self.in_split)
+
+
 class LineCursor:
     """Knows which line is in hand, at no cost for each line."""
 
@@ -60,8 +70,8 @@ class LineCursor:
         self._end = line
         self._batch: Iterator[object] = iter(())
 
-    def place(self) -> str:
-        return self._places(self._end - length_hint(self._batch) - 1)
+    def place(self) -> "_Line":
+        return _Line(self._places, self._end - length_hint(self._batch) - 1)
 
     def advance(self, data: bytes) -> tuple[int, Iterator[str]]:
         """The number of lines in the next block, and those of them that can be decoded."""

@@ -8,25 +8,33 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import repeat
+from itertools import chain, repeat
 from types import GeneratorType
 from typing import Any, ClassVar
 
 import polars as pl
 
 from cmr.errors import UsageError
-from cmr.frames.batches import Frames, batch_bytes, slices
+from cmr.execute.narrowing import Batch, Narrowing
+from cmr.frames.batches import Frames, batch_bytes, of_height, slices
 from cmr.frames.buffering import ROW_KINDS, Emitted, Named, RecordBuffer, as_record, snapshot
 from cmr.frames.checks import fitted
+from cmr.frames.foreign import from_format, in_format
 from cmr.frames.records import Record, records_of
 from cmr.plan.tables import UserFunction
-from cmr.task.blame import Blame, blame
 from cmr.task.context import USER_ERRORS, Task
 from cmr.task.failures import show
+from cmr.task.overlapping import CallOptions, Outcome, Overlapping
 from cmr.task.retries import retrying
 
 _FIRST_BATCH_ROWS = 16
 _JOINED_RESULTS = 1024
+_FRAME_KINDS = {
+    "polars": "Polars frames",
+    "numpy": "dicts of arrays",
+    "pandas": "pandas frames",
+    "arrow": "Arrow tables",
+}
 Results = Callable[..., Iterator[Named]]
 
 
@@ -62,11 +70,11 @@ def _records_or_none(frame: pl.DataFrame, present: pl.Series) -> Iterator[Record
     return (next(found) if there else None for there in present.to_list())
 
 
-def one_by_one(growing: bool, frames: Frames, task: Task) -> Iterator[LinedUp]:
+def one_by_one(growing: bool, height: int | None, frames: Frames, task: Task) -> Iterator[LinedUp]:
     """Batches that begin small let a `head` stop a batch function early."""
     rows = _FIRST_BATCH_ROWS
-    for frame in frames:
-        while growing and frame.height > rows:
+    for frame in of_height(frames, height) if height else frames:
+        while growing and not height and frame.height > rows:
             yield LinedUp([frame.head(rows)])
             frame, rows = frame.slice(rows), rows * 8
         yield LinedUp([frame])
@@ -93,47 +101,69 @@ class Caller:
     def _on_batches(
         self, function: Callable[..., Any], rows: Iterator[LinedUp], task: Task
     ) -> Iterator[Named]:
-        def results(*frames: pl.DataFrame) -> Iterator[Named]:
-            # Cloned, since some of Polars' methods change a frame in place.
-            for item in self._items(function(*(frame.clone() for frame in frames))):
-                output, frame = self._split(item)
-                if not isinstance(frame, pl.DataFrame | pl.LazyFrame):
-                    raise self._wrong_kind(frame, "Polars frames")
-                yield output, frame.clone() if isinstance(frame, pl.DataFrame) else frame.collect()
+        format, options = self.function.batch_format, self.function.options
 
-        each = _of_groups if self.function.whole_groups else self._of_batches
-        for output, frame in each(results, rows, task):
+        def results(*frames: pl.DataFrame) -> Iterator[Named]:
+            return self._frames_in(function(*(in_format(frame, format) for frame in frames)))
+
+        batches = (tuple(frames) for lined_up in rows for frames in lined_up.batches())
+        if self.function.whole_groups:
+            emitted = _of_groups(results, rows, task)
+        elif options:
+            emitted = self._overlapped(function, options, batches, task)
+        else:
+            call = Narrowing(results, _first_row, task, narrows=not self.function.merges)
+            emitted = chain.from_iterable(map(call, batches))
+        for output, frame in emitted:
             for piece in slices(frame, batch_bytes(task)) if frame.height else [frame]:
                 yield output, piece
 
-    def _of_batches(self, results: Results, rows: Iterator[LinedUp], task: Task) -> Iterator[Named]:
-        for frames in (frames for lined_up in rows for frames in lined_up.batches()):
-            if task.may_skip and not self.function.merges:
-                yield from _without_bad_rows(results, frames, task)
-                continue
-            try:
-                yield from results(*frames)
-            except USER_ERRORS as error:
-                task.fail(f"a batch of {frames[0].height:,} rows", error)
+    def _frames_in(self, result: Any) -> Iterator[Named]:
+        for output, item in map(self._split, self._items(result)):
+            if (frame := from_format(item, format := self.function.batch_format)) is None:
+                raise self._wrong_kind(item, _FRAME_KINDS[format])
+            yield output, frame
+
+    def _overlapped(
+        self,
+        function: Callable[..., Any],
+        options: CallOptions,
+        batches: Iterator[Batch],
+        task: Task,
+    ) -> Iterator[Named]:
+        def copies(frames: Batch) -> Iterator[tuple[Any, ...]]:
+            yield tuple(frames)
+            while True:
+                yield tuple(in_format(frame, self.function.batch_format) for frame in frames)
+
+        calls = Overlapping(function, options, task, lambda r: list(self._frames_in(r)), copies)
+        for batch, results, error, _ in calls.each(map(tuple, batches)):
+            yield from Narrowing(calls, _first_row, task).after(error, batch) if error else results
 
     def _on_records(
         self, function: Callable[..., Any], rows: Iterator[LinedUp], task: Task
     ) -> Iterator[Emitted]:
         gathered = RecordBuffer(self.function.outputs, self.function.schemas)
-        call, named = function, self.function.named
-        if task.may_skip:
-            call = retrying(partial(self._whole_result, function), task, _copies)
+        call, named, options = function, self.function.named, self.function.options
+        overlapping = options and Overlapping(function, options, task, self._snapshots, _copies)
+        if whole := task.may_skip or bool(options):
+            call = retrying(lambda *given: self._snapshots(function(*given)), task, _copies)
         for lined_up in rows:
             yield from gathered.expect(function, [frame.schema for frame in lined_up.frames])
-            protected = (lined_up.shares_records or gathered.tracing) and not task.may_skip
-            for arguments, result in _results(call, lined_up, protected, task):
+            protected = (lined_up.shares_records or gathered.tracing) and not whole
+            results = (
+                _succeeded(overlapping.each(lined_up.calls()), task)
+                if overlapping
+                else _results(call, lined_up, protected, task)
+            )
+            for arguments, result in results:
                 try:
                     if type(result) is dict and not named:  # The usual case, in fewer steps.
                         record, size = snapshot(result)
                         if gathered.add("", record, size, arguments):
                             yield from gathered.take()
                         continue
-                    emitted = result if task.may_skip else map(self._snapshot, self._items(result))
+                    emitted = result if whole else map(self._snapshot, self._items(result))
                     for output, record, size in emitted:
                         if gathered.add(output, record, size, arguments):
                             yield from gathered.take()
@@ -143,9 +173,9 @@ class Caller:
                     task.reject(_shown(arguments), error)
         yield from gathered.take()
 
-    def _whole_result(self, function: Callable[..., Any], *arguments: Any) -> object:
-        """Where it may be skipped, a call that fails halfway must leave nothing."""
-        return list(map(self._snapshot, self._items(function(*arguments)))) or None
+    def _snapshots(self, result: Any) -> object:
+        """Where it may be skipped or tried again, a call that fails halfway must leave nothing."""
+        return list(map(self._snapshot, self._items(result))) or None
 
     def _items(self, result: Any) -> Iterable[Any]:
         if result is None:
@@ -198,21 +228,16 @@ def _joined(frames: list[pl.DataFrame]) -> Iterator[Named]:
     return (("", frame) for frame in frames)
 
 
-def _without_bad_rows(
-    results: Results, frames: Sequence[pl.DataFrame], task: Task
-) -> Iterator[Named]:
-    """A batch that fails is halved until each bad row stands alone."""
-    rows = max(frame.height for frame in frames)
-    call = retrying(lambda *given: list(results(*given)), task, repeat, alone=rows == 1)
-    try:
-        yield from call(*frames)
-        return
-    except USER_ERRORS as error:
-        first = _shown(tuple(next(records_of(frame.head(1)), None) for frame in frames))
-        if rows == 1 or blame(error, frames) is Blame.SERVICE or isinstance(error, UsageError):
-            return task.reject(first if rows == 1 else f"a batch of {rows:,} rows", error)
-    for half in (slice(rows // 2), slice(rows // 2, None)):
-        yield from _without_bad_rows(results, [frame[half] for frame in frames], task)
+def _first_row(frames: Batch) -> object:
+    return _shown(tuple(next(records_of(frame.head(1)), None) for frame in frames))
+
+
+def _succeeded(outcomes: Iterator[Outcome], task: Task) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    for arguments, result, error, place in outcomes:
+        if error:
+            task.reject(_shown(arguments), error, place)
+        elif result is not None:
+            yield arguments, result
 
 
 def _copies(arguments: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:

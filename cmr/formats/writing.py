@@ -31,7 +31,7 @@ class Format(NamedTuple):
 
 def text_format(compression: str | None = None) -> Format:
     suffix = f".txt{suffix_of(compression)}"
-    return Format(suffix, partial(_pieces, _text_line, suffix))
+    return Format(suffix, partial(_pieces, text_line, suffix))
 
 
 def jsonl_format(compression: str | None = None) -> Format:
@@ -69,7 +69,7 @@ def _piece(data: bytearray, rows: int, suffix: str) -> Piece:
     return Piece(compressed(whole, suffix), rows)
 
 
-def _text_line(record: Any) -> bytes:
+def text_line(record: Any) -> bytes:
     if type(record) is str:
         line = record
     elif isinstance(record, tuple | list):

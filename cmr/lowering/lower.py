@@ -103,7 +103,8 @@ def _scan(scan: Scan, builds: list[Pipeline], stages: Stages) -> Pipeline:
 @lower.register
 def _apply(node: Apply, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     step = partial(node.step, node.function) if node.function else node.step
-    return inputs[0].then(str(node), step, tabular=False).unplaced()
+    rows = inputs[0].then(str(node), step, tabular=False).unplaced()
+    return stored(rows, stages) if node.ends_stage else rows
 
 
 @lower.register

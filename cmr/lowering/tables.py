@@ -121,8 +121,9 @@ def _repartition(node: Repartition, inputs: list[Pipeline], stages: Stages) -> P
 def _call(node: Call, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     (rows,), until = inputs, node.until
     if not (isinstance(node.input, Join) and node.input.pairs):
-        rows = rows.then("", partial(one_by_one, until is not None))
-    return _called(rows.then(str(node), Caller(node.function)), node.function, until, stages)
+        rows = rows.then("", partial(one_by_one, until is not None, node.function.batch_size))
+    rows = _called(rows.then(str(node), Caller(node.function)), node.function, until, stages)
+    return rereadable(rows, stages) if node.ends_stage else rows
 
 
 @lower.register

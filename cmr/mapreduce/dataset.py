@@ -1,9 +1,19 @@
 """A dataset: lazy steps over Python records. `collect`, `count` and `write_*` each run one job."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import shlex
+from collections.abc import (
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from functools import partial
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from cmr.client import actions, notebook
 from cmr.client.job import Job
@@ -12,18 +22,28 @@ from cmr.connectors.folder import FolderWriter
 from cmr.connectors.interfaces import Sink, Writer
 from cmr.connectors.queue import QueueWriter, check_name
 from cmr.errors import UsageError
-from cmr.execute import records
+from cmr.execute import command, expensive, records
 from cmr.formats.writing import jsonl_format, text_format
 from cmr.mapreduce import arranging
 from cmr.mapreduce.round import Round
 from cmr.plan.nodes import Apply, Node, Write, check_count, limit, repartitioned, union
 from cmr.shipping.capture import capture_function
+from cmr.task.overlapping import CallOptions, call_options
 from cmr.task.results import from_pieces
 from cmr.task.sizing import check_partitions
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 Folder = str | os.PathLike[str]
+Several = Iterable[U] | AsyncIterable[U] | Awaitable[Iterable[U]]
+
+
+class Options(TypedDict, total=False):
+    """For a function whose calls are dear. With any of them, its step ends its stage."""
+
+    concurrency: int | None
+    retries: int | None
+    timeout_seconds: float | None
 
 
 class Dataset(Generic[T_co]):
@@ -32,17 +52,43 @@ class Dataset(Generic[T_co]):
     def __init__(self, node: Node) -> None:
         self.node = node
 
-    def map(self, fn: Callable[[T_co], U]) -> "Dataset[U]":
+    @overload
+    def map(
+        self, fn: Callable[[T_co], Awaitable[U]], **options: Unpack[Options]
+    ) -> "Dataset[U]": ...
+    @overload
+    def map(self, fn: Callable[[T_co], U], **options: Unpack[Options]) -> "Dataset[U]": ...
+    def map(self, fn: Callable[[T_co], Any], **options: Unpack[Options]) -> "Dataset[Any]":
         """One record for each record."""
-        return self._apply("map", records.mapped, fn)
+        return self._apply("map", records.mapped, fn, options)
 
-    def flat_map(self, fn: Callable[[T_co], Iterable[U]]) -> "Dataset[U]":
+    def flat_map(
+        self, fn: Callable[[T_co], Several[U]], **options: Unpack[Options]
+    ) -> "Dataset[U]":
         """Any number of records for each record."""
-        return self._apply("flat_map", records.flat_mapped, fn)
+        return self._apply("flat_map", records.flat_mapped, fn, options)
 
-    def filter(self, fn: Callable[[T_co], object]) -> "Dataset[T_co]":
+    def filter(self, fn: Callable[[T_co], object], **options: Unpack[Options]) -> "Dataset[T_co]":
         """The records for which `fn` is true."""
-        return self._apply("filter", records.filtered, fn)
+        return self._apply("filter", records.filtered, fn, options)
+
+    def map_batches(
+        self,
+        fn: Callable[[list[T_co]], Several[U]],
+        batch_size: int = 1024,
+        **options: Unpack[Options],
+    ) -> "Dataset[U]":
+        """`fn(records)` returns or yields any number. Only a task's last batch is short."""
+        size, calls = check_count(batch_size, "batch_size", 1), _checked("map_batches", fn, options)
+        captured = capture_function(fn, "map_batches's argument", may_await=True)
+        step = partial(expensive.in_batches, size, calls)
+        return Dataset(Apply((self.node,), "map_batches", step, captured, bool(calls)))
+
+    def map_command(self, argv: Sequence[str]) -> "Dataset[str]":
+        """The lines that a program prints, when it is given a task's records as lines."""
+        words = command.check_command(argv)
+        step = partial(command.through, words)
+        return Dataset(Apply((self.node,), f"map_command {shlex.join(words)}", step))
 
     def union(self, other: "Dataset[U]") -> "Dataset[T_co | U]":
         """These records, and then the other's."""
@@ -184,9 +230,13 @@ class Dataset(Generic[T_co]):
     def __reduce__(self) -> Any:
         raise TypeError("a dataset cannot be used inside a function. Collect it first")
 
-    def _apply(self, verb: str, step: Callable[..., Iterator[Any]], fn: Any) -> "Dataset[Any]":
-        captured = capture_function(fn, f"{verb}'s argument")
-        return Dataset(Apply((self.node,), verb, step, captured))
+    def _apply(
+        self, verb: str, step: Callable[..., Iterator[Any]], fn: Any, options: Options
+    ) -> "Dataset[Any]":
+        captured = capture_function(fn, f"{verb}'s argument", may_await=True)
+        if calls := _checked(verb, fn, options):
+            step = partial(expensive.overlapped, verb, calls)
+        return Dataset(Apply((self.node,), verb, step, captured, bool(calls)))
 
     def _write(self, writer: Writer, wait: bool) -> Job:
         return actions.write(Write((self.node,), writer), wait=wait)
@@ -196,3 +246,10 @@ def _batches(node: Node, size: int) -> Iterator[list[Any]]:
     with actions.collected(node, at_once=False) as (_, _, pieces):
         records = from_pieces(pieces)
         yield from iter(lambda: list(islice(records, size)), [])
+
+
+def _checked(verb: str, fn: object, options: Options) -> CallOptions | None:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        known = ", ".join(Options.__annotations__)
+        raise UsageError(f"{verb} has no {min(unknown)}=. It has {known}.")
+    return call_options(fn, *map(options.get, Options.__annotations__))

@@ -30,11 +30,12 @@ def _rewrite(node: Node, need: _Need) -> Rewrite[_Need]:
     if isinstance(node, Scan):
         limit = None if any(step.drops_rows for step in need.steps) else need.n
         return Rewrite([], lambda: node.on(whole=need.whole, limit=limit))
+    node = node if need.whole else node.stopping_early()
     if isinstance(node, Limit):
         below = _Need(False, node.n or None)  # With no rows to show, the types come from all.
     elif need.n and node.row_by_row and not node.calls_user and not node.has_selectors:
         below = need._replace(steps=(node, *need.steps))
-    elif isinstance(node, Union) or (isinstance(node, Apply) and not node.function):
+    elif isinstance(node, Union) or (isinstance(node, Apply) and node.keeps_count):
         below = need
     elif need.n and not node.schema:
         node = node.stopping_after(need.n, need.steps)

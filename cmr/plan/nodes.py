@@ -80,6 +80,10 @@ class Node(metaclass=_Interned):
         """The same, told that only `n` rows are wanted once they have been through those steps."""
         return self
 
+    def stopping_early(self) -> Self:
+        """The same, told that the job may not need all of its rows."""
+        return self
+
     @property
     def parameters(self) -> list[object]:
         """All that it says, apart from its inputs."""
@@ -268,9 +272,16 @@ class Apply(Node):
     step: Callable[..., Iterator[Any]]
     """It takes the function if there is one, then its input, and then the task."""
     function: Function | None = None
+    ends_stage: bool = False
+    """Its calls are dear, so no fault further on may repeat them."""
+    keeps_count: bool = False
+    """It gives one record for each row, and calls no user's code."""
 
     def __str__(self) -> str:
         return f"{self.verb} {self.function.name}" if self.function else self.verb
+
+    def stopping_early(self) -> Self:
+        return self.on(self.input, ends_stage=False)
 
     @cached_property
     def tabular(self) -> bool:

@@ -13,6 +13,7 @@ from cmr.plan.aggregates import Aggregation
 from cmr.plan.nodes import Node, SameRows, Schema, Size, listed, node
 from cmr.shipping.capture import Function
 from cmr.shuffle.index import Index
+from cmr.task.overlapping import CallOptions
 
 _ROW_BYTES = 256
 _GROUPS_FOR_A_ROW = 0.25
@@ -145,6 +146,9 @@ class UserFunction:
     merges: bool = False
     """It is also given its own results, of which none may be skipped."""
     whole_groups: bool = False
+    options: CallOptions | None = None
+    batch_size: int | None = None
+    batch_format: str = "polars"
 
     def __str__(self) -> str:
         return self.captured.name
@@ -173,10 +177,15 @@ class Call(Node):
 
     function: UserFunction
     until: Until | None = None
+    ends_stage: bool = False
+    """Its calls are dear, so no fault further on may repeat them."""
+
+    def stopping_early(self) -> Self:
+        return self.on(self.input, ends_stage=False)
 
     def __str__(self) -> str:
         until = f", until {self.until.n:,} rows are found" if self.until else ""
-        return f"call {self.function}{until}"
+        return f"call {self.function}{self.function.options or ''}{until}"
 
     def stopping_after(self, n: int, steps: tuple[Node, ...]) -> Self:
         return self if self.function.named else self.on(self.input, until=Until(n, steps))

@@ -231,7 +231,7 @@ class Result(VersionedModel):
     shuffled: MapOutput | None = None
     note: bytes = b""
     """Pickled by the stage's program, for the planners of later stages."""
-    counters: dict[str, int] = Field(default_factory=dict)
+    counters: dict[str, int | float] = Field(default_factory=dict)
     metrics: dict[str, int] = Field(default_factory=dict)
     skipped: list[Skipped] = Field(default_factory=list)
     plan: StagePlan | None = None

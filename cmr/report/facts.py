@@ -143,4 +143,7 @@ class Reporter:
 
 def _listed(counts: Counter[str]) -> list[tuple[str, str]]:
     """As text, since a page's numbers are not exact past 2**53."""
-    return [(name, f"{count:,}") for name, count in sorted(counts.items())]
+    return [
+        (name, f"{count:,}" if isinstance(count, int) else f"{count:,.10g}")
+        for name, count in sorted(counts.items())
+    ]

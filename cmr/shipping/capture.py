@@ -37,6 +37,7 @@ _ARGUMENTS = {
     "reducer": ("key", "values"),
     "combiner": ("values",),
     **{f"{verb}'s argument": ("record",) for verb in ("map", "flat_map", "filter")},
+    "map_batches's argument": ("records",),
 }
 
 
@@ -90,10 +91,11 @@ class Captured(Generic[T]):
 Function = Captured[Callable[..., Any]]
 
 
-def capture_function(function: T, role: str) -> Captured[T]:
+def capture_function(function: T, role: str, *, may_await: bool = False) -> Captured[T]:
     if not callable(function):
         raise UsageError(f"{role} must be a function, not {type(function).__name__}.")
-    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+    is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+    if is_async and not may_await:
         raise UsageError(f"{role} must be a plain function. Call asyncio.run inside it.")
     if role in _ARGUMENTS and isinstance(function, types.FunctionType):
         _check_arguments(function, role)

@@ -1,11 +1,14 @@
 """The task in hand: what a stage's program reads from, and reports to."""
 
+import math
 import operator
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from decimal import Decimal
+from numbers import Real
 from threading import Lock
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
@@ -51,8 +54,8 @@ class Task:
 
         self.file: str | None = None
         """The input file in hand, as the user would name it."""
-        self.place: Callable[[], str] = lambda: request.label
-        """Where the record in hand came from. Called only when that record turns out bad."""
+        self.place: Callable[[], object] = lambda: request.label
+        """Where the record in hand came from. Its `str` may be costly, so is for bad ones."""
 
         self.files: list[File] = []
         self.shuffled: MapOutput | None = None
@@ -70,7 +73,11 @@ class Task:
     def may_skip(self) -> bool:
         return self.request.max_bad_records > 0
 
-    def reject(self, record: object, error: BaseException, place: str | None = None) -> None:
+    def count(self, counters: Counter[str]) -> None:
+        with _counting:
+            self.counters.update(counters)
+
+    def reject(self, record: object, error: BaseException, place: object = None) -> None:
         """Skip a record that a parser or a user's function failed on, or else fail the task.
 
         A parser passes a `DataError`, which is not retried.
@@ -98,12 +105,12 @@ class Task:
             failures.unskipped(failure, verdict.value) if self.may_skip else failure
         )
 
-    def _failure(self, record: object, error: BaseException, place: str | None) -> Failure:
+    def _failure(self, record: object, error: BaseException, place: object) -> Failure:
         forks.exit_if_copy(error)
         if isinstance(error, ModuleNotFoundError) and self.lacks(error):
             raise error
         return failures.describe(error, in_user_code=True).changed(
-            place=failures.clip(place or self.place()), record=failures.show(record)
+            place=failures.clip(str(place or self.place())), record=failures.show(record)
         )
 
     def lacks(self, error: ModuleNotFoundError) -> bool:
@@ -142,6 +149,14 @@ def note_of(result: Result) -> Any:
     return pickle.loads(result.note) if result.note else None
 
 
+class Call(NamedTuple):
+    """One try of a function that runs beside others, and so not for the record in hand."""
+
+    file: str | None
+    counters: Counter[str]
+
+
+in_a_call: ContextVar[Call | None] = ContextVar("call", default=None)
 _task: ContextVar[Task] = ContextVar("task")
 _running: list[Task] = []  # For threads that a user's function starts, which have no context.
 _counting = Lock()
@@ -168,21 +183,22 @@ def this_task() -> Task:
     return task
 
 
-def increment(name: str, n: int = 1) -> None:
+def increment(name: str, n: float = 1) -> None:
     """Add to one of the job's counters. Only the attempt that wins is counted.
 
     Outside a job it does nothing, so a function that counts can be tested by calling it.
     """
-    if not isinstance(name, str) or not hasattr(n, "__index__"):
-        raise UsageError(f"cmr.increment takes a name and a whole number, not {name!r} and {n!r}.")
-    if task := current_task():
+    number: Any = operator.index(n) if hasattr(n, "__index__") else n
+    if not (isinstance(name, str) and isinstance(number, Real | Decimal) and math.isfinite(number)):
+        raise UsageError(f"cmr.increment takes a name and a finite number, not {name!r} and {n!r}.")
+    if holder := in_a_call.get() or current_task():
         with _counting:
-            task.counters[name] += operator.index(n)
+            holder.counters[name] += number if isinstance(number, int) else float(number)  # type: ignore[assignment]
 
 
 def current_file() -> str:
     """The input file that the record in hand came from."""
-    task = current_task()
+    task = in_a_call.get() or current_task()
     if task is None or task.file is None:
         raise UsageError(
             "cmr.current_file() works only in a function that reads records from files. "

@@ -5,7 +5,9 @@ import resource
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import repeat
+from contextlib import suppress
+from itertools import islice, repeat
+from random import SystemRandom
 from typing import Any, TypeVar
 
 from cmr.errors import UsageError
@@ -20,6 +22,9 @@ Copies = Callable[[CallArguments], Iterator[CallArguments]]
 """Gives the arguments of each try, since a try may change them or use them up."""
 
 _PAUSES_SECONDS: tuple[float, ...] = (0.05, 0.25, 1, 4)
+_RETRIES_FOR_A_SERVICE = 5
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.25, 60
+_jitter = SystemRandom()
 _FREE_PAUSE_SECONDS = 10
 _SHARE_OF_TIME_IN_PAUSES = 0.2
 
@@ -48,6 +53,42 @@ def pickled_copies(arguments: CallArguments) -> Iterator[CallArguments]:
         yield from repeat(arguments)
     yield arguments
     yield from map(pickle.loads, repeat(frozen))
+
+
+def fresh_copies(arguments: CallArguments) -> Iterator[CallArguments]:
+    """The same, without the originals, which their maker may change while a call still runs."""
+    return islice(pickled_copies(arguments), 1, None)
+
+
+def backoff_seconds(
+    error: BaseException,
+    arguments: CallArguments,
+    tries: int,
+    retries: int | None,
+    *,
+    may_skip: bool,
+) -> float | None:
+    """Before the next try of a call that has options, or `None` to give up."""
+    verdict = blame(error, arguments)
+    if verdict is Blame.JOB or not isinstance(error, Exception):
+        return None
+    if retries is None and verdict is Blame.RECORD:
+        return _pause(error, verdict, tries, waited=False) if may_skip else None
+    if tries >= (_RETRIES_FOR_A_SERVICE if retries is None else retries):
+        return None
+    # At random, or calls that were refused together would all come back together.
+    seconds = min(_FIRST_BACKOFF_SECONDS * 2.0 ** min(tries, 20), _LONGEST_BACKOFF_SECONDS)
+    return max(
+        seconds * _jitter.uniform(0.5, 1), min(_retry_after(error), _LONGEST_BACKOFF_SECONDS)
+    )
+
+
+def _retry_after(error: BaseException) -> float:
+    """What an HTTP reply asked for, in seconds."""
+    for holder in (error, getattr(error, "response", None)):
+        with suppress(AttributeError, KeyError, TypeError, ValueError):
+            return max(0.0, float(holder.headers["Retry-After"]))  # type: ignore[union-attr]
+    return 0
 
 
 def retrying(

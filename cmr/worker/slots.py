@@ -31,6 +31,12 @@ _CACHE_BYTES = 20 << 30
 _ENVIRONMENTS_KEPT = 1024
 _MOST_WAITING_PROCESSES = 64
 
+# Each library would otherwise start a thread for every core, in every slot. Tokenizers use Rayon.
+_THREAD_LIMITS = (
+    *("POLARS_MAX_THREADS", "RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
+    *("MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS"),
+)
+
 
 class Runtime(NamedTuple):
     """How a job's task processes are started on this host."""
@@ -192,7 +198,7 @@ class Slots:
             self._servers.pop(key).close()
 
     def _variables(self, inherited: dict[str, str], runtime: Runtime) -> dict[str, str]:
-        threads = {"POLARS_MAX_THREADS": str(max(1, host_cores() // self.count))}
+        threads = dict.fromkeys(_THREAD_LIMITS, str(max(1, host_cores() // self.count)))
         # With one seed, a key's `hash` is the same on every worker.
         return threads | inherited | {"PYTHONHASHSEED": "0"} | runtime.variables
 
