@@ -11,6 +11,7 @@ from cmr.connectors.listing import list_files
 from cmr.connectors.submission import Submission
 from cmr.errors import DataError
 from cmr.formats.splits import Extent, InputFile, Split, label, pack, work_bytes
+from cmr.formats.streams import Stream
 from cmr.services.interfaces import Entry, Span
 from cmr.task.context import Part, this_task
 
@@ -88,8 +89,7 @@ class WholeFiles(FileReader):
             if entry.size > MAX_FILE_BYTES:
                 raise DataError(
                     f"{entry.url} has {entry.size:,} bytes, and read_files takes up to "
-                    f"{MAX_FILE_BYTES >> 30} GiB. Pass the paths to from_items, and stream each "
-                    "one."
+                    f"{MAX_FILE_BYTES >> 30} GiB. Pass stream=True."
                 )
 
     def read(self, split: list[Split]) -> Iterator[tuple[str, bytes]]:
@@ -101,3 +101,19 @@ class WholeFiles(FileReader):
             task.metrics["input_bytes"] += len(data)
             task.metrics["input_records"] += 1
             yield file.name, data
+
+
+class Streams(FileReader):
+    kind = "streams"
+    rereadable = True
+
+    def __init__(self, job: Submission, patterns: Sequence[str]) -> None:
+        super().__init__(job, patterns, is_hidden)
+
+    def read(self, split: list[Split]) -> Iterator[tuple[str, Stream]]:
+        task = this_task()
+        task.place = lambda: task.file or task.request.label
+        for file in (each.file for each in split):
+            task.file = file.name
+            task.metrics["input_records"] += 1
+            yield file.name, Stream(file)

@@ -1,10 +1,10 @@
 """Where datasets begin. Nothing is listed or read until a job runs."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, Literal, TypeVar, overload
 
 from cmr.connectors.custom import CustomRecords, capture
-from cmr.connectors.files import WholeFiles
+from cmr.connectors.files import Streams, WholeFiles
 from cmr.connectors.interfaces import Reader, Source
 from cmr.connectors.items import ItemReader, Items
 from cmr.connectors.listing import Paths, patterns
@@ -21,9 +21,13 @@ def read_text(paths: Paths, encoding: str = "utf-8", errors: str = "strict") -> 
     return _dataset(Lines, patterns(paths), encoding, errors)
 
 
-def read_files(paths: Paths) -> Dataset[tuple[str, bytes]]:
-    """One `(path, bytes)` for each file, as stored."""
-    return _dataset(WholeFiles, patterns(paths))
+@overload
+def read_files(paths: Paths, stream: Literal[False] = ...) -> Dataset[tuple[str, bytes]]: ...
+@overload
+def read_files(paths: Paths, stream: Literal[True]) -> Dataset[tuple[str, BinaryIO]]: ...
+def read_files(paths: Paths, stream: bool = False) -> Dataset[Any]:
+    """One `(path, bytes)` for each file, as stored. With `stream`, a file object of any size."""
+    return _dataset(Streams if stream else WholeFiles, patterns(paths))
 
 
 def read_jsonl(paths: Paths, encoding: str = "utf-8") -> Dataset[Any]:

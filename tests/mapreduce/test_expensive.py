@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -198,6 +199,36 @@ def test_a_tables_async_function_keeps_types_and_outputs():
     odd, _ = table.map(sort_out, outputs=("odd", "even"), concurrency=4)
     assert odd.collect().equals(pl.DataFrame({"n": [1001, 1003, 1005]}, {"n": pl.Int16}))
     assert odd.schema == {"n": pl.Int16}
+
+
+@pytest.mark.parametrize("on_s3", [False, True])
+def test_a_stream_reads_only_what_is_asked_for(on_s3, request):
+    if on_s3:
+        request.getfixturevalue("on_aws")
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr("large", bytes(20_000_000))
+        archive.writestr("small", "text")
+    Path("b.zip").touch()
+
+    def small(pair):
+        path, file = pair
+        return file.read() if path.endswith("b.zip") else zipfile.ZipFile(file).read("small")
+
+    streams = cmr.read_files("*.zip", stream=True)
+    assert streams.map(small).collect() == [b"text", b""]
+    assert cmr.last_job().metrics["input_bytes"] < 1000
+    with pytest.raises(cmr.UsageError, match="only in a job's functions"):
+        streams.collect()[0][1].read()
+
+
+def test_a_stream_starts_again_when_its_call_does():
+    def flaky(pair):
+        text = pair[1].read()
+        assert tries_of("file") > 1
+        return text
+
+    Path("a").write_text("whole")
+    assert cmr.read_files("a", stream=True).map(flaky, retries=1).collect() == [b"whole"]
 
 
 def test_lines_go_through_a_program():
