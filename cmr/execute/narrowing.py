@@ -7,6 +7,7 @@ from typing import Any
 from cmr.errors import UsageError
 from cmr.task.blame import Blame, blame
 from cmr.task.context import USER_ERRORS, Task
+from cmr.task.overlapping import Overlapping
 from cmr.task.retries import retrying
 
 Batch = Sequence[Any]
@@ -34,7 +35,10 @@ class Narrowing:
             except USER_ERRORS as error:
                 task.fail(_named(batch), error)
             return
-        call = retrying(lambda *given: list(results(*given)), task, repeat, alone=_rows(batch) == 1)
+        call = results
+        if not isinstance(results, Overlapping):  # That has tries of its own.
+            alone = _rows(batch) == 1
+            call = retrying(lambda *given: list(results(*given)), task, repeat, alone=alone)
         try:
             found: Iterable[Any] = call(*batch)
         except USER_ERRORS as error:

@@ -126,9 +126,9 @@ def test_a_sum_over_a_window_never_wraps():
 def hot(monkeypatch):
     """One key's every column is larger than the whole budget."""
     monkeypatch.setattr("cmr.execute.groups._ALWAYS_FITS_BYTES", 0)
-    n = pl.int_range(40_000)
-    frame = pl.select(k=pl.when(n % 100 > 0).then(pl.lit("hot")), x=n * 7919 % 30_011)
-    return frame, lambda table: Inline(table, budget_bytes=250_000).collect()
+    n = pl.int_range(10_000)
+    frame = pl.select(k=pl.when(n % 100 > 0).then(pl.lit("hot")), x=n * 7919 % 7507)
+    return frame, lambda table: Inline(table, budget_bytes=64_000).collect()
 
 
 def test_a_large_group_need_not_fit(hot):
@@ -142,7 +142,7 @@ def test_a_large_group_need_not_fit(hot):
         terms = {"a": x.rank("min"), "b": x.diff().cum_sum(), "c": x - x.median()}
         return rows.with_columns(**{name: term.over("k") for name, term in terms.items()})
 
-    table = chunked(frame, 10_000, 10_000)
+    table = chunked(frame, 2500, 2500)
     assert_same_rows(run(aggregated(table)), aggregated(frame), check_dtypes=False)
     assert_frame_equal(run(windowed(table)), windowed(frame))
     shares = x.quantile([0.25, 0.5], "linear")
@@ -159,8 +159,8 @@ def test_a_large_group_need_not_fit(hot):
 )
 def test_a_group_that_must_fit_is_named_with_its_size(hot, function, named):
     frame, run = hot
-    with pytest.raises(cmr.Error, match=rf"{named}.* k='hot' has 39,600 rows and [\d.]+ [kM]B"):
-        run(function(chunked(frame, 10_000)))
+    with pytest.raises(cmr.Error, match=rf"{named}.* k='hot' has 9,900 rows and [\d.]+ [kM]B"):
+        run(function(chunked(frame, 2500)))
 
 
 def test_map_groups_names_the_key_of_a_failed_call_and_can_skip_it():
