@@ -16,7 +16,7 @@ import polars as pl
 
 from cmr.errors import UsageError
 from cmr.execute.narrowing import Batch, Narrowing
-from cmr.frames.batches import Frames, batch_bytes, of_height, slices
+from cmr.frames.batches import Frames, batch_bytes, of_height, slices_or_empty
 from cmr.frames.buffering import ROW_KINDS, Emitted, Named, RecordBuffer, as_record, snapshot
 from cmr.frames.checks import fitted
 from cmr.frames.foreign import from_format, in_format
@@ -115,7 +115,7 @@ class Caller:
             call = Narrowing(results, _first_row, task, narrows=not self.function.merges)
             emitted = chain.from_iterable(map(call, batches))
         for output, frame in emitted:
-            for piece in slices(frame, batch_bytes(task)) if frame.height else [frame]:
+            for piece in slices_or_empty(frame, batch_bytes(task)):
                 yield output, piece
 
     def _frames_in(self, result: Any) -> Iterator[Named]:

@@ -13,7 +13,7 @@ from cmr.execute.functions import WholeGroup
 from cmr.execute.limit import first_rows, without_first_rows
 from cmr.execute.positions import keeping_order
 from cmr.expressions.expression import Expression, column
-from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of, slices, working_bytes
+from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of, slices_or_empty, working_bytes
 from cmr.frames.checks import polars_errors, require
 from cmr.frames.sorting import Order, sorted_frames, whole_groups
 from cmr.frames.spool import Spool
@@ -128,7 +128,7 @@ class ByGroup:
                     yield from self.work.on_large_group(piece)
                 else:
                     result = self.work.on_groups(piece, keys)
-                    yield from slices(result, batch_bytes(task)) if result.height else [result]
+                    yield from slices_or_empty(result, batch_bytes(task))
 
         with polars_errors(self.verb):
             if self.keeps_order and keys and not held.fits:

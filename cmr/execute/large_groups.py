@@ -87,7 +87,7 @@ def _sorts(aggregate: Expression, schema: Schema) -> bool:
     elif kind not in ("NUnique", "Median", "Quantile") or not aggregate.is_scalar(schema):
         return False
     values, *others = inputs
-    constants = all(e.columns == frozenset() and not e.counts_rows for e in others)
+    constants = not any(e.reads_rows for e in others)
     return constants and values.works_row_by_row(schema) and not values.is_scalar(schema)
 
 
@@ -110,7 +110,7 @@ def _from_sorted(aggregates: Mapping[str, Expression], group: Group) -> Iterator
         present = (frame.drop_nulls() for frame in spool)
         ordered = Spool(limit_bytes, sorted_frames(present, Order.by([_VALUES]), limit_bytes))
         for name, aggregate in aggregates.items():
-            if _values_of(aggregate) == values or _values_of(aggregate) is values:
+            if _values_of(aggregate) == values:
                 yield _of_sorted(aggregate, ordered, nulls).alias(name)
 
 

@@ -20,7 +20,7 @@ from cmr.expressions.expression import (
     expanded,
     require_row_by_row,
 )
-from cmr.frames.batches import Frames, batch_bytes, slices
+from cmr.frames.batches import Frames, batch_bytes, slices_or_empty
 from cmr.frames.buffering import Emitted
 from cmr.frames.checks import polars_errors
 from cmr.frames.framing import NO_COLUMN
@@ -109,10 +109,10 @@ def pruned(
 def reshaped(transform: FrameTransform, frames: Frames, task: Task) -> Frames:
     for frame in frames:
         # Small pieces, since each may swell.
-        for piece in slices(frame, batch_bytes(task) // 4) if frame.height else [frame]:
+        for piece in slices_or_empty(frame, batch_bytes(task) // 4):
             with polars_errors(str(transform)):
                 result = transform(piece) if piece.width else piece
-            yield from slices(result, batch_bytes(task)) if result.height else [result]
+            yield from slices_or_empty(result, batch_bytes(task))
 
 
 def conformed(schema: Schema, frames: Frames, task: Task) -> Frames:

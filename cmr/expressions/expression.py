@@ -371,9 +371,14 @@ class Expression:
             return _rewritten(self.tree, lambda node: tree if node == found[0] else None)
 
         rest = with_(Expression.of(pl.lit(0)).tree)
-        if rest.columns != frozenset() or rest.counts_rows:
+        if rest.reads_rows:
             return None
         return built(found[0]), with_(Expression.of(inner).tree).polars
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether it needs a table at all: for a column, or for the number of rows."""
+        return self.columns != frozenset() or self.counts_rows
 
     @cached_property
     def counts_rows(self) -> bool:

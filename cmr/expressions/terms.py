@@ -135,8 +135,7 @@ class _Splitter:
         if effect is Effect.RESIZE:
             return Length.ANY
         if effect is Effect.AGGREGATE:
-            reads = (whole := built(node)).columns != frozenset() or whole.counts_rows
-            return Length.ONE if reads else Length.CONSTANT
+            return Length.ONE if built(node).reads_rows else Length.CONSTANT
         if kind in ("Over", "Rolling"):
             return Length.ROWS
         lengths = [self.length(input) for input in values_in(node)]

@@ -33,7 +33,7 @@ class OneGroup(NamedTuple):
 def reach_of(expression: Expression) -> Reach | None:
     """`None` if it may need any row."""
     name, options, inputs = expression.operation
-    if not inputs or any(i.columns != frozenset() or i.counts_rows for i in inputs[1:]):
+    if not inputs or any(i.reads_rows for i in inputs[1:]):
         return None
     reach = None
     if name in _CUMULATIVE:
@@ -60,7 +60,7 @@ def counter_of(node: Tree) -> Callable[[pl.Expr], pl.Expr] | None:
     if name not in ("IntRange", "Repeat"):
         return None
     first, stop = inputs_of(node)
-    if (start := built(first)).columns != frozenset() or start.counts_rows:
+    if (start := built(first)).reads_rows:
         return None
     if name == "Repeat":
         same = start.polars.alias(built(node).name or "")

@@ -44,6 +44,11 @@ def slices(
             yield piece
 
 
+def slices_or_empty(frame: pl.DataFrame, limit_bytes: int) -> Iterable[pl.DataFrame]:
+    """An empty frame is its own slice, since the next step needs its schema."""
+    return slices(frame, limit_bytes) if frame.height else [frame]
+
+
 def python_slices(frame: pl.DataFrame) -> Iterator[pl.DataFrame]:
     """Slices whose Python objects stay in the processor's cache."""
     return slices(frame, _PYTHON_BATCH_BYTES, _PYTHON_BATCH_ROWS)

@@ -62,7 +62,20 @@ class Grouped(Node):
 
 
 @node
-class GroupLimit(Grouped, SameRows):
+class GroupedRows(Grouped, SameRows):
+    """It passes on its input's rows, and needs their keys to group them."""
+
+    @cached_property
+    def indexed_by(self) -> tuple[str, ...] | None:
+        return self.input.indexed_by if self.stays else None
+
+    @property
+    def reads(self) -> frozenset[str] | None:
+        return columns_read(self.keys)
+
+
+@node
+class GroupLimit(GroupedRows):
     """The first or the last `n` rows of each group."""
 
     n: int
@@ -78,14 +91,6 @@ class GroupLimit(Grouped, SameRows):
         if self.input.schema:
             names_of_keys(self.keys, self.input.schema, "unique")
         return self.input.schema
-
-    @cached_property
-    def indexed_by(self) -> tuple[str, ...] | None:
-        return self.input.indexed_by if self.stays else None
-
-    @property
-    def reads(self) -> frozenset[str] | None:
-        return columns_read(self.keys)
 
 
 @node

@@ -282,8 +282,7 @@ def checked(verb: str, expressions: Collection[Expression], schema: Schema) -> S
                 if verb != "filter" and name in outputs:
                     raise UsageError(f"{verb}: two columns would be named {name!r}. Rename one.")
                 outputs[name] = dtype
-        constants = (e.columns == frozenset() and not e.counts_rows for e in expressions)
-        if verb == "select" and (all(constants) or not outputs):
+        if verb == "select" and not (any(e.reads_rows for e in expressions) and outputs):
             raise UsageError("A table needs at least one column, and this select or drop has none.")
     return outputs
 

@@ -19,7 +19,7 @@ from cmr.expressions.terms import (
 )
 from cmr.frames.checks import polars_errors
 from cmr.plan.aggregates import Aggregation
-from cmr.plan.groups import Grouped, GroupLimit, names_of_keys
+from cmr.plan.groups import GroupedRows, GroupLimit, names_of_keys
 from cmr.plan.nodes import Node, SameRows, Schema, listed, node
 from cmr.plan.projections import Evaluates, Rename, Select, WithColumns, checked
 from cmr.plan.sums import with_exact_sums
@@ -69,7 +69,7 @@ class Running(Terms):
 
 
 @node
-class Window(Terms, Grouped):
+class Window(Terms, GroupedRows):
     followed: bool = True
     """The next step may group by the same keys, so the rows should stay where it leaves them."""
 
@@ -77,14 +77,6 @@ class Window(Terms, Grouped):
 
     def __str__(self) -> str:
         return f"window {self.by}: {listed(self.expressions)}"
-
-    @cached_property
-    def indexed_by(self) -> tuple[str, ...] | None:
-        return self.input.indexed_by if self.stays else None
-
-    @property
-    def reads(self) -> frozenset[str] | None:
-        return columns_read(self.keys)
 
     @property
     def narrow(self) -> frozenset[str] | None:

@@ -24,7 +24,7 @@ _INDEXES = 2**32
 
 def select(rows: Node, expressions: Iterable[pl.Expr]) -> Node:
     each = frozen(expressions := list(expressions))
-    if each and all(e.columns == frozenset() and not e.counts_rows for e in each):
+    if each and not any(e.reads_rows for e in each):
         with polars_errors("select"):
             return frame_node(pl.select(expressions), "select")
     return _step(Select, rows, expressions)
