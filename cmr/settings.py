@@ -32,6 +32,7 @@ class Settings(BaseModel):
 
     workspace: str = Field(default=".cmr", min_length=1)
     slots: int | None = Field(default=None, ge=0)
+    gpus: int | None = Field(default=None, ge=0, le=1024)
     split_bytes: ByteSize | None = Field(default=None, gt=0)
     memory_bytes: ByteSize | None = Field(default=None, gt=0)
     lease_seconds: float = Field(default=30, gt=0, le=3600)
@@ -74,7 +75,7 @@ class Settings(BaseModel):
         if self.memory_bytes:
             return int(self.memory_bytes)
         shared_by = max(self.local_slots, host_cores())
-        return int(_host_memory_bytes() * TASKS_SHARE_OF_MEMORY / shared_by)
+        return int(host_memory_bytes() * TASKS_SHARE_OF_MEMORY / shared_by)
 
     @property
     def planned_budget_bytes(self) -> int:
@@ -127,7 +128,7 @@ def host_cores() -> int:
     return os.cpu_count() or 1
 
 
-def _host_memory_bytes() -> int:
+def host_memory_bytes() -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limit = _CGROUP_MEMORY_LIMIT.read_text().strip() if _CGROUP_MEMORY_LIMIT.exists() else ""
     return min(physical, int(limit)) if limit.isdigit() else physical

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, NoReturn, TypeVar, cast, overload
+from typing import Any, Literal, NoReturn, TypeVar, Unpack, cast, overload
 
 import polars as pl
 
@@ -25,7 +25,7 @@ from cmr.plan.joins import JoinType
 from cmr.plan.nodes import Apply, Node, Write, check_count, repartitioned, union
 from cmr.plan.tables import Call, Output, Repartition, UserFunction
 from cmr.shuffle.index import Index
-from cmr.task.overlapping import call_options
+from cmr.task.options import Options, call_options
 from cmr.task.sizing import check_partitions
 from gridbatch_ops.operators import saving
 from gridbatch_ops.operators.distribute import new_index
@@ -72,12 +72,10 @@ class Table(LazyFrameVerbs["Table"]):
         schema: Schema | None = None,
         batch_size: int | None = None,
         batch_format: str | None = None,
-        concurrency: int | None = None,
-        retries: int | None = None,
-        timeout_seconds: float | None = None,
+        **calls: Unpack[Options],
     ) -> Any:
         """`fn(record)` for each row, in order. It may be an `async def`."""
-        options = call_options(fn, concurrency, retries, timeout_seconds)
+        options = call_options("map", fn, calls)
         function = user_function(fn, batch, outputs, schema, may_await=True)
         function = replace(in_batches_of(function, batch_size, batch_format), options=options)
         return _tables(Call((self.node,), function, ends_stage=bool(options)), function)

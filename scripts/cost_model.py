@@ -101,7 +101,7 @@ def compare(job, compiled):
 
 
 def mean_seconds(view, stage):
-    planner, *tasks = in_background(view.all_rows(stage)).result()
+    planner, *tasks = in_background(view.all_rows(stage)).result().values()
     return mean(row.commit.seconds for row in tasks or [planner])
 
 

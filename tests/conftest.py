@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from cmr import settings as cmr_settings
 from cmr.client.session import close_sessions
+from cmr.protocol import attempts
 
 pytest_plugins = ["tests.emulator"]
 
@@ -22,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(autouse=True)
-def _on_its_own(tmp_path, monkeypatch, _no_real_aws):
+def _on_its_own(request, tmp_path, monkeypatch, _no_real_aws):
     """Each test runs in a folder of its own, with the default workspace and two slots."""
     for name in [name for name in os.environ if name.startswith("CMR_")]:
         if not name.startswith("CMR_TEST_"):
@@ -30,6 +31,9 @@ def _on_its_own(tmp_path, monkeypatch, _no_real_aws):
     monkeypatch.setenv("CMR_SLOTS", "2")
     monkeypatch.setattr(cmr_settings, "_configured", {})
     monkeypatch.chdir(tmp_path)
+    if request.path.parent.name != "simulator":  # Where waiting is not free.
+        monkeypatch.setattr(attempts, "PAUSES_SECONDS", (0,))
+        monkeypatch.setattr(attempts, "PAUSES_FOR_A_SERVICE_SECONDS", (0,))
     yield
     close_sessions(keep_processes=True)
 

@@ -17,6 +17,7 @@ from cmr.worker.serve import WorkerContext, open_worker, stop_on_signals
 
 INTERRUPTED = 75
 _NOTICE_SECONDS = 1
+_GRACE_SECONDS = 90  # Of the two minutes that a notice gives.
 _LONGEST_LOOK_SECONDS = 10
 
 
@@ -43,7 +44,7 @@ async def leave_on_notice(context: WorkerContext, metadata_service: str) -> None
     while not await asyncio.to_thread(has_spot_notice, metadata_service):  # noqa: ASYNC110
         await asyncio.sleep(_NOTICE_SECONDS)
     say("EC2 is taking this instance back. Handing its tasks over.")
-    context.worker.stop()
+    context.worker.stop(_GRACE_SECONDS)
 
 
 async def leave_when_idle(context: WorkerContext, idle_seconds: float) -> None:

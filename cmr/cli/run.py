@@ -18,6 +18,7 @@ app = typer.Typer()
 SlotsOption = Annotated[
     int | None, Option(help="Tasks at once on this machine. The default is its cores.")
 ]
+Gpus = Annotated[int | None, Option(help="GPUs of this machine. The default is those it has.")]
 MemoryBytes = Annotated[str | None, Option(help="The budget of one slot, such as 2GB.")]
 LeaseSeconds = Annotated[float | None, Option(help="Silence after which a task is taken over.")]
 
@@ -28,6 +29,7 @@ def run(
     script: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
     args: Annotated[list[str] | None, typer.Argument()] = None,
     slots: SlotsOption = None,
+    gpus: Gpus = None,
     split_bytes: Annotated[str | None, Option(help="Input for each map task.")] = None,
     memory_bytes: MemoryBytes = None,
     lease_seconds: LeaseSeconds = None,
@@ -83,6 +85,7 @@ def _set_variable(given: str) -> str:
 @app.command()
 def worker(
     slots: SlotsOption = None,
+    gpus: Gpus = None,
     idle_exit: Annotated[
         float | None, Option(metavar="SECONDS", min=0, help="Leave after this long with no work.")
     ] = None,
@@ -98,5 +101,5 @@ def worker(
     from cmr.settings import configure, current_settings
     from cmr.worker.serve import serve
 
-    configure(slots=slots, memory_bytes=memory_bytes, lease_seconds=lease_seconds)
+    configure(slots=slots, gpus=gpus, memory_bytes=memory_bytes, lease_seconds=lease_seconds)
     asyncio.run(serve(current_settings(), idle_exit_seconds=idle_exit, say=say))

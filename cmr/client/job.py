@@ -132,7 +132,9 @@ class Job:
     def follow(self, settings: Settings, *, as_owner: bool = True) -> Future[JobRow]:
         if self._following is None or self._following.done():
             surroundings = Surroundings.here(self.workspace) if as_owner else None
-            following = sessions.local_workers.follow(self._view, settings, surroundings)
+            following = sessions.local_workers.follow(
+                self._view, settings, surroundings, awaits_fleet=bool(self._watchdog)
+            )
             self._following = sessions.in_background(following)
         return self._following
 

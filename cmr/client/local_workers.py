@@ -11,6 +11,7 @@ from cmr.errors import UnfitWorkerError
 from cmr.protocol import cleanup, jobs, presence, takeovers
 from cmr.protocol.calls import persist
 from cmr.protocol.records import JobRow
+from cmr.protocol.resources import WHERE_TO_GET_THEM, lacking
 from cmr.protocol.usage import JobUsage
 from cmr.protocol.view import JobView
 from cmr.services import meter
@@ -22,6 +23,9 @@ from cmr.worker.serve import local_host
 from cmr.worker.slots import Slots
 from cmr.worker.supervisor import Worker
 from cmr.worker.wire import Surroundings
+
+_PATIENCE_SECONDS = 10
+"""For a worker that was started together with the script."""
 
 
 @dataclass
@@ -45,7 +49,11 @@ class LocalWorkers:
             self._slots_for(settings).warm_up(processes, settings.budget_bytes)
 
     async def follow(
-        self, job: JobView, settings: Settings, surroundings: Surroundings | None
+        self,
+        job: JobView,
+        settings: Settings,
+        surroundings: Surroundings | None,
+        awaits_fleet: bool,
     ) -> JobRow:
         """Work, if the settings give slots, until the job has ended and been cleaned up.
 
@@ -63,7 +71,7 @@ class LocalWorkers:
                     local = stack.enter_context(self._worker_for(job, settings))
                     self._slots_for(settings).expect(job.id, surroundings)
                     stack.push_async_callback(self._slots_for(settings).release, job.id)
-                row = await self._until_ended(job, local)
+                row = await self._until_ended(job, local, awaits_fleet)
                 await cleanup.clean_up(job, row)
             return row
         finally:
@@ -88,11 +96,13 @@ class LocalWorkers:
             self._slots.close()
             self._slots = None
 
-    async def _until_ended(self, job: JobView, local: LocalWorker | None) -> JobRow:
+    async def _until_ended(
+        self, job: JobView, local: LocalWorker | None, awaits_fleet: bool
+    ) -> JobRow:
         workspace = job.workspace
         # A local worker usually reports the job's end, so with one we can poll less often.
         pause_seconds = (0.2 if local else 0.05) if is_remote(workspace.url) else 0.02
-        started = workspace.now()
+        started = checked = workspace.now()
         while (row := await persist(lambda: jobs.get(workspace, job.id))).state == "running":
             seconds = min(2, max(pause_seconds, (workspace.now() - started) / 50))
             if local is None:
@@ -102,6 +112,9 @@ class LocalWorkers:
                 local.running.result()
             if reason := local.worker.declined.get(job.id):
                 await _require_a_fit_worker(workspace, job.id, reason)
+            if workspace.now() - checked > _PATIENCE_SECONDS and not awaits_fleet:
+                checked = workspace.now()
+                await _require_resources(job)
             await local.worker.until_a_job_ends(seconds)
         return row
 
@@ -155,6 +168,18 @@ async def _require_a_fit_worker(workspace: Workspace, job: str, reason: str) -> 
             f"No worker can run job {job}. On this machine {reason}. Start `cmr worker` where "
             f"that is not so, or run `cmr cancel {job}`."
         )
+
+
+async def _require_resources(job: JobView) -> None:
+    """For the stages that could run now. Until then the progress line says what is lacking."""
+    if any(stage.needs for stage in job.graph.stages):
+        ready = [job.graph.stages[n] for n, left in (await job.ready_stages()).items() if left]
+        workers = await presence.live_workers(job.workspace, job.id)
+        for lack in lacking(ready, [worker.has for worker in workers]):
+            raise UnfitWorkerError(
+                f"No worker can run job {job.id}. {lack} {WHERE_TO_GET_THEM} "
+                f"The job waits for that, unless you run `cmr cancel {job.id}`."
+            )
 
 
 def _echo(output: bytes) -> None:

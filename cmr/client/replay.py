@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from cmr import __version__
 from cmr.client.session import Session, in_background
 from cmr.errors import UsageError
-from cmr.protocol import jobs
+from cmr.protocol import jobs, rates
 from cmr.protocol.records import Environment, Failure, JobRow, TaskId
 from cmr.protocol.segments import Segment
 from cmr.protocol.view import JobView, stage_commits
@@ -24,6 +24,7 @@ from cmr.shipping.modules import local_modules
 from cmr.shipping.variables import fetch_variables
 from cmr.task import execute, failures
 from cmr.task.context import USER_ERRORS, Task
+from cmr.task.gauge import Gauge
 from cmr.task.request import Request
 from cmr.worker.attempt import request_for
 
@@ -52,12 +53,18 @@ class _Link:
         self._session, self.url = session, session.url
         self.store = _Unwritten()
         self.cache = CachingReader(self.store, folder / "cache", 0)
+        self.gauge = Gauge()
+
+    def clock(self) -> float:
+        return 0  # So that the task never splits.
 
     def send(self, segments: Sequence[Segment]) -> None:
         pass
 
     def call(self, function: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
-        if function not in (stage_commits,):
+        if function is rates.reserve:
+            return cast(T, 0)
+        if function is not stage_commits:
             raise UsageError("This task changes the workspace, so it cannot be run apart.")
         return self._session.call(function, *args, **kwargs)
 

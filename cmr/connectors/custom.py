@@ -32,6 +32,8 @@ def capture(connector: Any, kind: type[Source | Sink], role: str) -> Captured[An
 class CustomRecords(Reader):
     """Its records, with any frames turned into dicts."""
 
+    repeatable = False
+
     def __init__(self, job: Submission, source: Captured[Source]) -> None:
         self._source, own = source, source.copy()
         if not hasattr(size_bytes := own.size_bytes(), "__int__"):

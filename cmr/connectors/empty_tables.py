@@ -23,7 +23,7 @@ _FILES_LOOKED_AT = 1000
 
 def with_columns(folder: str, frames: Iterator[pl.DataFrame], task: Task) -> Iterator[pl.DataFrame]:
     for frame in frames:
-        if frame.width or task.id.number:
+        if frame.width or not task.leads_its_stage:
             yield frame
         else:
             yield _stand_in(task.store, folder).to_frame()

@@ -80,6 +80,8 @@ class Reader(Source):
 
     rereadable = False
     """Reading it twice is cheap, runs no user code and gives the same answer."""
+    repeatable = True
+    """Every reading of a split gives the same rows, in the same order."""
     index: "Index | None" = None
     """If set, split i holds exactly the rows of chunk i."""
     split_count: int | None = None

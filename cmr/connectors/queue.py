@@ -160,7 +160,7 @@ def _to_messages(records: Iterable[Any], task: Task, sent: _Sent) -> Iterator[Pi
     lines: list[bytes] = []
     rows = size = 0
     for number, batch in enumerate(_batches(records)):
-        tag = outputs.Tag(job=task.id.job, id=f"{task.id.job}/{task.id.number}/{number}")
+        tag = outputs.Tag(job=task.id.job, id=f"{task.id.job}/{task.id}/{number}")
         lines.append(b'%s,"records":[%s]}' % (tag.dump()[:-1].encode(), b",".join(batch)))
         rows, size, sent.messages = rows + len(batch), size + len(lines[-1]), number + 1
         if size >= piece_bytes(task) // 8:

@@ -55,6 +55,8 @@ class Chunks(Operator):
     output: str = ""
     aligned: bool = False
     """Part i holds what task i of each stage wrote, however large."""
+    job: str = ""
+    """That of the stages, if it is an earlier one."""
 
     def plan(self, task: Task) -> list[Part]:
         return self.parts(self.groups(task), task)
@@ -83,9 +85,12 @@ class Chunks(Operator):
         return sum(file.memory_bytes for files in by_task for file in files)
 
     def _files(self, stage: int, task: Task) -> list[list[File]]:
-        return [
-            [f for f in result.files if f.output == self.output] for result in task.results(stage)
-        ]
+        """For each task that was planned, with those of its children."""
+        by_task: list[list[File]] = []
+        for result in task.results(stage, self.job):
+            by_task += [] if result.continues else [[]]
+            by_task[-1] += [file for file in result.files if file.output == self.output]
+        return by_task
 
 
 def _runs(files: Sequence[File], limit_bytes: int) -> Iterator[list[File]]:

@@ -11,7 +11,8 @@ from cmr.execute.narrowing import Narrowing
 from cmr.shipping.capture import Function, freeze
 from cmr.task.context import Task
 from cmr.task.failures import show
-from cmr.task.overlapping import CallOptions, Overlapping
+from cmr.task.options import CallOptions
+from cmr.task.overlapping import Overlapping
 from cmr.task.results import IMMUTABLE, finished
 from cmr.task.retries import fresh_copies
 

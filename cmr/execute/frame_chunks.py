@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import polars as pl
@@ -84,7 +84,7 @@ def in_one_frame(frames: Frames) -> pl.DataFrame:
 @dataclass
 class FrameChunks(Chunks):
     def parts(self, groups: Sequence[list[File]], task: Task) -> list[Part]:
-        results = chain.from_iterable(map(task.results, self.stages))
+        results = (result for stage in self.stages for result in task.results(stage, self.job))
         schema = share(schema_of(results, self.output), task)
         return [part._replace(detail=(part.detail, schema)) for part in super().parts(groups, task)]
 

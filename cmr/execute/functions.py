@@ -16,7 +16,7 @@ import polars as pl
 
 from cmr.errors import UsageError
 from cmr.execute.narrowing import Batch, Narrowing
-from cmr.frames.batches import Frames, batch_bytes, of_height, slices_or_empty
+from cmr.frames.batches import Frames, batch_bytes, slices_or_empty
 from cmr.frames.buffering import ROW_KINDS, Emitted, Named, RecordBuffer, as_record, snapshot
 from cmr.frames.checks import fitted
 from cmr.frames.foreign import from_format, in_format
@@ -24,10 +24,10 @@ from cmr.frames.records import Record, records_of
 from cmr.plan.tables import UserFunction
 from cmr.task.context import USER_ERRORS, Task
 from cmr.task.failures import show
-from cmr.task.overlapping import CallOptions, Outcome, Overlapping
+from cmr.task.options import CallOptions
+from cmr.task.overlapping import Outcome, Overlapping
 from cmr.task.retries import retrying
 
-_FIRST_BATCH_ROWS = 16
 _JOINED_RESULTS = 1024
 _FRAME_KINDS = {
     "polars": "Polars frames",
@@ -68,16 +68,6 @@ class WholeGroup(LinedUp):
 def _records_or_none(frame: pl.DataFrame, present: pl.Series) -> Iterator[Record | None]:
     found = records_of(frame.filter(present) if frame.width else frame)
     return (next(found) if there else None for there in present.to_list())
-
-
-def one_by_one(growing: bool, height: int | None, frames: Frames, task: Task) -> Iterator[LinedUp]:
-    """Batches that begin small let a `head` stop a batch function early."""
-    rows = _FIRST_BATCH_ROWS
-    for frame in of_height(frames, height) if height else frames:
-        while growing and not height and frame.height > rows:
-            yield LinedUp([frame.head(rows)])
-            frame, rows = frame.slice(rows), rows * 8
-        yield LinedUp([frame])
 
 
 def only_frames(emitted: Iterator[Emitted], task: Task) -> Frames:

@@ -1,9 +1,13 @@
 """What work a workspace has. A fleet's workers stay, multiply and leave by this."""
 
 from cmr.protocol import jobs, names
-from cmr.protocol.records import ActiveRow
+from cmr.protocol.records import PLAN, ActiveRow, Resources, TaskId
+from cmr.protocol.resources import room_for
 from cmr.protocol.view import JobView
 from cmr.services.workspace import Workspace
+
+_LOOKED_INTO = 100
+"""To find a task's children takes a read."""
 
 
 class Demand:
@@ -23,6 +27,11 @@ class Demand:
         return list(views.values())
 
 
-async def tasks_left(job: JobView) -> dict[int, int]:
-    """By stage, the tasks that may run now or are running."""
-    return {stage: len(numbers) for stage, numbers in (await job.ready_stages()).items()}
+async def tasks_left(job: JobView, has: Resources) -> list[TaskId]:
+    """Those that may run now or are running, and that a worker with those resources could do."""
+    tasks: list[TaskId] = []
+    for stage, numbers in (await job.ready_stages()).items():
+        if numbers == [PLAN] or room_for(job.graph.stages[stage].needs, has):
+            tasks += await job.awaited(stage, numbers[:_LOOKED_INTO])
+            tasks += job.tasks(stage, numbers[_LOOKED_INTO:])
+    return tasks

@@ -13,7 +13,7 @@ from cmr.fleet import ec2, records
 from cmr.fleet.fleets import Fleets, with_each
 from cmr.fleet.kept_tables import KeptTables, kept_url, restore_in
 from cmr.fleet.stack import Stack
-from cmr.protocol import cleanup, jobs, names, presence, rows
+from cmr.protocol import checkpoints, cleanup, jobs, names, presence, rows
 from cmr.protocol.calls import for_each
 from cmr.services.aws.names import bucket_and_key
 from cmr.services.embedded.privacy import DATABASE, FOLDERS, remove_ignore_files
@@ -190,6 +190,8 @@ async def _cancel_all(workspace: Workspace) -> None:
 
 
 async def _empty_ledger(workspace: Workspace, tables: bool) -> None:
+    for name in await checkpoints.by_name(workspace):
+        await checkpoints.forget(workspace, name)
     await cleanup.collect_garbage(workspace, 0)
     groups = [names.JOBS, names.ACTIVE, names.DESTINATIONS, OUTPUT_QUEUES]
     for group in groups + [TABLES] * tables:

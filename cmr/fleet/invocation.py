@@ -11,6 +11,7 @@ from cmr.fleet.demand import Demand, tasks_left
 from cmr.fleet.records import FleetRow
 from cmr.protocol import presence
 from cmr.protocol.calls import for_each, persist
+from cmr.protocol.records import TaskId
 from cmr.worker.serve import WorkerContext
 
 IDLE_SECONDS = 5
@@ -20,8 +21,8 @@ _RENEW_SECONDS = 5
 _CLAIMING_SHARE = 0.6
 _LONGEST_EXIT_SECONDS = 20
 
-Work = dict[str, dict[int, int]]
-"""By job and stage, the tasks that may run now or are running."""
+Work = dict[str, list[TaskId]]
+"""By job, the tasks that may run now or are running."""
 
 
 class Invocation:
@@ -57,12 +58,12 @@ class Invocation:
         return self._unsuitable | self._context.worker.declined
 
     async def _watch_deadline(self, seconds_left: float) -> None:
-        """Stop claiming tasks well before the deadline, and release any that run up to it."""
+        """Stop claiming tasks well before the deadline, and release any that cannot split."""
         await asyncio.sleep(seconds_left * _CLAIMING_SHARE)
         self._context.worker.finish()
         exit_seconds = min(_LONGEST_EXIT_SECONDS, seconds_left / 4)
         await asyncio.sleep(seconds_left * (1 - _CLAIMING_SHARE) - exit_seconds)
-        self._context.worker.stop()
+        self._context.worker.stop(exit_seconds / 2)
 
     async def _renew_lease(self) -> None:
         while True:
@@ -86,7 +87,7 @@ class Invocation:
 
     async def _start_workers(self, fleet: FleetRow, work: Work) -> None:
         taken = await concurrency.taken(self._workspace, fleet.id)
-        tasks = sum(sum(stages.values()) for stages in work.values())
+        tasks = sum(map(len, work.values()))
         if len(taken) >= fleet.size or tasks <= len(taken) * fleet.slots:
             return
         others = sum(
@@ -129,5 +130,5 @@ class Invocation:
             ):
                 self._unsuitable[job.id] = refusal.reason
             else:
-                work[job.id] = await tasks_left(job)
+                work[job.id] = await tasks_left(job, self._context.host.resources.has)
         return work

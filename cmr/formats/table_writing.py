@@ -50,7 +50,7 @@ def _pieces(
         if frame.height:
             wrote = True
             yield Piece(compressed(encode(frame), suffix), frame.height)
-    if not wrote and task.id.number == 0 and empty.width:  # So that it still shows its columns.
+    if not wrote and task.leads_its_stage and empty.width:  # So that it still shows its columns.
         yield Piece(compressed(encode(empty), suffix), 0)
 
 

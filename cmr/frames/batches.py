@@ -68,16 +68,18 @@ def rebatch(frames: Iterable[pl.DataFrame], at_least_bytes: int) -> Iterator[pl.
         yield _take_all(held)
 
 
-def of_height(frames: Iterable[pl.DataFrame], height: int) -> Iterator[pl.DataFrame]:
-    """Only the last is shorter, and none is empty."""
-    held: list[pl.DataFrame] = []
-    rows = 0
+def of_height(
+    frames: Iterable[pl.DataFrame], height: int, held: list[pl.DataFrame] | None = None
+) -> Iterator[pl.DataFrame]:
+    """Only the last is shorter, and none is empty. `held` shows what is read and not yet given."""
+    held, rows = [] if held is None else held, 0
     for frame in frames:
         held.append(frame)
-        if (rows := rows + frame.height) >= height:
-            joined, rows = _take_all(held), rows % height
-            yield from joined.head(joined.height - rows).iter_slices(height)
-            held.append(joined.tail(rows))
+        rows += frame.height
+        while rows >= height:
+            joined, rows = _take_all(held), rows - height
+            held.append(joined.slice(height))
+            yield joined.head(height)
     if rows:
         yield _take_all(held)
 

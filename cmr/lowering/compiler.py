@@ -20,7 +20,6 @@ class Compiled:
     optimized: Plan
     stages: Stages
     keys: list[Key] = field(default_factory=list)
-    """Left empty unless they are needed, since a digest must walk every captured value."""
 
     def graph_stages(self) -> tuple[Stage, ...]:
         keys = list(map(str, self.keys)) or [""] * len(self.stages.all)

@@ -54,7 +54,7 @@ def _aggregate(node: Aggregate, inputs: list[Pipeline], stages: Stages) -> Pipel
     aggregation, keys = node.aggregation, node.aggregation.keys
     in_parts = not node.input.schema or aggregation.steps(node.input.schema).in_parts
     line = f"partial aggregation {aggregation.by}" * in_parts
-    partials = inputs[0].then(line, partial(aggregate.partials, aggregation))
+    partials = inputs[0].row_by_row(line, partial(aggregate.partials, aggregation))
     rows = together(partials, list(map(column, keys)), stages, combined=in_parts)
     kept = set(keys) & set(aggregation.key_names)
     return rows.then(

@@ -16,13 +16,17 @@ from cmr.execute.operators import Concatenated
 from cmr.execute.scan import InferSchema, Scanner
 from cmr.execute.writing import FinalStage, PublishStage, WriteStage
 from cmr.formats.blocks import request_bytes
+from cmr.lowering.calls import gated
 from cmr.lowering.stages import Load, Pipeline, Stages, branches
 from cmr.plan.nodes import Apply, Limit, Materialize, Node, Scan, Slice, Union, Write, inputs_first
 from cmr.plan.rewriting import Plan, count_readers
+from cmr.protocol.resources import most_of
 from cmr.task.files import piece_bytes_within
 
 _MOST_FUSED_STEPS = 60  # Each is a frame on Python's stack.
 _LONGEST_TAIL = 10_000  # Up to this many rows are held in memory.
+_PASSING_NEEDS_ON = (Apply, Limit, Union, Write)
+"""Before a `head` a step does not end its stage, and most steps would lose sight of its needs."""
 
 
 def lower_plan(plan: Plan, job: Submission) -> Stages:
@@ -34,6 +38,8 @@ def lower_plan(plan: Plan, job: Submission) -> Stages:
         inputs = [pipelines[input] for input in node.inputs]
         if not (any(rows.displaced for rows in inputs) and node.takes_displaced):
             inputs = [in_order(rows, stages) for rows in inputs]
+        if not (node.row_by_row or isinstance(node, _PASSING_NEEDS_ON)):
+            inputs = [stored(rows, stages) if rows.needs else rows for rows in inputs]
         pipeline = lower(node, inputs, stages)
         if (readers[node] > 1 and not pipeline.rereadable) or pipeline.depth > _MOST_FUSED_STEPS:
             pipeline = stored(in_order(pipeline, stages), stages)
@@ -94,6 +100,7 @@ def _scan(scan: Scan, builds: list[Pipeline], stages: Stages) -> Pipeline:
         (scan.described(reader),),
         frozenset(after),
         rereadable=reader.rereadable,
+        repeatable=reader.repeatable,
         bounded=tasks is not None,
         single=tasks == 1,
         index=reader.index if scan.indexed_by else None,
@@ -103,7 +110,11 @@ def _scan(scan: Scan, builds: list[Pipeline], stages: Stages) -> Pipeline:
 @lower.register
 def _apply(node: Apply, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     step = partial(node.step, node.function) if node.function else node.step
-    rows = inputs[0].then(str(node), step, tabular=False).unplaced()
+    rows, theirs = inputs[0], bool(node.function or node.runs_a_program)
+    if theirs:
+        rows = gated(rows, stages, node.options, node.batch_size)
+    repeatable = rows.repeatable and not theirs
+    rows = rows.row_by_row(str(node), step, tabular=False, repeatable=repeatable).unplaced()
     return stored(rows, stages) if node.ends_stage else rows
 
 
@@ -112,7 +123,8 @@ def _union(node: Union, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     if node.schema:
         from cmr.execute.native import conformed
 
-        inputs = [input.then("", partial(conformed, node.schema)) for input in inputs]
+        step = partial(conformed, node.schema)
+        inputs = [input.row_by_row("", step, repeatable=input.repeatable) for input in inputs]
     union = Pipeline(
         Concatenated([input.operator for input in inputs]),
         node.tabular,
@@ -121,6 +133,10 @@ def _union(node: Union, inputs: list[Pipeline], stages: Stages) -> Pipeline:
         frozenset[int]().union(*(input.after for input in inputs)),
         depth=1 + max(input.depth for input in inputs),
         bounded=all(input.bounded for input in inputs),
+        repeatable=all(input.repeatable for input in inputs),
+        gates=tuple(gate for input in inputs for gate in input.gates),
+        expensive=any(input.expensive for input in inputs),
+        needs=most_of(input.needs for input in inputs),
     )
     # Only chunks can give a table one schema where its parts have several.
     return stored(union, stages) if node.tabular and not node.schema else union
@@ -155,6 +171,7 @@ def _slice(node: Slice, inputs: list[Pipeline], stages: Stages) -> Pipeline:
         grouped_by=None,
         single=node.parts == 1,
         rereadable=True,
+        repeatable=True,
     )
 
 
@@ -177,7 +194,7 @@ def write(rows: Pipeline, writer: Writer, stages: Stages) -> Pipeline:
         program.writer = writer
     else:
         program = WriteStage(rows.operator, writer, rows.tabular)
-        stage = stages.add("map", program, rows, str(writer))
+        stage = stages.add("map", program, rows, str(writer), may_split=True)
     stages.results[node], stages.index = stage, rows.index
 
     def add_commit() -> None:
@@ -209,7 +226,8 @@ def chunk_writer(
 def keep(rows: Pipeline, stages: Stages) -> int:
     """End a stage here, with its rows as chunks."""
     writer = chunk_writer(rows.tabular)
-    return stages.add("map", WriteStage(rows.operator, writer, rows.tabular), rows, str(writer))
+    program = WriteStage(rows.operator, writer, rows.tabular)
+    return stages.add("map", program, rows, str(writer), may_split=True)
 
 
 def stored(rows: Pipeline, stages: Stages) -> Pipeline:
@@ -237,6 +255,7 @@ def chunks_of(
         tuple(f"read the chunks of stage {stage + 1}" for stage in written),
         frozenset(written),
         rereadable=True,
+        repeatable=True,
         bounded=rows.bounded,
         single=rows.single and aligned,
         index=rows.index if aligned else None,
@@ -247,13 +266,14 @@ def chunks_of(
 def in_waves(rows: Pipeline, n: int, stages: Stages, metric: str = "output_records") -> Pipeline:
     """Chunks of its first parts, and of more only while fewer than `n` rows have been found."""
     written: list[int] = []
+    alike = replace(rows, lines=(), load=Load(), after=frozenset())
     for _ in WAVES:
         wave = Wave(
             rows.operator, chunk_writer(rows.tabular), rows.tabular, metric, n, tuple(written)
         )
         if written:
             line = f"more parts of stage {written[0] + 1}'s input, if rows are still wanted"
-            written.append(stages.add("map", wave, None, line, after=written))
+            written.append(stages.add("map", wave, alike, line, after=written))
         else:
             one = Load(1, rows.load.size_bytes // max(rows.load.tasks, 1), 1, rows.load.shuffles)
             rows = replace(rows, load=one)

@@ -36,7 +36,7 @@ def shuffled(
         into = levels.groups * levels.bands, levels.groups
     rounds = f"{line}, round 1 of 2" if twice else line
     first = last = stages.add(
-        "map", program, rows, rounds, after=after, load=load, shuffles_into=into
+        "map", program, rows, rounds, after=after, load=load, shuffles_into=into, may_split=True
     )
     drained = (first,)
     if twice:
@@ -54,6 +54,7 @@ def shuffled(
         lines=(f"read the reduce queues of stage {last + 1}",),
         after=frozenset([last]),
         bounded=rows.bounded,
+        repeatable=True,
     )
 
 
@@ -66,6 +67,7 @@ def unless_in_place(moved: Pipeline, in_place: Pipeline, then: Step | None = Non
         lines=(f"{moved.lines[0]}, or its input if it moved nothing",),
         load=moved.load if moved.load.tasks else in_place.load,
         depth=in_place.depth + 1,
+        repeatable=False,
     )
 
 

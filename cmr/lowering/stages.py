@@ -1,15 +1,17 @@
 """The stages of one job, and the pipelines that they are made from."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cmr.connectors.submission import Submission
 from cmr.execute.operators import Coalesced, NeverNoPart, Operator, Piped, Step
 from cmr.hidden import shown
 from cmr.plan.nodes import Node
-from cmr.protocol.records import Stage
+from cmr.protocol.records import Resources, Stage
+from cmr.protocol.resources import described
 from cmr.task.context import Program
 from cmr.task.failures import clip
 
@@ -61,6 +63,16 @@ class Pipeline:
     """The same, for certain."""
     displaced: bool = False
     """Its rows are out of order, and each has its position. Those of a group are in order."""
+    repeatable: bool = False
+    """Every attempt at a part reads the same rows in the same order, with no user's code."""
+    gates: tuple[int, ...] = ()
+    """Those after which every step takes rows as they come, so that a task may stop there."""
+    expensive: bool = False
+    needs: Resources | None = None
+
+    def row_by_row(self, line: str, step: Step, **changes: Any) -> "Pipeline":
+        """With a step that may as well be given a part's rows in several runs."""
+        return self.then(line, step, gates=self.gates, **changes)
 
     def then(self, line: str, step: Step, **changes: Any) -> "Pipeline":
         """With a step fused into its tasks. An empty line is left out of `explain`."""
@@ -68,13 +80,14 @@ class Pipeline:
 
     def through(self, operator: Operator, line: str = "", **changes: Any) -> "Pipeline":
         lines = (*self.lines, line) if line else self.lines
-        usual: dict[str, Any] = {"lines": lines, "depth": self.depth + 1, "rereadable": False}
+        usual: dict[str, Any] = {"lines": lines, "depth": self.depth + 1, "gates": ()}
+        usual |= {"rereadable": False, "repeatable": False}
         return replace(self, operator=operator, **usual | changes)
 
     def as_table(self, line: str, step: Step, **changes: Any) -> "Pipeline":
         """With a step that makes frames of records."""
         operator = Piped(NeverNoPart(self.operator), step)
-        return self.through(operator, line, tabular=True, **changes)
+        return self.through(operator, line, tabular=True, gates=self.gates, **changes)
 
     def unplaced(self) -> "Pipeline":
         """After a step that may change any key, and make any number of rows."""
@@ -95,6 +108,10 @@ class Pipeline:
         """Whether rows that are equal in these columns are sure to be in one part."""
         layouts = (self.index.columns if self.index else None, self.grouped_by)
         return self.single or any(keys and set(keys) <= set(columns) for keys in layouts)
+
+
+class StageNumber(int):
+    """Where a program holds one, a fingerprint can tell that it names another stage."""
 
 
 class Lowered(NamedTuple):
@@ -126,6 +143,7 @@ class Stages:
     """Each adds stages that publish. They come after all of the job's real work."""
     finishes: dict[Node, Callable[[], object]] = field(default_factory=dict)
     """The same for sources, whose stages come last of all."""
+    gate_numbers: Iterator[int] = field(default_factory=count)
 
     def add(
         self,
@@ -138,21 +156,27 @@ class Stages:
         load: Load | None = None,
         shuffles_into: tuple[int, int] | None = None,
         publishes: bool = False,
+        may_split: bool = False,
     ) -> int:
+        """A stage `may_split` if its readers take any number of results for a part."""
         parents = {*after, *(input.after if input else ())}
         if publishes:  # Nothing may be seen until nothing is left that can fail on the data.
             parents |= self._last_working_stages()
         load = load or (input.load if input else Load())
-        lines = (*(input.lines if input else ()), last_line)
+        needs = [f"each task needs {described(input.needs)}"] if input and input.needs else []
+        lines = (*(input.lines if input else ()), last_line, *needs)
         stage = Stage(
             name=f"{len(self.all) + 1} {'reduce' if load.shuffles else verb}",
             parents=tuple(sorted(parents)),
             reduces=bool(load.shuffles),
             publishes=publishes,
+            gates=input.gates if input and may_split else (),
+            expensive=bool(input and input.expensive),
+            needs=input.needs if input else None,
             explanation=tuple(clip(shown(line)) for line in lines if line),
         )
         self.all.append(Lowered(stage, program, self.node, load, shuffles_into))
-        return len(self.all) - 1
+        return StageNumber(len(self.all) - 1)
 
     def _last_working_stages(self) -> set[int]:
         working = {n for n, lowered in enumerate(self.all) if not lowered.stage.publishes}

@@ -9,7 +9,8 @@ import polars as pl
 
 from cmr.execute import native, sort
 from cmr.execute.frame_chunks import FrameChunks
-from cmr.execute.functions import Caller, one_by_one, only_frames
+from cmr.execute.frame_gates import FrameGate
+from cmr.execute.functions import Caller, only_frames
 from cmr.execute.groups import each_group
 from cmr.execute.limit import FOUND
 from cmr.execute.native import NativeRun
@@ -19,6 +20,7 @@ from cmr.expressions.expression import column
 from cmr.frames.buffering import Emitted, gathered
 from cmr.frames.checks import fitted
 from cmr.frames.sorting import Order
+from cmr.lowering.calls import gated
 from cmr.lowering.groups import in_whole_groups, together
 from cmr.lowering.lower import in_waves, lower, rereadable, stored
 from cmr.lowering.positions import in_even_ranges, unpositioned
@@ -41,7 +43,13 @@ def _native(node: Projection | Filter, inputs: list[Pipeline], stages: Stages) -
         run, source = replace(run, steps=[*source.step.steps, *run.steps]), source.input
         rows = replace(rows, depth=rows.depth - 1)
     only_copies = isinstance(node, Projection) and node.only_copies
-    rows = rows.through(Piped(source, run), str(node), rereadable=rows.rereadable and only_copies)
+    rows = rows.through(
+        Piped(source, run),
+        str(node),
+        rereadable=rows.rereadable and only_copies,
+        repeatable=rows.repeatable and not node.calls_user,
+        gates=rows.gates,
+    )
     if not isinstance(node, Projection):
         return rows
     columns = node.renamed(rows.index.columns if rows.index else None)
@@ -65,7 +73,7 @@ def _run_of(node: Node) -> NativeRun:
 def _reshape(node: Reshape, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     (rows,) = inputs
     return replace(
-        rows.then(str(node), partial(native.reshaped, node.transform)).unplaced(),
+        rows.row_by_row(str(node), partial(native.reshaped, node.transform)).unplaced(),
         index=rows.index if rows.index and node.keeps(rows.index.columns) else None,
         grouped_by=rows.grouped_by if node.keeps(rows.grouped_by) else None,
     )
@@ -119,10 +127,12 @@ def _repartition(node: Repartition, inputs: list[Pipeline], stages: Stages) -> P
 
 @lower.register
 def _call(node: Call, inputs: list[Pipeline], stages: Stages) -> Pipeline:
-    (rows,), until = inputs, node.until
+    (rows,), until, function = inputs, node.until, node.function
     if not (isinstance(node.input, Join) and node.input.pairs):
-        rows = rows.then("", partial(one_by_one, until is not None, node.function.batch_size))
-    rows = _called(rows.then(str(node), Caller(node.function)), node.function, until, stages)
+        size, batch = function.batch_size, function.batch
+        calls = {"batch": batch, "height": size, "growing": until is not None}
+        rows = gated(rows, stages, function.options, size, FrameGate, **calls)
+    rows = _called(rows.row_by_row(str(node), Caller(function)), function, until, stages)
     return rereadable(rows, stages) if node.ends_stage else rows
 
 
@@ -137,7 +147,7 @@ def _called(
     rows: Pipeline, function: UserFunction, until: Until | None, stages: Stages
 ) -> Pipeline:
     if "" in function.schemas:
-        return rows.unplaced().then("", only_frames)
+        return rows.unplaced().row_by_row("", only_frames)
     return _typed(rows.unplaced(), until, stages)
 
 
@@ -163,7 +173,7 @@ def _output(node: Output, inputs: list[Pipeline], stages: Stages) -> Pipeline:
 @lower.register
 def _from_records(node: FromRecords, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     rows = inputs[0].as_table(str(node), partial(_gathered, pl.Schema(node.stated)))
-    return rows.then("", only_frames) if node.stated else _typed(rows, node.until, stages)
+    return rows.row_by_row("", only_frames) if node.stated else _typed(rows, node.until, stages)
 
 
 def _gathered(stated: pl.Schema, records: Iterator[Any], task: Task) -> Iterator[Emitted]:

@@ -13,7 +13,7 @@ from collections.abc import (
 )
 from functools import partial
 from itertools import islice
-from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, TypeVar, Unpack, overload
 
 from cmr.client import actions, notebook
 from cmr.client.job import Job
@@ -28,7 +28,7 @@ from cmr.mapreduce import arranging
 from cmr.mapreduce.round import Round
 from cmr.plan.nodes import Apply, Node, Write, check_count, limit, repartitioned, union
 from cmr.shipping.capture import capture_function
-from cmr.task.overlapping import CallOptions, call_options
+from cmr.task.options import Options, call_options
 from cmr.task.results import from_pieces
 from cmr.task.sizing import check_partitions
 
@@ -36,14 +36,6 @@ T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 Folder = str | os.PathLike[str]
 Several = Iterable[U] | AsyncIterable[U] | Awaitable[Iterable[U]]
-
-
-class Options(TypedDict, total=False):
-    """For a function whose calls are dear. With any of them, its step ends its stage."""
-
-    concurrency: int | None
-    retries: int | None
-    timeout_seconds: float | None
 
 
 class Dataset(Generic[T_co]):
@@ -79,16 +71,19 @@ class Dataset(Generic[T_co]):
         **options: Unpack[Options],
     ) -> "Dataset[U]":
         """`fn(records)` returns or yields any number. Only a task's last batch is short."""
-        size, calls = check_count(batch_size, "batch_size", 1), _checked("map_batches", fn, options)
+        size = check_count(batch_size, "batch_size", 1)
+        calls = call_options("map_batches", fn, options)
         captured = capture_function(fn, "map_batches's argument", may_await=True)
         step = partial(expensive.in_batches, size, calls)
-        return Dataset(Apply((self.node,), "map_batches", step, captured, bool(calls)))
+        return Dataset(Apply((self.node,), "map_batches", step, captured, calls, bool(calls), size))
 
     def map_command(self, argv: Sequence[str]) -> "Dataset[str]":
         """The lines that a program prints, when it is given a task's records as lines."""
         words = command.check_command(argv)
         step = partial(command.through, words)
-        return Dataset(Apply((self.node,), f"map_command {shlex.join(words)}", step))
+        return Dataset(
+            Apply((self.node,), f"map_command {shlex.join(words)}", step, runs_a_program=True)
+        )
 
     def union(self, other: "Dataset[U]") -> "Dataset[T_co | U]":
         """These records, and then the other's."""
@@ -234,9 +229,9 @@ class Dataset(Generic[T_co]):
         self, verb: str, step: Callable[..., Iterator[Any]], fn: Any, options: Options
     ) -> "Dataset[Any]":
         captured = capture_function(fn, f"{verb}'s argument", may_await=True)
-        if calls := _checked(verb, fn, options):
+        if calls := call_options(verb, fn, options):
             step = partial(expensive.overlapped, verb, calls)
-        return Dataset(Apply((self.node,), verb, step, captured, bool(calls)))
+        return Dataset(Apply((self.node,), verb, step, captured, calls, bool(calls)))
 
     def _write(self, writer: Writer, wait: bool) -> Job:
         return actions.write(Write((self.node,), writer), wait=wait)
@@ -246,10 +241,3 @@ def _batches(node: Node, size: int) -> Iterator[list[Any]]:
     with actions.collected(node, at_once=False) as (_, _, pieces):
         records = from_pieces(pieces)
         yield from iter(lambda: list(islice(records, size)), [])
-
-
-def _checked(verb: str, fn: object, options: Options) -> CallOptions | None:
-    if unknown := options.keys() - Options.__annotations__.keys():
-        known = ", ".join(Options.__annotations__)
-        raise UsageError(f"{verb} has no {min(unknown)}=. It has {known}.")
-    return call_options(fn, *map(options.get, Options.__annotations__))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cached_property, partial
 
+from cmr.lowering.calls import gated
 from cmr.lowering.lower import lower
 from cmr.lowering.stages import Pipeline, Stages
 from cmr.plan.nodes import Node, node
@@ -42,10 +43,11 @@ def _round(round: Round, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     from cmr.lowering.shuffles import shuffled
     from cmr.mapreduce import combining, mapping, reducing
 
-    pairs = inputs[0].then(f"mapper {round.mapper.name}", partial(mapping.pairs, round.mapper))
+    records = gated(inputs[0], stages)
+    pairs = records.row_by_row(f"mapper {round.mapper.name}", partial(mapping.pairs, round.mapper))
     size_bytes, sizing = pairs.load.size_bytes, stages.job.sizing
     if round.combiner:
-        pairs = pairs.then(
+        pairs = pairs.row_by_row(
             f"combiner {round.combiner.name}", partial(combining.combined, round.combiner)
         )
         size_bytes = routes.once_combined(size_bytes)

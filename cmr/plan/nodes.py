@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 from cmr.connectors.interfaces import Reader, Writer, pick
 from cmr.errors import UsageError
 from cmr.shipping.capture import Function
+from cmr.task.options import CallOptions
 from cmr.task.sizing import check_partitions
 
 if TYPE_CHECKING:
@@ -272,13 +273,18 @@ class Apply(Node):
     step: Callable[..., Iterator[Any]]
     """It takes the function if there is one, then its input, and then the task."""
     function: Function | None = None
+    options: CallOptions | None = None
     ends_stage: bool = False
     """Its calls are dear, so no fault further on may repeat them."""
+    batch_size: int | None = None
+    runs_a_program: bool = False
     keeps_count: bool = False
     """It gives one record for each row, and calls no user's code."""
 
     def __str__(self) -> str:
-        return f"{self.verb} {self.function.name}" if self.function else self.verb
+        return (
+            f"{self.verb} {self.function.name}{self.options or ''}" if self.function else self.verb
+        )
 
     def stopping_early(self) -> Self:
         return self.on(self.input, ends_stage=False)

@@ -13,7 +13,7 @@ from cmr.plan.aggregates import Aggregation
 from cmr.plan.nodes import Node, SameRows, Schema, Size, listed, node
 from cmr.shipping.capture import Function
 from cmr.shuffle.index import Index
-from cmr.task.overlapping import CallOptions
+from cmr.task.options import CallOptions
 
 _ROW_BYTES = 256
 _GROUPS_FOR_A_ROW = 0.25

@@ -17,6 +17,8 @@ MAX_FAILURES = 3
 MAX_LOST_LEASES = 20
 _ATTEMPTS_KEPT = 64
 INLINE_RESULT_BYTES = 3500
+PAUSES_SECONDS = (0.5, 1.5)
+PAUSES_FOR_A_SERVICE_SECONDS = (2.0, 10.0)
 
 
 async def claim(workspace: Workspace, task: TaskId, attempt: Attempt) -> TaskRow:
@@ -52,6 +54,7 @@ async def commit(
     won = Commit(
         attempt=attempt.id,
         seconds=now - attempt.started,
+        children=len(result.remainder.cuts) - 1 if result.remainder else 0,
         tasks=result.plan.tasks if result.plan else 0,
         partitions=result.plan.partitions if result.plan else 0,
         skipped=len(result.skipped),
@@ -71,6 +74,11 @@ async def commit(
         return row.changed(attempts=tuple(ended), commit=won)
 
     return await _update(workspace, task, change, seen)
+
+
+async def adopt(workspace: Workspace, task: TaskId, commit: Commit) -> TaskRow:
+    """Offer what an earlier job committed. Here too the first commit wins."""
+    return await _update(workspace, task, lambda row: row.changed(commit=commit), None)
 
 
 async def give_up(
@@ -106,7 +114,11 @@ def verdict(row: TaskRow, epoch: int) -> Failure | None:
 
 
 def pause_seconds(row: TaskRow, attempt: Attempt) -> float:
-    """Before the next attempt. An outage would otherwise use up all twenty in an instant."""
+    """Before the next attempt. An outage would otherwise use up all of them in an instant."""
+    if attempt.id in (failed := failed_in(row, attempt.epoch)):
+        slow = row.failure and row.failure.of_a_service
+        pauses = PAUSES_FOR_A_SERVICE_SECONDS if slow else PAUSES_SECONDS
+        return pauses[min(failed.index(attempt.id), len(pauses) - 1)]
     lost = [other.id for other in row.attempts if other.outcome == "lost"]
     return min(len(lost), MAX_LOST_LEASES) if attempt.id in lost else 0
 
@@ -116,8 +128,12 @@ def is_due(row: TaskRow, now: float) -> bool:
     return all(
         attempt.until + pause_seconds(row, attempt) <= now
         for attempt in row.attempts
-        if attempt.outcome in ("running", "lost")
+        if attempt.outcome in ("running", "lost", "failed")
     )
+
+
+def failed_in(row: TaskRow, epoch: int) -> list[str]:
+    return [a.id for a in row.attempts if (a.outcome, a.epoch) == ("failed", epoch)]
 
 
 def running(row: TaskRow) -> list[Attempt]:

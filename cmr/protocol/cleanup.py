@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from cmr.errors import DataError
-from cmr.protocol import jobs, names, outputs, presence, segments, usage
+from cmr.protocol import checkpoints, jobs, names, outputs, presence, rates, segments, usage
 from cmr.protocol.calls import for_each
 from cmr.protocol.records import PLAN, ActiveRow, JobRow, TaskId
-from cmr.protocol.view import JobView
+from cmr.protocol.view import JobView, rows_with_children
 from cmr.services.interfaces import LedgerKey, Store
 from cmr.services.workspace import Workspace
 
@@ -46,9 +46,14 @@ async def collect_garbage(workspace: Workspace, older_than_seconds: float) -> Sw
     cutoff = workspace.now() - older_than_seconds
     needed = await outputs.jobs_with_unread_output(workspace)
     needed.update(pin for row in rows.values() if row.may_run for pin in row.pins)
-    for row in rows.values():
-        if row.ended is not None and row.ended <= cutoff and row.id not in needed:
-            rows[row.id] = await jobs.expire(workspace, row)
+    needed.update(checkpoint.job for checkpoint in (await checkpoints.by_name(workspace)).values())
+    orphaned = workspace.now() - ORPHAN_SECONDS
+    old = [job for job, row in rows.items() if row.ended is not None and row.ended <= cutoff]
+    waiting = [job for job in old if job not in needed]
+    while free := [job for job in waiting if not _has_adopters(rows[job], rows, orphaned)]:
+        for job in free:
+            rows[job] = await jobs.expire(workspace, rows[job])
+        waiting = sorted({*waiting} - {*free})
 
     running = {job for job, row in rows.items() if row.state == "running"}
     unused = [queue for queue in queues if names.job_of_reduce_queue(queue) not in running]
@@ -57,23 +62,39 @@ async def collect_garbage(workspace: Workspace, older_than_seconds: float) -> Sw
     for job in swept.jobs:
         await _delete_task_rows(workspace, job)
         await usage.forget(workspace, job)
-    orphaned = workspace.now() - ORPHAN_SECONDS
+        await rates.forget(workspace, job)
     await asyncio.to_thread(_sweep_files, workspace.store, workspace.url, rows, orphaned, swept)
     await _delete_job_rows(workspace, rows, orphaned)
     await presence.forget_silent(workspace)
     return swept
 
 
+def _has_adopters(row: JobRow, rows: dict[str, JobRow], orphaned: float) -> bool:
+    """An adopter is noted here before it has a row of its own."""
+    return any(
+        not rows[job].expired if job in rows else job > jobs.first_id_at(orphaned)
+        for job in row.adopted_by
+    )
+
+
 async def _delete_task_rows(workspace: Workspace, job_id: str) -> None:
     with suppress(DataError):  # An earlier gc got as far as the graph, or a loss of power did.
         job = await JobView.open(workspace, job_id)
         for stage in job.stages:
-            count = await job.task_count(stage) or 0
-            keys = [names.task_key(TaskId(job_id, stage, number)) for number in range(count)]
-            keys += [*job.tally_keys(stage, count), names.sent_key(job_id, stage)]
+            count, planner = await job.task_count(stage) or 0, TaskId(job_id, stage, PLAN)
+            keys = [*job.tally_keys(stage, count), names.sent_key(planner)]
+            tasks = job.tasks(stage, range(count))
+            if job.graph.stages[stage].gates:
+                tasks = list(await rows_with_children(workspace, tasks))
+                for parent in (task.parent for task in tasks if task.path[-1:] == (0,)):
+                    keys += [names.children_key(parent), names.sent_key(parent)]
             await workspace.ledger.delete(keys)
-            # The planner's row says which others there are, so it goes last.
-            await workspace.ledger.delete([names.task_key(TaskId(job_id, stage, PLAN))])
+            # A row says which others there are, so it goes after them.
+            for depth in sorted({len(task.path) for task in tasks}, reverse=True):
+                level = [names.task_key(task) for task in tasks if len(task.path) == depth]
+                await workspace.ledger.delete(level)
+            await workspace.ledger.delete([names.task_key(planner)])
+        await workspace.ledger.delete([names.deaths_key(job_id)])
 
 
 def _sweep_files(

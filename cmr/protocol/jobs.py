@@ -100,13 +100,15 @@ async def resume(workspace: Workspace, job: str) -> JobRow:
     row = seen = await get(workspace, job)
 
     def change(row: JobRow) -> JobRow | None:
-        if row.epoch != seen.epoch or row.expired:
+        if row.epoch != seen.epoch or row.expired or row.adopted_by:
             return None
         return row.changed(state="running", epoch=row.epoch + 1, ended=None, failure=None)
 
-    if seen.state in ("failed", "cancelled"):
+    if seen.state in ("failed", "cancelled") and not seen.adopted_by:
         await _mark_active(workspace, seen.changed(epoch=seen.epoch + 1), _DEFAULT_LEASE_SECONDS)
         row = await _update(workspace, seen, change)
+    if row.adopted_by:
+        raise UsageError(f"Job {row.adopted_by[-1]} has taken over the work of job {job}.")
     if row.expired and row.state != "succeeded":
         raise UsageError(
             f"Job {job} cannot be resumed: gc has removed its data, or a later job has taken "
@@ -117,12 +119,28 @@ async def resume(workspace: Workspace, job: str) -> JobRow:
 
 
 async def expire(workspace: Workspace, seen: JobRow) -> JobRow:
-    """Put an ended job past resuming, unless it has been resumed since the caller looked."""
+    """Put an ended job past resuming, unless it was resumed or adopted since the caller looked."""
 
     def change(row: JobRow) -> JobRow | None:
-        return row.changed(expired=True) if row.epoch == seen.epoch else None
+        untouched = (row.epoch, row.adopted_by) == (seen.epoch, seen.adopted_by)
+        return row.changed(expired=True) if untouched else None
 
     return seen if seen.state == "running" else await _update(workspace, seen, change)
+
+
+async def hand_over(workspace: Workspace, seen: JobRow, adopter: str, *, output: bool) -> None:
+    """Let a new job adopt the commits of one that has failed or was cancelled."""
+
+    def change(row: JobRow) -> JobRow | None:
+        if row.expired or row.epoch != seen.epoch or (output and not row.has_its_output):
+            return None
+        return row.changed(
+            adopted_by=tuple(dict.fromkeys([*row.adopted_by, adopter])),
+            output_adopted_by=adopter if output else row.output_adopted_by,
+        )
+
+    if adopter not in (await _update(workspace, seen, change)).adopted_by:
+        raise UsageError(f"Job {seen.id} has just been resumed or removed. Try again.")
 
 
 async def take_destination(
@@ -155,10 +173,21 @@ async def _evict(workspace: Workspace, held: DestinationRow, destination: str) -
             )
         if not held.publishing:
             return
+        if holder.adopted_by:  # It is past resuming already, and they need its other files.
+            break
         holder = await expire(workspace, holder)
-    if holder and holder.state != "succeeded":  # Leave its zombies nothing to copy.
-        scratch = names.JobPaths(workspace.url, holder.id).scratch
-        await asyncio.to_thread(workspace.store.delete_folder, scratch)
+    if holder and holder.state != "succeeded":
+        await _delete_staged(workspace, holder)
+
+
+async def _delete_staged(workspace: Workspace, job: JobRow) -> None:
+    """Leave its zombies nothing to copy, even of what it has adopted."""
+    store, scratch = workspace.store, names.JobPaths(workspace.url, job.id).scratch
+    files = await asyncio.to_thread(lambda: [entry.url for entry in store.walk(scratch)])
+    await asyncio.to_thread(store.delete, [f for f in files if job.expired or names.is_staged(f)])
+    earlier = await find(workspace, job.adopts_from) if job.adopts_from else None
+    if earlier and earlier.output_adopted_by == job.id:
+        await _delete_staged(workspace, earlier)
 
 
 async def _mark_active(

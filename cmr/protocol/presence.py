@@ -1,11 +1,16 @@
 """Which workers are alive. Only status, hints and takeovers read this: no answer depends on it."""
 
+from math import inf
+
 from pydantic import Field
 
 from cmr.protocol import names
+from cmr.protocol.records import Resources
 from cmr.services.interfaces import LedgerKey
 from cmr.services.records import VersionedModel, update
 from cmr.services.workspace import Workspace
+
+_LOOKS_PER_SECOND = 20
 
 
 class WorkerRow(VersionedModel):
@@ -18,9 +23,26 @@ class WorkerRow(VersionedModel):
     only: tuple[str, ...] | None = None
     """For a script's own worker, the script's jobs. A shared worker takes any."""
     process: str = ""
+    has: Resources = Field(default_factory=Resources)
+    free: Resources = Field(default_factory=Resources)
+    idle_slots: int = 0
 
     def takes(self, job: str) -> bool:
         return self.only is None or job in self.only
+
+
+class Census:
+    """The live workers, as one of them last saw. The more there are, the less often each looks."""
+
+    def __init__(self) -> None:
+        self._workers: list[WorkerRow] = []
+        self._taken = -inf
+
+    async def workers(self, workspace: Workspace) -> list[WorkerRow]:
+        if abs(workspace.now() - self._taken) * _LOOKS_PER_SECOND >= max(len(self._workers), 4):
+            self._taken = workspace.now()
+            self._workers = await live_workers(workspace)
+        return self._workers
 
 
 async def announce(workspace: Workspace, worker: WorkerRow) -> None:

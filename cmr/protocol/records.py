@@ -19,6 +19,31 @@ class TaskId(NamedTuple):
     job: str
     stage: int
     number: int
+    path: tuple[int, ...] = ()
+    """For a child task, its place among its parent's children, after its parent's own path."""
+
+    def __str__(self) -> str:
+        return ".".join(map(str, (self.number, *self.path)))
+
+    @property
+    def parent(self) -> "TaskId":
+        return self._replace(path=self.path[:-1])
+
+    def children(self, count: int) -> list["TaskId"]:
+        return [self._replace(path=(*self.path, place)) for place in range(count)]
+
+
+class Resources(Model):
+    """What one task of a stage needs, or what a worker has."""
+
+    cpus: float = 0
+    gpus: float = 0
+    memory_bytes: int = 0
+
+
+class StageId(NamedTuple):
+    job: str
+    stage: int
 
 
 class Stage(Model):
@@ -29,8 +54,13 @@ class Stage(Model):
     publishes: bool = False
     """It changes what the user sees, so the job can no longer be cancelled."""
     explanation: tuple[str, ...] = ()
-    key: str = ""
-    """In a named run, a digest of all that decides its result."""
+    gates: tuple[int, ...] = ()
+    """The places in its pipeline where a task may stop, and leave the rest to children."""
+    expensive: bool = False
+    """The user has said that its calls are dear."""
+    needs: Resources | None = None
+    adopts: StageId | None = None
+    """The stage of an earlier job whose commits serve as its own."""
 
 
 class Recipe(Model):
@@ -98,6 +128,14 @@ class Failure(Model):
     place: str = ""
     record: str = ""
     task: TaskId | None = None
+    suspects: tuple[int, int] | None = None
+    """The range of records that were in hand. The next attempt stops before them."""
+    of_a_service: bool = False
+    """It may take a while to pass."""
+
+    @property
+    def is_death(self) -> bool:
+        return self.kind in ("crash", "memory", "timeout")
 
     def __str__(self) -> str:
         lines = [
@@ -124,10 +162,20 @@ class JobRow(VersionedModel):
     destinations: tuple[str, ...] = ()
     pins: tuple[str, ...] = ()
     """What gc must keep for it: versions of stored tables, and jobs whose output it reads."""
+    adopts_from: str | None = None
+    adopted_by: tuple[str, ...] = ()
+    """The jobs that have taken over its commits. gc keeps it for them, and it cannot be resumed."""
+    output_adopted_by: str | None = None
+    """Publishing uses staged files up, so only one of them may have those."""
 
     @property
     def may_run(self) -> bool:
         return self.state != "succeeded" and not self.expired
+
+    @property
+    def has_its_output(self) -> bool:
+        """Whether all that its tasks wrote for its sinks is still there to be published."""
+        return not (self.publishing or self.output_adopted_by)
 
 
 class Waiter(Model):
@@ -155,7 +203,12 @@ class TaskMessage(VersionedModel):
     job: str
     stage: int | None = None
     number: int = PLAN
+    path: tuple[int, ...] = ()
     backup: bool = False
+
+    @classmethod
+    def of(cls, task: TaskId, *, backup: bool = False) -> "TaskMessage":
+        return cls(**task._asdict(), backup=backup)
 
 
 class Spill(NamedTuple):
@@ -224,6 +277,17 @@ class Skipped(Model):
     record: str
 
 
+class Remainder(Model):
+    """The records that a task leaves to its children. They count from the start of its part."""
+
+    cuts: tuple[int, ...]
+    """Child i takes those from cut i to cut i + 1."""
+    spooled: list[File] | None = None
+    """The records themselves, if a second reading might give others."""
+    record_seconds: float = 0
+    """What the task took for each of its own."""
+
+
 class Result(VersionedModel):
     """Everything that an attempt made. Readers see nothing but what a committed one names."""
 
@@ -235,11 +299,16 @@ class Result(VersionedModel):
     metrics: dict[str, int] = Field(default_factory=dict)
     skipped: list[Skipped] = Field(default_factory=list)
     plan: StagePlan | None = None
+    remainder: Remainder | None = None
+    continues: bool = False
+    """It is a child task's, and so goes on with the part of the result before it."""
 
 
 class Commit(Model):
     attempt: str
+    """If it was adopted, this begins with the id of the attempt's job and a slash."""
     seconds: float
+    children: int = 0
     tasks: int = 0
     """How many tasks a plan lists."""
     partitions: int = 0
@@ -247,6 +316,10 @@ class Commit(Model):
     metrics: dict[str, int] = Field(default_factory=dict)
     result: Result | None = None
     """`None` when it was too large for the ledger, and is in the store."""
+
+    @property
+    def is_adopted(self) -> bool:
+        return "/" in self.attempt
 
 
 class Attempt(Model):

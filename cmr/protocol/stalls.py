@@ -6,7 +6,7 @@ from contextlib import suppress
 from cmr.errors import DataError
 from cmr.protocol import attempts, jobs, names
 from cmr.protocol.records import ActiveRow
-from cmr.protocol.view import JobView
+from cmr.protocol.view import JobView, task_rows
 from cmr.services.workspace import Workspace
 
 Opener = Callable[[str], Awaitable[JobView]]
@@ -49,7 +49,8 @@ async def _look_at(workspace: Workspace, text: str, open_job: Opener, lease_seco
 
 async def _has_a_live_lease(job: JobView, ready: dict[int, list[int]]) -> bool:
     for stage, left in ready.items():
-        for row in await job.rows(stage, left[:_TASKS_LOOKED_AT]):
+        awaited = await job.awaited(stage, left[:_TASKS_LOOKED_AT])
+        for row in await task_rows(job.workspace, awaited[:_TASKS_LOOKED_AT]):
             if any(attempt.until > job.workspace.now() for attempt in attempts.running(row)):
                 return True
     return False

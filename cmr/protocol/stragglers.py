@@ -10,6 +10,16 @@ FIRST_LOOK_SECONDS = 0.3
 _SLOWER_THAN_MEDIAN = 1.25
 _SECONDS_WITHOUT_PEERS = 20
 _SAMPLE = 7
+_SLOWER_THAN_ITS_RECORDS = 10
+_SECONDS_IF_EXPENSIVE = 600
+
+
+def patience_seconds(record_seconds: float, *, expensive: bool) -> float:
+    """How long a task must have stood still before it may straggle, if its records are dear."""
+    if not (record_seconds or expensive):
+        return 0
+    least = _SECONDS_IF_EXPENSIVE if expensive else _SECONDS_WITHOUT_PEERS
+    return max(least, _SLOWER_THAN_ITS_RECORDS * record_seconds)
 
 
 async def seconds_allowed(job: JobView, task: TaskId, age_seconds: float) -> float:
@@ -19,7 +29,7 @@ async def seconds_allowed(job: JobView, task: TaskId, age_seconds: float) -> flo
     """
     if job.graph.stages[task.stage].publishes:
         return inf
-    if task.number == PLAN:
+    if task.number == PLAN or task.path:
         return _SECONDS_WITHOUT_PEERS
     # A shard is an even sample of its stage, so this costs the same at any size.
     shard, peers = await job.shard_of(task)
@@ -31,6 +41,6 @@ async def seconds_allowed(job: JobView, task: TaskId, age_seconds: float) -> flo
     left = [number for number in reversed(peers) if number not in done][:_SAMPLE]
     sample = job.workspace.random.sample(sorted(done), min(len(done), _SAMPLE))
     rows = await job.rows(task.stage, [*left, *sample])
-    durations = [row.commit.seconds for row in rows if row.commit] or [age_seconds]
-    allowed = _SLOWER_THAN_MEDIAN * median(durations)
-    return allowed if all(row.attempts for row in rows) else max(allowed, age_seconds)
+    durations = [row.commit.seconds for row in rows if row.commit and not row.commit.children]
+    allowed = _SLOWER_THAN_MEDIAN * median(durations or [age_seconds])
+    return allowed if all(row.attempts or row.commit for row in rows) else max(allowed, age_seconds)

@@ -48,12 +48,25 @@ class JobView:
     def children(self, stage: int) -> list[int]:
         return [child for child in self.stages if stage in self.graph.stages[child].parents]
 
-    async def rows(self, stage: int, numbers: Iterable[int]) -> list[TaskRow]:
-        return await task_rows(self.workspace, [TaskId(self.id, stage, n) for n in numbers])
+    def tasks(self, stage: int, numbers: Iterable[int]) -> list[TaskId]:
+        return [TaskId(self.id, stage, number) for number in numbers]
 
-    async def all_rows(self, stage: int) -> list[TaskRow]:
-        """The planner's row, and then each task's."""
-        return await self.rows(stage, range(PLAN, await self.task_count(stage) or 0))
+    async def row(self, task: TaskId) -> TaskRow:
+        return (await task_rows(self.workspace, [task]))[0]
+
+    async def rows(self, stage: int, numbers: Iterable[int]) -> list[TaskRow]:
+        return await task_rows(self.workspace, self.tasks(stage, numbers))
+
+    async def all_rows(self, stage: int) -> dict[TaskId, TaskRow]:
+        """The planner's row, and then each task's, in input order."""
+        tasks = self.tasks(stage, range(PLAN, await self.task_count(stage) or 0))
+        return await rows_with_children(self.workspace, tasks)
+
+    async def commit_of(self, task: TaskId) -> Commit:
+        """For a task that has children."""
+        if (commit := (await self.row(task)).commit) is None:
+            raise _lost(self.id)
+        return commit
 
     async def _plan_commit(self, stage: int) -> Commit | None:
         if stage not in self._plan_commits:
@@ -133,6 +146,25 @@ class JobView:
             self._finished.add(stage)
         return [number for number in range(count) if number not in tallied]
 
+    async def awaited(self, stage: int, untallied: Iterable[int]) -> list[TaskId]:
+        """Those tasks, with each that waits for its children replaced by them."""
+        level, found = self.tasks(stage, untallied), list[TaskId]()
+        if not self.graph.stages[stage].gates:
+            return level
+        while level:
+            rows = zip(level, await task_rows(self.workspace, level), strict=True)
+            split = {
+                t: row.commit.children for t, row in rows if row.commit and row.commit.children
+            }
+            tallies = await self.workspace.ledger.members(list(map(names.children_key, split)))
+            left = {
+                task: [child for child in task.children(count) if child.path[-1] not in done]
+                for (task, count), done in zip(split.items(), tallies, strict=True)
+            }
+            found += [task for task in level if not left.get(task)]
+            level = [child for children in left.values() for child in children]
+        return found
+
     async def all_finished(self, stages: Iterable[int]) -> bool:
         for stage in stages:
             if await self.untallied(stage):
@@ -151,7 +183,7 @@ class JobView:
         """Every commit so far, by stage and then by task."""
         found: list[Commit] = []
         for stage in await self.ready_stages():
-            found += [row.commit for row in await self.all_rows(stage) if row.commit]
+            found += [row.commit for row in (await self.all_rows(stage)).values() if row.commit]
         return found
 
 
@@ -160,17 +192,33 @@ async def task_rows(workspace: Workspace, tasks: Sequence[TaskId]) -> list[TaskR
     return [TaskRow.load(text) if text else TaskRow() for text in texts]
 
 
+async def rows_with_children(
+    workspace: Workspace, tasks: Sequence[TaskId]
+) -> dict[TaskId, TaskRow]:
+    """In input order: each task is followed by its children, and each of those by its own."""
+    found: dict[TaskId, TaskRow] = {}
+    while tasks:
+        found.update(rows := list(zip(tasks, await task_rows(workspace, tasks), strict=True)))
+        tasks = [c for task, row in rows if row.commit for c in task.children(row.commit.children)]
+    return {task: found[task] for task in sorted(found)}
+
+
 async def stage_commits(
     workspace: Workspace, job: str, stage: int, start: int = 0, stop: int | None = None
 ) -> list[Commit]:
-    """The commits of a finished stage: the planner's, and then those tasks'."""
+    """A finished stage's commits: the planner's, and then those tasks' and their children's."""
     (planner,) = await task_rows(workspace, [TaskId(job, stage, PLAN)])
     numbers = range(planner.commit.tasks if planner.commit else 0)[start:stop]
-    rows = [planner, *await task_rows(workspace, [TaskId(job, stage, n) for n in numbers])]
+    others = await rows_with_children(workspace, [TaskId(job, stage, n) for n in numbers])
+    rows = [planner, *others.values()]
     commits = [row.commit for row in rows if row.commit]
     if len(commits) < len(rows):
-        raise MissingError(f"The ledger has lost tasks of job {job}. Has gc removed it?")
+        raise _lost(job)
     return commits
+
+
+def _lost(job: str) -> MissingError:
+    return MissingError(f"The ledger has lost tasks of job {job}. Has gc removed it?")
 
 
 def read_results(
@@ -178,4 +226,7 @@ def read_results(
 ) -> Iterator[Result]:
     stored = store.get_all(Span(paths.result(c.attempt)) for c in commits if c.result is None)
     for commit in commits:
-        yield commit.result or Result.load(next(stored))
+        result = commit.result or Result.load(next(stored))
+        if result.shuffled and commit.is_adopted:  # Its spills lie with the job that wrote them.
+            result = result.changed(shuffled=result.shuffled.changed(attempt=commit.attempt))
+        yield result

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 
 from cmr.protocol import attempts, jobs, presence
 from cmr.protocol.records import PLAN, Attempt, TaskId, TaskRow
+from cmr.protocol.resources import lacking
 from cmr.protocol.status import JobStatus, PhaseStatus, job_status
-from cmr.protocol.view import JobView
+from cmr.protocol.view import JobView, task_rows
 from cmr.services.records import Model
 
 _ROWS_AT_ONCE = 1000
@@ -42,6 +43,8 @@ class JobProgress(JobStatus):
     """Those of the live workers that can run this job."""
     declined: list[str]
     """Why the others cannot."""
+    lacking: list[str]
+    """What its stages need that none of them has."""
     retries: int
     retrying: str | None
     """The error of a task that has retries left."""
@@ -50,8 +53,9 @@ class JobProgress(JobStatus):
 
 class _Phase:
     def __init__(self) -> None:
-        self.committed: set[int] = set()
-        self.begun: dict[int, TaskRow] = {}
+        self.committed: set[TaskId] = set()
+        self.begun: dict[TaskId, TaskRow] = {}
+        self.children: set[TaskId] = set()
         self.metrics: Counter[str] = Counter()
         self.seconds = 0.0
         self.retries = self.cursor = 0
@@ -72,8 +76,8 @@ class Watch:
 
     def begun(self) -> Iterable[tuple[TaskId, TaskRow]]:
         """The tasks that had attempts and no commit at the latest look."""
-        for stage, phase in self._phases.items():
-            yield from ((TaskId(self._job.id, stage, n), row) for n, row in phase.begun.items())
+        for phase in self._phases.values():
+            yield from phase.begun.items()
 
     async def look(self) -> JobProgress:
         job, workspace = self._job, self._job.workspace
@@ -86,35 +90,42 @@ class Watch:
         slots = sum(worker.slots for worker in live if job.id not in worker.declined)
         now = workspace.now()
         running = self._running(now) if row.state == "running" else []
-        phases = [self._progress(n, phase, running, slots) for n, phase in enumerate(status.phases)]
+        counted = [self._counted(n, phase) for n, phase in enumerate(status.phases)]
+        phases = [self._progress(n, phase, running, slots) for n, phase in enumerate(counted)]
+        unfinished = (s for n, s in enumerate(job.graph.stages) if ready.get(n) != [])
+        offered = [worker.has for worker in live if job.id not in worker.declined]
         errors = (task.failure.message for _, task in self.begun() if task.failure)
         return JobProgress(
-            **status.model_dump(exclude={"phases"}),
+            **status.model_dump(exclude={"phases", "tasks_done", "tasks_total"}),
+            tasks_done=sum(phase.tasks_done for phase in phases),
+            tasks_total=sum(phase.tasks_total for phase in phases),
             phases=phases,
             workspace=workspace.url,
             seconds=max((row.ended or now) - row.created, 0),
             workers=len(live),
             slots=slots,
             declined=sorted({w.declined[job.id] for w in live if job.id in w.declined}),
+            lacking=list(lacking(unfinished, offered)) if row.state == "running" else [],
             retries=sum(phase.retries for phase in phases),
             retrying=next(errors, None) if row.state == "running" else None,
             oldest=max(running, key=lambda task: task.seconds, default=None),
         )
 
     async def _read(self, stage: int, untallied: list[int]) -> None:
-        phase = self._phases[stage]
+        job, phase = self._job, self._phases[stage]
         known = phase.committed.union(phase.begun)
-        waiting = [number for number in untallied if number not in known]
-        everything = range(PLAN, await self._job.task_count(stage) or 0)
-        tallied = set(everything).difference(untallied, known)
-        numbers = sorted({*tallied, *phase.begun, *self._some_of(waiting, phase)})
-        for start in range(0, len(numbers), _ROWS_AT_ONCE):
-            batch = numbers[start : start + _ROWS_AT_ONCE]
-            for number, row in zip(batch, await self._job.rows(stage, batch), strict=True):
-                self._learn(TaskId(self._job.id, stage, number), row)
+        everything = job.tasks(stage, range(PLAN, await job.task_count(stage) or 0))
+        left = job.tasks(stage, untallied)
+        waiting = [task for task in [*left, *sorted(phase.children)] if task not in known]
+        tallied = set(everything).difference(left, known)
+        tasks = sorted({*tallied, *phase.begun, *self._some_of(waiting, phase)})
+        while batch := tasks[:_ROWS_AT_ONCE]:
+            del tasks[:_ROWS_AT_ONCE]
+            for task, row in zip(batch, await task_rows(job.workspace, batch), strict=True):
+                tasks += self._learn(task, row)
             await asyncio.sleep(0)  # SQLite never yields, and a worker may share this loop.
 
-    def _some_of(self, waiting: list[int], phase: _Phase) -> list[int]:
+    def _some_of(self, waiting: list[TaskId], phase: _Phase) -> list[TaskId]:
         """The next in line, and a window that moves on with each look."""
         if self._sample is None or len(waiting) <= self._sample:
             return waiting
@@ -122,17 +133,28 @@ class Watch:
         phase.cursor = phase.cursor + half if phase.cursor + half < len(waiting) else half
         return waiting[:half] + waiting[phase.cursor : phase.cursor + half]
 
-    def _learn(self, task: TaskId, row: TaskRow) -> None:
+    def _learn(self, task: TaskId, row: TaskRow) -> list[TaskId]:
+        """Gives the children that it turns out to have."""
         phase = self._phases[task.stage]
-        if row.commit:
-            phase.begun.pop(task.number, None)
-            phase.committed.add(task.number)
-            phase.metrics.update(row.commit.metrics)
-            phase.seconds += row.commit.seconds if task.number != PLAN else 0
-            phase.retries += _retries(row.attempts)
-            self._on_commit(task, row)
-        elif row.attempts:
-            phase.begun[task.number] = row
+        if not row.commit:
+            phase.begun |= {task: row} if row.attempts else {}
+            return []
+        phase.begun.pop(task, None)
+        phase.committed.add(task)
+        phase.children.update(children := task.children(row.commit.children))
+        phase.metrics.update(row.commit.metrics)
+        phase.seconds += row.commit.seconds if task.number != PLAN else 0
+        phase.retries += _retries(row.attempts)
+        self._on_commit(task, row)
+        return children
+
+    def _counted(self, stage: int, status: PhaseStatus) -> PhaseStatus:
+        """With its children, which the tallies do not show."""
+        if not (children := (phase := self._phases[stage]).children):
+            return status
+        total = status.tasks_total + len(children)
+        done = total if status.state == "succeeded" else len(phase.committed) - 1
+        return status.changed(tasks_done=done, tasks_total=total)
 
     def _running(self, now: float) -> list[RunningTask]:
         return [
@@ -152,7 +174,7 @@ class Watch:
     ) -> PhaseProgress:
         phase = self._phases[stage]
         ages = [t.seconds for t in running if t.phase == status.name and not t.silent]
-        done, left = len(phase.committed - {PLAN}), status.tasks_total - status.tasks_done
+        done, left = max(len(phase.committed) - 1, 0), status.tasks_total - status.tasks_done
         seconds_left = None
         if done and left and slots:
             mean = phase.seconds / done

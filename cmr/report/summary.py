@@ -2,6 +2,7 @@
 
 from html import escape
 
+from cmr.protocol.resources import WHERE_TO_GET_THEM
 from cmr.protocol.watch import JobProgress, PhaseProgress
 from cmr.services.interfaces import is_remote
 from cmr.terminal import harmless
@@ -40,6 +41,7 @@ def notes(job: JobProgress, *, expects_workers: bool = False) -> list[str]:
 
 def hindrances(job: JobProgress, *, expects_workers: bool) -> list[str]:
     lines = [f"A worker declined it: {reason}." for reason in job.declined]
+    lines += [f"{lack} {WHERE_TO_GET_THEM}" for lack in job.lacking]
     if job.state != "running" or job.slots:
         return lines
     if expects_workers:

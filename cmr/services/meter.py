@@ -1,7 +1,5 @@
 """Counting requests as AWS bills them. The embedded services count what theirs would have been."""
 
-import mmap
-import tempfile
 from collections.abc import Iterable
 from contextvars import ContextVar
 from operator import sub
@@ -48,14 +46,14 @@ def total(usages: Iterable[Usage]) -> Usage:
 
 
 _PLACES = {name: place for place, name in enumerate(Usage._fields)}
-_METER_BYTES = 8 * len(_PLACES)
+METER_BYTES = 8 * len(_PLACES)
 
 
 class Meter:
     """Its counts only rise, so one process may read them while another writes."""
 
-    def __init__(self, memory: bytearray | mmap.mmap | None = None) -> None:
-        self._counts = memoryview(memory or bytearray(_METER_BYTES)).cast("q")
+    def __init__(self, memory: memoryview | None = None) -> None:
+        self._counts = memoryview(memory or bytearray(METER_BYTES)).cast("q")
         self._taken = Usage()
 
     def add(self, amounts: dict[str, int]) -> None:
@@ -70,19 +68,6 @@ class Meter:
         """What was counted since the last `take`."""
         before, self._taken = self._taken, self.read()
         return Usage._make(map(sub, self._taken, before))
-
-
-class SharedMeter(Meter):
-    """A task process's. Its supervisor has the same memory, so a killed task's requests count."""
-
-    def __init__(self, descriptor: int | None = None) -> None:
-        self.file = tempfile.TemporaryFile() if descriptor is None else open(descriptor, "r+b")  # noqa: SIM115
-        self.file.truncate(_METER_BYTES)
-        super().__init__(mmap.mmap(self.file.fileno(), _METER_BYTES))
-
-    def pass_on(self) -> None:
-        """In the supervisor: count what is new here as its own."""
-        count(**self.take()._asdict())
 
 
 process = Meter()

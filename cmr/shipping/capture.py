@@ -31,6 +31,8 @@ _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 _carriers: dict[str, "Captured[Any]"] = {}
 
 after_each_load: list[Callable[[], None]] = []
+on_loading: list[Callable[[int], None]] = []
+"""Each is given 1 when a `per_process` loader begins, and -1 when it ends."""
 _LRU_CACHE: Any = type(functools.cache(len))
 _ARGUMENTS = {
     "mapper": ("record",),
@@ -173,11 +175,16 @@ class _PerProcess(Generic[T]):
         return value
 
     def _load(self) -> T:
+        for tell in on_loading:
+            tell(1)
         try:
             return self._loader()
         except Exception as error:
             vars(error)["raised_by_a_loader"] = True  # So that no record is skipped for it.
             raise
+        finally:
+            for tell in on_loading:
+                tell(-1)
 
 
 class _Capturer(cloudpickle.Pickler):  # type: ignore[misc]

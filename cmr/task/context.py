@@ -14,11 +14,12 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from cmr.errors import DataError, UsageError
 from cmr.protocol.names import JobPaths
-from cmr.protocol.records import Commit, Failure, File, MapOutput, Result, Skipped
+from cmr.protocol.records import Commit, Failure, File, MapOutput, Remainder, Result, Skipped
 from cmr.protocol.view import read_results, stage_commits
 from cmr.task import failures, forks
 from cmr.task.blame import Blame, blame
 from cmr.task.request import Link, Request
+from cmr.task.splitting import Splitter
 
 T = TypeVar("T")
 _RESULTS_AT_ONCE = 5000
@@ -64,6 +65,10 @@ class Task:
         self.metrics: Counter[str] = Counter()
         self.skipped: list[Skipped] = []
 
+        self.splitter: Splitter | None = None
+        self.remainder: Callable[[], Remainder | None] = lambda: None
+        """For when its program has ended."""
+
         self.partitions = 0
         """A planner sets how many its stage shuffles into."""
         self.decisions: list[str] = []
@@ -72,6 +77,10 @@ class Task:
     @property
     def may_skip(self) -> bool:
         return self.request.max_bad_records > 0
+
+    @property
+    def leads_its_stage(self) -> bool:
+        return self.id.number == 0 and not self.id.path
 
     def count(self, counters: Counter[str]) -> None:
         with _counting:
@@ -110,19 +119,22 @@ class Task:
         if isinstance(error, ModuleNotFoundError) and self.lacks(error):
             raise error
         return failures.describe(error, in_user_code=True).changed(
-            place=failures.clip(str(place or self.place())), record=failures.show(record)
+            place=failures.clip(str(place or self.place())),
+            record=failures.show(record),
+            of_a_service=blame(error, record) is Blame.SERVICE,
         )
 
     def lacks(self, error: ModuleNotFoundError) -> bool:
         """Whether the submitter has the module, so that the fault is this worker's."""
         return error.name in self.request.environment.imports
 
-    def results(self, stage: int) -> Iterator[Result]:
+    def results(self, stage: int, job: str = "") -> Iterator[Result]:
         """What the tasks of an earlier stage committed, in order. They may be very many."""
-        commits = self.once(("commits", stage), lambda: self._commits(stage, 0))
+        job = job or self.id.job
+        commits = self.once(("commits", job, stage), lambda: self._commits(job, stage, 0))
         for start in range(0, commits[0].tasks, _RESULTS_AT_ONCE):
-            some = self._commits(stage, start) if start else commits
-            yield from read_results(self.store, self.paths, some[1:])
+            some = self._commits(job, stage, start) if start else commits
+            yield from read_results(self.store, JobPaths(self.request.workspace, job), some[1:])
 
     def notes(self, stage: int) -> list[Any]:
         return list(map(note_of, self.results(stage)))
@@ -141,8 +153,8 @@ class Task:
         value: T = self._known[key]
         return value
 
-    def _commits(self, stage: int, start: int) -> list[Commit]:
-        return self.link.call(stage_commits, self.id.job, stage, start, start + _RESULTS_AT_ONCE)
+    def _commits(self, job: str, stage: int, start: int) -> list[Commit]:
+        return self.link.call(stage_commits, job, stage, start, start + _RESULTS_AT_ONCE)
 
 
 def note_of(result: Result) -> Any:
@@ -189,7 +201,8 @@ def increment(name: str, n: float = 1) -> None:
     Outside a job it does nothing, so a function that counts can be tested by calling it.
     """
     number: Any = operator.index(n) if hasattr(n, "__index__") else n
-    if not (isinstance(name, str) and isinstance(number, Real | Decimal) and math.isfinite(number)):
+    finite = type(number) is int or (isinstance(number, Real | Decimal) and math.isfinite(number))
+    if not (isinstance(name, str) and finite):
         raise UsageError(f"cmr.increment takes a name and a finite number, not {name!r} and {n!r}.")
     if holder := in_a_call.get() or current_task():
         with _counting:

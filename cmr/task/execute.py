@@ -30,13 +30,14 @@ def execute(request: Request, link: Link) -> Answer:
 
 
 def run(task: Task) -> Result:
-    plan = None
+    plan = remainder = None
     with running(task):
         program = _programs(task.store, task.paths.programs)[task.id.stage]
         if task.id.number == PLAN:
             plan = _write_plan(program.plan(task), task)
         else:
             program.run(pickle.loads(task.request.part), task)
+            remainder = task.remainder()
     return Result(
         files=task.files,
         shuffled=task.shuffled,
@@ -45,6 +46,8 @@ def run(task: Task) -> Result:
         metrics=task.metrics,
         skipped=task.skipped,
         plan=plan,
+        remainder=remainder,
+        continues=bool(task.id.path),
     )
 
 

@@ -11,57 +11,15 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from contextvars import copy_context
-from dataclasses import dataclass
 from functools import cache
-from math import isfinite
 from typing import Any, NamedTuple
 
-from cmr.errors import UsageError
 from cmr.task import forks
 from cmr.task.context import USER_ERRORS, Call, Task, in_a_call
+from cmr.task.options import MAX_CONCURRENCY, CallOptions, is_async
+from cmr.task.permits import Permits
 from cmr.task.retries import CallArguments, Copies, backoff_seconds, fresh_copies
-
-MAX_CONCURRENCY = 10_000
-_AHEAD = 8
-"""Results wait for a slow call before them, up to this many times the calls in flight."""
-
-
-@dataclass(frozen=True)
-class CallOptions:
-    concurrency: int = 1
-    retries: int | None = None
-    timeout_seconds: float | None = None
-
-    def __str__(self) -> str:
-        return f", {self.concurrency:,} at a time" * (self.concurrency > 1)
-
-    def __cmr_digest__(self) -> object:
-        return ()  # They change no result.
-
-
-def call_options(
-    function: object, concurrency: Any, retries: Any, timeout_seconds: Any
-) -> CallOptions | None:
-    """`None` for a plain function that is simply called."""
-    if concurrency is not None and not (
-        type(concurrency) is int and 0 < concurrency <= MAX_CONCURRENCY
-    ):
-        raise UsageError(
-            f"concurrency is a whole number from 1 to {MAX_CONCURRENCY:,}, not {concurrency!r}."
-        )
-    if retries is not None and not (type(retries) is int and retries >= 0):
-        raise UsageError(f"retries is a whole number from 0, not {retries!r}.")
-    is_number = isinstance(timeout_seconds, int | float) and isfinite(timeout_seconds)
-    if timeout_seconds is not None and not (is_number and timeout_seconds > 0):
-        raise UsageError(f"timeout_seconds is a number above 0, not {timeout_seconds!r}.")
-    if (concurrency, retries, timeout_seconds) == (None, None, None) and not is_async(function):
-        return None
-    return CallOptions(concurrency or 1, retries, timeout_seconds)
-
-
-def is_async(function: object) -> bool:
-    each = (function, type(function).__call__)
-    return any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in each)
+from cmr.task.splitting import RESULTS_AHEAD
 
 
 class OverdueError(Exception):
@@ -91,6 +49,8 @@ class Overlapping:
         """`finish` is part of each try. It takes all that a generator yields, for example."""
         self._function, self._options, self._task = function, options, task
         self._finish, self._copies, self._is_async = finish, copies, is_async(function)
+        rate = options.calls_per_second
+        self._permits = Permits(rate, options.step, task) if rate else None
 
     def __call__(self, *arguments: Any) -> Any:
         """One call, with its tries."""
@@ -103,21 +63,26 @@ class Overlapping:
         """Once a call has failed that cannot be skipped, no more begin."""
         most, pending = self._options.concurrency, deque[Started]()
         free, failed = threading.Semaphore(most - 1), threading.Event()
+        in_flight: set[Started] = set()
 
         def ended(call: Started) -> None:
             if not (call.cancelled() or self._task.may_skip) and (
                 call.exception() or call.result()[0].error
             ):
                 failed.set()
+            in_flight.discard(call)
             free.release()
 
         try:
             for arguments in calls:
+                if self._permits:
+                    self._permits.wait(most - len(in_flight))
                 pending.append(self._start(arguments))
+                in_flight.add(pending[-1])
                 pending[-1].add_done_callback(ended)
                 free.acquire()  # Before the next record is asked for, so that a `head` stops it.
                 while pending and (
-                    pending[0].done() or failed.is_set() or len(pending) >= _AHEAD * most
+                    pending[0].done() or failed.is_set() or len(pending) >= RESULTS_AHEAD * most
                 ):
                     yield self._taken(pending.popleft())
             while pending:
@@ -158,6 +123,8 @@ class Overlapping:
                 if seconds is None:
                     return Outcome(arguments, None, error, place), call
             await asyncio.sleep(seconds)
+            if self._permits:
+                await asyncio.wrap_future(_threads().submit(self._permits.wait))
         raise AssertionError("Copies never end.")
 
     async def _try(self, arguments: CallArguments) -> Any:

@@ -1,17 +1,36 @@
 """What passes between a supervisor and the process that runs a task."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from cmr.protocol.records import Environment, Failure, Result, TaskId
+from cmr.protocol.records import Environment, Failure, File, Resources, Result, TaskId
 from cmr.protocol.segments import Segment
 from cmr.services.cache import CachingReader
 from cmr.services.interfaces import Store
 from cmr.services.workspace import Workspace
+from cmr.task.gauge import Gauge
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Share(NamedTuple):
+    """A child task's records, of the part that was planned."""
+
+    start: int
+    stop: int
+    record_seconds: float = 0
+    spooled: Sequence[File] | None = None
+    first_spooled: int = 0
+
+
+class Grant(NamedTuple):
+    """What a worker has set aside for a task."""
+
+    needs: Resources | None = None
+    devices: tuple[str, ...] | None = None
+    """`None` in a job that says nothing of GPUs, whose tasks see them all."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +48,11 @@ class Request:
     part: bytes = b""
     is_first: bool = False
     """No other attempt has begun, so the messages in its reduce queues are not hidden."""
+    gates: tuple[int, ...] = ()
+    share: Share | None = None
+    failures: int = 0
+    earlier_failure: Failure | None = None
+    grant: Grant = field(default_factory=Grant)
 
 
 @dataclass(frozen=True)
@@ -65,6 +89,11 @@ class Link(Access, Protocol):
 
     @property
     def cache(self) -> CachingReader: ...
+
+    @property
+    def gauge(self) -> Gauge: ...
+
+    def clock(self) -> float: ...
 
     def send(self, segments: Sequence[Segment]) -> None:
         """Have segments sent to their reduce queues, without waiting for that."""

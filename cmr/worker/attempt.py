@@ -8,14 +8,28 @@ from functools import partial
 from typing import Any
 
 from cmr.errors import Error, ServiceError
-from cmr.protocol import advance, attempts, jobs, locality, presence, segments, stragglers
+from cmr.protocol import (
+    advance,
+    attempts,
+    jobs,
+    locality,
+    presence,
+    resources,
+    segments,
+    stragglers,
+)
 from cmr.protocol.records import PLAN, Attempt, Failure, Result, StagePlan, TaskId, TaskRow
 from cmr.protocol.view import JobView
 from cmr.task import failures
-from cmr.task.request import Answer, Request
+from cmr.task.gauge import Gauge
+from cmr.task.request import Answer, Grant, Request, Share
+from cmr.worker.resources import ResourcePool
 from cmr.worker.runner import Listener, Runner
 
 RENEWALS_PER_LEASE = 3
+GRACE_SECONDS = 8
+"""`docker stop` kills after 10."""
+_LOOK_FOR_IDLE_SLOTS_SECONDS = 1
 _LOG_BYTES = 4 << 20
 
 
@@ -28,19 +42,27 @@ class Host:
     slots: int
     lease_seconds: float
     budget_bytes: int
+    resources: ResourcePool = field(default_factory=ResourcePool)
     say: Callable[[str], None] = lambda _: None
     echo: Callable[[bytes], None] = lambda _: None
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    leaving: asyncio.Event = field(default_factory=asyncio.Event)
+    """It takes no more tasks. Those that can stop early do."""
+    out_of_time: asyncio.Event = field(default_factory=asyncio.Event)
+    census: presence.Census = field(default_factory=presence.Census)
 
 
 class RunningAttempt:
     def __init__(
-        self, host: Host, job: JobView, task: TaskId, attempt: Attempt, row: TaskRow
+        self, host: Host, job: JobView, task: TaskId, attempt: Attempt, row: TaskRow, grant: Grant
     ) -> None:
         self._host, self._job, self._task, self._attempt = host, job, task, attempt
         self.row = row
         """The task's, as last seen."""
-        self._workspace = job.workspace
+        self._workspace, self._grant = job.workspace, grant
+        self._stage, self._gauge = job.graph.stages[task.stage], Gauge()
+        self._record_seconds = 0.0
+        """What its parent took for each record."""
         self._log = bytearray()
         self._log_bytes = self._log_pieces = 0
 
@@ -50,10 +72,13 @@ class RunningAttempt:
         racers: list[asyncio.Task[Any]] = [
             work,
             asyncio.create_task(self._watch()),
-            asyncio.create_task(self._host.stopping.wait()),
+            asyncio.create_task(self._until_stopping()),
         ]
         try:
             await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+            if not (work.done() or self.row.commit) and self._is_worth_keeping():
+                racers.append(asyncio.create_task(self._grace()))
+                await asyncio.wait([work, racers[-1]], return_when=asyncio.FIRST_COMPLETED)
         finally:
             for racer in racers:
                 racer.cancel()
@@ -63,25 +88,64 @@ class RunningAttempt:
         answer: Answer | None = results[0]
         return answer
 
+    async def _until_stopping(self) -> None:
+        await self._host.leaving.wait()
+        self._gauge.must_stop = True
+        await self._host.stopping.wait()
+
+    def _is_worth_keeping(self) -> bool:
+        long = self._workspace.now() - self._attempt.started > GRACE_SECONDS
+        return bool(self._gauge.record_seconds or (long and self._gauge.may_split))
+
+    async def _grace(self) -> None:
+        """The time that it has to finish the records in hand, and to commit those that it did."""
+        self._gauge.must_stop = True
+        if self._host.stopping.is_set():
+            await self._host.out_of_time.wait()
+        else:
+            await asyncio.sleep(GRACE_SECONDS)
+
     async def _work(self) -> Answer:
-        job, task, first = self._job, self._task, len(self.row.attempts) == 1
-        listener = Listener(
-            self._workspace, partial(segments.send, job, task.stage), self._keep_output
-        )
+        job, task, row = self._job, self._task, self.row
+        send = partial(segments.send, job, task.stage)
+        listener = Listener(self._workspace, send, self._keep_output, self._gauge)
+        failed = len(attempts.failed_in(row, self._attempt.epoch))
         try:
             if task.number == PLAN and (failure := await advance.too_many_skipped(job)):
                 return failure
             request = await request_for(job, task, self._attempt.id, self._host.budget_bytes)
-            answer = await self._host.runner.run(replace(request, is_first=first), listener)
+            self._record_seconds = request.share.record_seconds if request.share else 0
+            request = replace(
+                request,
+                is_first=len(row.attempts) == 1 and not task.path,
+                failures=failed,
+                earlier_failure=row.failure if failed else None,
+                grant=self._grant,
+            )
+            answer = await self._host.runner.run(request, listener)
             if isinstance(answer, Result) and answer.plan:
                 await segments.create_queues(job, task.stage, answer.plan.partitions)
                 if answer.plan.homes:
                     return answer.changed(plan=await self._with_offers(answer.plan))
-            if isinstance(answer, Failure) and request.max_bad_records and task.number != PLAN:
-                return failures.unskipped(answer, "the failure cannot be traced to one record")
+            if isinstance(answer, Failure):
+                answer = answer.changed(suspects=self._suspects(answer))
+                skips = request.max_bad_records and task.number != PLAN
+                if skips and not (
+                    answer.is_death and answer.suspects and failed + 1 < attempts.MAX_FAILURES
+                ):
+                    return failures.unskipped(answer, "the failure cannot be traced to one record")
         except Error as error:
             return failures.describe(error)
         return answer
+
+    def _suspects(self, failure: Failure) -> tuple[int, int] | None:
+        """An error names its record. Then this only spares dear ones from being done again."""
+        gauge = self._gauge
+        if failure.is_death:
+            narrows = gauge.horizon > gauge.position and not gauge.loading
+        else:
+            narrows = bool(gauge.record_seconds)
+        return (int(gauge.position), int(gauge.horizon)) if narrows else None
 
     async def _with_offers(self, plan: StagePlan) -> StagePlan:
         workers = await presence.live_workers(self._workspace, self._job.id)
@@ -94,10 +158,13 @@ class RunningAttempt:
         lease_seconds = attempt.until - attempt.started
         renew_seconds = lease_seconds / RENEWALS_PER_LEASE
         renewed, rivalled, allowed = attempt.started, attempt.backup, 0.0
+        gauge, advanced, horizon = self._gauge, attempt.started, 0.0
         while True:
             look_seconds = max(
                 stragglers.FIRST_LOOK_SECONDS, (workspace.now() - attempt.started) / 8
             )
+            if gauge.may_split:
+                look_seconds = min(look_seconds, _LOOK_FOR_IDLE_SLOTS_SECONDS)
             await asyncio.sleep(
                 max(0, min(look_seconds, renewed + renew_seconds - workspace.now()))
             )
@@ -112,16 +179,28 @@ class RunningAttempt:
                     job_row = await jobs.find(workspace, job.id)
                     if self.row.commit or job_row is None or job_row.state != "running":
                         return
+                if gauge.horizon != horizon:
+                    advanced, horizon = now, gauge.horizon
+                if gauge.record_seconds:
+                    workers = await self._host.census.workers(workspace)
+                    gauge.idle_slots = resources.idle_slots(workers, job.id, self._stage.needs)
                 if rivalled:
-                    if (await job.rows(task.stage, [task.number]))[0].commit:
+                    if (row := await job.row(task)).commit:
+                        self.row = row
                         return
-                elif age > allowed:
+                elif self._may_have_stalled(now - advanced) and age > allowed:
                     allowed = await stragglers.seconds_allowed(job, task, age)
                     if age > allowed:
-                        await advance.send(job, task.stage, [task.number], backup=True)
+                        await advance.send(job, [task], backup=True)
                         rivalled = True
                 if age > 2:
                     await self._store_log()
+
+    def _may_have_stalled(self, still_seconds: float) -> bool:
+        """A task of dear records that is advancing is split. A backup would pay for them twice."""
+        pace = self._gauge.record_seconds or self._record_seconds
+        expensive = self._stage.expensive and self._task.number != PLAN
+        return still_seconds >= stragglers.patience_seconds(pace, expensive=expensive)
 
     def _keep_output(self, output: bytes) -> None:
         self._host.echo(output)
@@ -143,14 +222,14 @@ class RunningAttempt:
 
 async def request_for(job: JobView, task: TaskId, attempt: str, budget_bytes: int) -> Request:
     """Everything that a process needs to run the task, reading its segments from the spills."""
-    limits = job.graph.limits
+    limits, stage = job.graph.limits, job.graph.stages[task.stage]
     request = Request(
         workspace=job.workspace.url,
         task=task,
         attempt=attempt,
         environment=job.graph.environment,
         budget_bytes=limits.memory_bytes or budget_bytes,
-        label=f"the planning of {job.graph.stages[task.stage].name}",
+        label=f"the planning of {stage.name}",
         max_bad_records=limits.max_bad_records,
         limit_seconds=limits.task_seconds,
         limit_bytes=limits.memory_bytes,
@@ -158,9 +237,22 @@ async def request_for(job: JobView, task: TaskId, attempt: str, budget_bytes: in
     if task.number == PLAN:
         return request
     assignment = await job.assignment(task.stage, task.number)
+    needed_bytes = stage.needs.memory_bytes if stage.needs else 0
     return replace(
         request,
         label=assignment.label,
         task_count=await job.task_count(task.stage) or 0,
         part=assignment.part,
+        gates=stage.gates,
+        share=await _share_of(job, task) if task.path else None,
+        limit_bytes=limits.memory_bytes and max(limits.memory_bytes, needed_bytes),
     )
+
+
+async def _share_of(job: JobView, child: TaskId) -> Share:
+    elders = dict.fromkeys([child._replace(path=()), child.parent])
+    results = await job.results([await job.commit_of(task) for task in elders])
+    planned, parent, place = results[0].remainder, results[-1].remainder, child.path[-1]
+    assert planned and parent  # noqa: PT018
+    start, stop = parent.cuts[place : place + 2]
+    return Share(start, stop, parent.record_seconds, planned.spooled, planned.cuts[0])

@@ -11,6 +11,7 @@ import shutil
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
@@ -25,13 +26,15 @@ from cmr.services import meter
 from cmr.services.cache import CachingReader
 from cmr.services.interfaces import Store
 from cmr.services.routing import RoutingStore
-from cmr.shipping.capture import unload_per_process
+from cmr.shipping.capture import on_loading, unload_per_process
 from cmr.shipping.entering import set_up_modules
 from cmr.shipping.generators import global_generators
 from cmr.task import failures, forks
 from cmr.task.execute import execute
+from cmr.task.gauge import Gauge
 from cmr.task.request import Answer, Request
 from cmr.worker import wire
+from cmr.worker.shared_memory import SharedMemory
 
 T = TypeVar("T")
 
@@ -55,25 +58,40 @@ class _OriginalsStore(RoutingStore):
 
 
 class Child:
-    def __init__(self, connection: socket.socket, folder: Path, cache_bytes: int) -> None:
+    clock = staticmethod(time.perf_counter)
+
+    def __init__(
+        self, connection: socket.socket, gauge: Gauge, folder: Path, cache_bytes: int
+    ) -> None:
         self._connection, self._incoming = connection, connection.makefile("rb")
         self._folder, self._cache_bytes = folder, cache_bytes
         self._modules = folder / f"modules-{os.getpid()}"
         self._importable = False
         self._attempt = ""
+        self.gauge = gauge
+        self._talking = threading.RLock()  # The threads of overlapping calls may talk too.
+        on_loading.append(lambda step: setattr(gauge, "loading", gauge.loading + step))
 
     def serve(self) -> None:
         if not (surroundings := self._receive()):
             return
         self._enter(surroundings)
-        while request := self._receive():
-            self._attempt = request.attempt
+        request = self._next_request()
+        while request:
             answer = self._answer(request)
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
-            self._send(answer)
+            forks.exit_if_copy()
+            with self._talking:
+                self._send(answer)
+                request = self._next_request()
         unload_per_process()
         shutil.rmtree(self._modules, ignore_errors=True)
+
+    def _next_request(self) -> Request | None:
+        request: Request | None = self._receive()
+        self._attempt = request.attempt if request else ""
+        return request
 
     def _enter(self, surroundings: wire.Surroundings) -> None:
         os.chdir(surroundings.directory)
@@ -100,8 +118,10 @@ class Child:
         self._send(wire.Send(segments))
 
     def call(self, function: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T:
-        self._send(wire.RemoteCall(function, args, kwargs))
-        reply: wire.Reply = self._receive()
+        forks.exit_if_copy()
+        with self._talking:
+            self._send(wire.RemoteCall(function, args, kwargs))
+            reply: wire.Reply = self._receive()
         if reply.error:
             raise reply.error
         value: T = reply.value
@@ -109,7 +129,8 @@ class Child:
 
     def _send(self, message: object) -> None:
         forks.exit_if_copy()
-        self._connection.sendall(wire.pack((self._attempt, message)))
+        with self._talking:
+            self._connection.sendall(wire.pack((self._attempt, message)))
 
     def _receive(self) -> Any:
         header = self._incoming.read(wire.HEADER.size)
@@ -124,11 +145,12 @@ def preload(packages: Sequence[str]) -> None:
         model.model_rebuild()
 
 
-def main(descriptor: str, shared_meter: str, imports: str, folder: str, cache_bytes: str) -> None:
+def main(descriptor: str, memory: str, imports: str, folder: str, cache_bytes: str) -> None:
     """`imports` is a pipe to the fork server, which preloads what is named there."""
     preloaded = set(sys.modules)
     forks.mark_original()
-    meter.process = meter.SharedMeter(int(shared_meter))
+    shared = SharedMemory(int(memory))
+    meter.process = shared.meter
     if sys.platform == "linux":  # This works even while a user's function holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with suppress(OSError):  # When memory runs out, Linux should pick us and not the supervisor.
@@ -143,11 +165,11 @@ def main(descriptor: str, shared_meter: str, imports: str, folder: str, cache_by
     # Batches hold many objects and few cycles. Collect rarely, but not never.
     gc.set_threshold(200_000, 10, 10)
     gc.enable()
-    for inherited in (descriptor, shared_meter, imports):
+    for inherited in (descriptor, memory, imports):
         os.set_inheritable(int(inherited), False)
     try:
         connection = socket.socket(fileno=int(descriptor))
-        Child(connection, Path(folder), int(cache_bytes)).serve()
+        Child(connection, shared.gauge, Path(folder), int(cache_bytes)).serve()
         fresh = (name for name in list(sys.modules) if name not in preloaded)
         wanted = (name for name in fresh if name.startswith(_OUR_PACKAGES) or name in _LIBRARIES)
         os.write(int(imports), "".join(f"{name}\n" for name in wanted).encode())

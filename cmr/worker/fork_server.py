@@ -60,10 +60,10 @@ class ForkServer:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def fork(self, output: int, connection: int, meter: int) -> "Fork":
+    def fork(self, output: int, connection: int, memory: int) -> "Fork":
         ours, theirs = socket.socketpair()
         with theirs, suppress(ConnectionError):  # If the server is dead, so is the fork.
-            socket.send_fds(self._control, [b"f"], [theirs.fileno(), output, connection, meter])
+            socket.send_fds(self._control, [b"f"], [theirs.fileno(), output, connection, memory])
         return Fork(self, ours)
 
     def death(self) -> tuple[int, bytes]:

@@ -8,7 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 
-from cmr.protocol import advance, attempts, cleanup, jobs
+from cmr.protocol import adoption, advance, attempts, cleanup, jobs
 from cmr.protocol.records import (
     PLAN,
     Attempt,
@@ -19,14 +19,17 @@ from cmr.protocol.records import (
     TaskMessage,
     TaskRow,
 )
-from cmr.protocol.view import JobView
+from cmr.protocol.resources import room_for
+from cmr.protocol.view import JobView, task_rows
 from cmr.services.workspace import Workspace
-from cmr.task.request import Declined
+from cmr.task.request import Declined, Grant
 from cmr.worker.attempt import Host, RunningAttempt
 
 _JOBS_KEPT = 16
-_TASKS_LOOKED_AT = 32
+_LOOKED_AT = 32
 PASS_ON_SECONDS = 0.2
+FOR_ANOTHER_WORKER = -1.0
+"""In place of the seconds until a message is due: at once, but this worker cannot take it now."""
 
 
 class TaskHandler:
@@ -84,18 +87,17 @@ class TaskHandler:
             row = await jobs.begin_publishing(self._workspace, row)
         if row.state != "running":
             return None
-        task = TaskId(message.job, message.stage, message.number)
-        if (
-            message.number != PLAN
-            and not message.backup
-            and await self._do_own_first(job, row, task)
-        ):
+        task = TaskId(message.job, message.stage, message.number, message.path)
+        if adopted := await adoption.adopt(job, task):
+            return await self._after_commit(job, row, task, adopted, ours=False)
+        planned = not (task.number == PLAN or task.path or message.backup)
+        if planned and await self._do_own_first(job, row, task):
             return 0
         return await self._do(job, row, task, message.backup, free_slot)
 
     async def find_task(self) -> TaskMessage | None:
         """Find a due task in the ledger, when our messages wait behind another job's backlog."""
-        random = self._workspace.random
+        random, free = self._workspace.random, self._host.resources.free
         for job_id in random.sample(own := sorted(self.only or ()), len(own)):
             row = await jobs.find(self._workspace, job_id)
             if row is None or row.state != "running" or job_id in self.declined:
@@ -105,10 +107,12 @@ class TaskHandler:
             if not any(ready.values()):
                 return TaskMessage(job=job_id)
             for stage, left in ready.items():
-                numbers = random.sample(left, min(len(left), _TASKS_LOOKED_AT))
-                for number, state in zip(numbers, await job.rows(stage, numbers), strict=True):
+                if not room_for(job.graph.stages[stage].needs, free) and left != [PLAN]:
+                    continue
+                tasks = await job.awaited(stage, random.sample(left, min(len(left), _LOOKED_AT)))
+                for task, state in zip(tasks, await task_rows(job.workspace, tasks), strict=True):
                     if attempts.is_due(state, self._workspace.now()):
-                        return TaskMessage(job=job_id, stage=stage, number=number)
+                        return TaskMessage.of(task)
         return None
 
     async def release_ended_jobs(self) -> None:
@@ -127,19 +131,45 @@ class TaskHandler:
         own = self._offers.setdefault((job.id, task.stage), deque(offered))
         if task.number in own:
             own.remove(task.number)
-        elif own and job.id not in self.declined:
+        elif own and job.id not in self.declined and not job.graph.stages[task.stage].adopts:
             instead = task._replace(number=own.pop())
             if await self._do(job, row, instead, False, lambda: None) is not None:
                 # That task's message may be hidden for a whole lease, because of our claim.
-                await advance.send(job, task.stage, [instead.number])
+                await advance.send(job, [instead])
             return True
         return False
 
     async def _do(
         self, job: JobView, row: JobRow, task: TaskId, backup: bool, free_slot: Callable[[], None]
     ) -> float | None:
+        """It holds what the stage needs for as long as it holds the slot."""
         if await self._declines(job):
-            return 0
+            return FOR_ANOTHER_WORKER
+        pool, stages = self._host.resources, job.graph.stages
+        needs = stages[task.stage].needs if task.number != PLAN else None
+        if (grant := pool.take(needs) if needs else Grant()) is None:
+            return FOR_ANOTHER_WORKER
+        uses_gpus = any(stage.needs and stage.needs.gpus for stage in stages)
+        shown = grant._replace(devices=(grant.devices or ()) if uses_gpus else None)
+
+        def free() -> None:
+            pool.give_back(grant)
+            free_slot()
+
+        try:
+            return await self._claim_and_run(job, row, task, backup, shown, free)
+        finally:
+            pool.give_back(grant)
+
+    async def _claim_and_run(
+        self,
+        job: JobView,
+        row: JobRow,
+        task: TaskId,
+        backup: bool,
+        grant: Grant,
+        free_slot: Callable[[], None],
+    ) -> float | None:
         now, lease_seconds = self._workspace.now(), self.lease_seconds(job.id)
         attempt = Attempt(
             id=self._workspace.new_id(),
@@ -149,21 +179,20 @@ class TaskHandler:
             until=now + lease_seconds,
             backup=backup,
         )
-        if backup and self._is_mine((await job.rows(task.stage, [task.number]))[0]):
+        if backup and self._is_mine(await job.row(task)):
             # A backup beside its straggler would be as slow.
             return PASS_ON_SECONDS * self._workspace.random.uniform(0.5, 1)
         state = await attempts.claim(self._workspace, task, attempt)
         if claimed := attempts.attempt_in(state, attempt.id) and not state.commit:
-            state = await self._attempt(job, task, attempt, state, free_slot)
+            run = RunningAttempt(self._host, job, task, attempt, state, grant)
+            state = await self._attempt(job, task, attempt, run, free_slot)
         if state.commit:
-            if task.number == PLAN:
-                job.learn_plan(task.stage, state.commit)
-                seconds = advance.seconds_left_to_send(state, self._workspace.now())
-                if state.commit.attempt != attempt.id and seconds > 0:
-                    return min(seconds, lease_seconds)
-            await advance.after_commit(job, row, task)
-        elif failure := attempts.verdict(state, row.epoch):
+            ours = state.commit.attempt == attempt.id
+            return await self._after_commit(job, row, task, state, ours=ours)
+        if failure := attempts.verdict(state, row.epoch):
             await jobs.end(self._workspace, row, "failed", failure.changed(task=task))
+        elif claimed and job.id in self.declined:
+            return FOR_ANOTHER_WORKER
         elif claimed:
             return min(attempts.pause_seconds(state, attempt), lease_seconds)
         elif not backup:
@@ -171,15 +200,26 @@ class TaskHandler:
             return min(max(until - now, 0), lease_seconds)
         return None
 
+    async def _after_commit(
+        self, job: JobView, row: JobRow, task: TaskId, state: TaskRow, *, ours: bool
+    ) -> float | None:
+        assert state.commit
+        if task.number == PLAN:
+            job.learn_plan(task.stage, state.commit)
+            seconds = advance.seconds_left_to_send(state, self._workspace.now())
+            if not ours and seconds > 0:
+                return min(seconds, self.lease_seconds(job.id))
+        await advance.after_commit(job, row, task, state.commit)
+        return None
+
     async def _attempt(
         self,
         job: JobView,
         task: TaskId,
         attempt: Attempt,
-        claimed: TaskRow,
+        run: RunningAttempt,
         free_slot: Callable[[], None],
     ) -> TaskRow:
-        run = RunningAttempt(self._host, job, task, attempt, claimed)
         self.attempts_running += 1
         try:
             answer = await run.answer()
@@ -238,6 +278,4 @@ class TaskHandler:
     def _report(self, job: JobView, task: TaskId, seconds: float) -> None:
         if task.number != PLAN:
             stage = job.graph.stages[task.stage].name
-            self._host.say(
-                f"Job {job.id}: did task {task.number} of stage {stage} in {seconds:.2f} s"
-            )
+            self._host.say(f"Job {job.id}: did task {task} of stage {stage} in {seconds:.2f} s")

@@ -13,12 +13,12 @@ from typing import Any
 
 from cmr.errors import Error
 from cmr.protocol.records import Failure
-from cmr.services.meter import SharedMeter
 from cmr.task import failures
 from cmr.task.request import Answer, Request
 from cmr.worker import wire
 from cmr.worker.fork_server import ForkServer
 from cmr.worker.runner import Listener
+from cmr.worker.shared_memory import SharedMemory
 
 _CHECK_SECONDS = 0.1
 _FINISH_SECONDS = 2
@@ -31,11 +31,15 @@ class TaskProcess:
         self.server = server
         self.job: str | None = None
         """The one job that it serves, from its first task on."""
+        self.devices: tuple[str, ...] | None = None
+        """The GPUs that it sees. CUDA reads those once."""
+        self.stage: tuple[str, int] | None = None
+        """The latest that it ran of those that state their needs."""
         self._socket, theirs = socket.socketpair()
         self._output, their_output = os.pipe()
-        self._meter = SharedMeter()
-        with theirs, self._meter.file:
-            self._fork = server.fork(their_output, theirs.fileno(), self._meter.file.fileno())
+        self._shared = SharedMemory()
+        with theirs, self._shared.file:
+            self._fork = server.fork(their_output, theirs.fileno(), self._shared.file.fileno())
         os.close(their_output)
         self._socket.setblocking(False)
         os.set_blocking(self._output, False)
@@ -46,8 +50,9 @@ class TaskProcess:
     def alive(self) -> bool:
         return self._fork.poll() is None
 
-    def assign(self, job: str, surroundings: wire.Surroundings) -> None:
-        self.job, self._unsent = job, wire.pack(surroundings)
+    def assign(self, request: Request, surroundings: wire.Surroundings) -> None:
+        self.job, self.devices = request.task.job, request.grant.devices
+        self._unsent = wire.pack(surroundings)
 
     async def run(self, request: Request, listener: Listener) -> Answer:
         await self._fork.started()
@@ -56,7 +61,8 @@ class TaskProcess:
         loop.add_reader(self._output, self._read_output, listener.on_output)
         policing = asyncio.create_task(self._police(request))
         try:
-            return await self._converse(request, listener)
+            with listener.gauge.moved_to(self._shared.gauge):
+                return await self._converse(request, listener)
         except (ConnectionError, EOFError):
             self._fork.kill()
             self._read_output(listener.on_output)
@@ -69,7 +75,7 @@ class TaskProcess:
                 self._fork.kill()
             self._read_output(listener.on_output)
             loop.remove_reader(self._output)
-            self._meter.pass_on()
+            self._shared.pass_on_usage()
 
     async def finish(self) -> None:
         """Give it a moment to close what `per_process` opened, and then end it."""
@@ -140,7 +146,7 @@ class TaskProcess:
         failure = None
         while not failure and self.alive:
             await asyncio.sleep(_CHECK_SECONDS)
-            self._meter.pass_on()
+            self._shared.pass_on_usage()
             if seconds and time.monotonic() - started > seconds:
                 message = f"The task passed its time limit of {seconds:g} s (task_seconds)."
                 failure = Failure(kind="timeout", message=message)

@@ -7,6 +7,7 @@ from typing import Protocol
 from cmr.protocol.records import Environment
 from cmr.protocol.segments import Segment
 from cmr.services.workspace import Workspace
+from cmr.task.gauge import Gauge
 from cmr.task.request import Answer, Declined, Request
 
 
@@ -17,6 +18,7 @@ class Listener:
     workspace: Workspace
     on_segments: Callable[[Sequence[Segment]], Awaitable[None]]
     on_output: Callable[[bytes], None]
+    gauge: Gauge
 
 
 class Runner(Protocol):

@@ -12,6 +12,7 @@ from typing import Any
 from cmr.services.workspace import Workspace, open_workspace
 from cmr.settings import Settings, host_cores
 from cmr.worker.attempt import Host
+from cmr.worker.resources import ResourcePool
 from cmr.worker.slots import Slots
 from cmr.worker.supervisor import Worker
 
@@ -31,6 +32,7 @@ def local_host(
         slots=slots.count,
         lease_seconds=settings.lease_seconds,
         budget_bytes=settings.budget_bytes,
+        resources=ResourcePool.of_this_host(slots.count, settings.gpus),
         say=say,
         echo=echo,
     )

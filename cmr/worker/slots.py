@@ -9,12 +9,13 @@ import threading
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
 from cmr import __version__
 from cmr.errors import UnfitWorkerError
-from cmr.protocol.records import Environment, Failure, Result
+from cmr.protocol.records import Environment, Failure, Resources, Result
 from cmr.services.workspace import Workspace
 from cmr.settings import host_cores
 from cmr.shipping.capture import python_version
@@ -23,6 +24,7 @@ from cmr.task.request import Answer, Declined, Request
 from cmr.worker.allocators import allocator_settings
 from cmr.worker.fork_server import ForkServer
 from cmr.worker.process import TaskProcess
+from cmr.worker.resources import VISIBLE_DEVICES
 from cmr.worker.runner import Listener
 from cmr.worker.wire import Surroundings
 
@@ -73,7 +75,7 @@ class Slots:
 
     def warm_up(self, count: int, budget_bytes: int) -> None:
         """Start processes now, so that they load while the job is being submitted."""
-        server = self._server(_PLAIN, budget_bytes)
+        server = self._server(_PLAIN, budget_bytes, self._threads(None))
         for _ in range(min(count, self.count) - len(self._suitable(server, None))):
             self._idle.append(TaskProcess(server))
 
@@ -93,6 +95,7 @@ class Slots:
             listener = _discreet(listener, runtime.variables)
         process = self._take(runtime, request)
         self._busy[process] = True
+        process.stage = request.task[:2] if request.grant.needs else process.stage
         try:
             await self._make_room(request)
             answer = await process.run(request, listener)
@@ -153,19 +156,25 @@ class Slots:
             return Declined(f"it needs {lack}, and no environment could be built: {why}")
 
     def _take(self, runtime: Runtime, request: Request) -> TaskProcess:
-        server, job = self._server(runtime, request.budget_bytes), request.task.job
-        if suitable := self._suitable(server, job) or self._suitable(server, None):
+        job, (needs, devices) = request.task.job, request.grant
+        server = self._server(runtime, request.budget_bytes, threads := self._threads(needs))
+        own = [process for process in self._suitable(server, job) if process.devices == devices]
+        if suitable := own or self._suitable(server, None):
             self._idle.remove(process := suitable[-1])
         else:
             process = TaskProcess(server)
         if process.job is None:
             there = self._surroundings.get(job) or Surroundings.here(request.workspace)
-            variables = self._variables(there.variables, runtime)
-            process.assign(job, there._replace(variables=variables))
+            variables = _variables(there.variables, runtime, threads)
+            if devices is not None:
+                variables[VISIBLE_DEVICES] = ",".join(devices)
+            process.assign(request, there._replace(variables=variables))
         return process
 
     async def _make_room(self, request: Request) -> None:
         """Jobs that take turns keep what they have loaded, while that fits half of the budgets."""
+        if request.grant.needs:
+            await self._end_rivals(request)
         room_bytes = self.count * request.budget_bytes // 2
         while waiting := [p for p in self._idle if p.job not in (None, request.task.job)]:
             few = len(waiting) <= _MOST_WAITING_PROCESSES + self.count
@@ -174,16 +183,31 @@ class Slots:
             self._idle.remove(waiting[-1])  # The latest to have had its turn has longest to wait.
             await waiting[-1].finish()
 
+    async def _end_rivals(self, request: Request) -> None:
+        """Waiting processes still hold their models, in the memory that this task was promised."""
+        needs, devices = request.grant
+        rivals = [
+            process
+            for process in self._idle
+            if process.stage not in (None, request.task[:2])
+            and (set(process.devices or ()) & set(devices or ()) or (needs and needs.memory_bytes))
+        ]
+        self._idle = [process for process in self._idle if process not in rivals]
+        await asyncio.gather(*(process.finish() for process in rivals))
+
+    def _threads(self, needs: Resources | None) -> int:
+        return ceil(needs.cpus) if needs and needs.cpus else max(1, host_cores() // self.count)
+
     def _suitable(self, server: ForkServer, job: str | None) -> list[TaskProcess]:
         return [p for p in self._idle if p.server is server and p.job == job and p.alive]
 
-    def _server(self, runtime: Runtime, budget_bytes: int) -> ForkServer:
+    def _server(self, runtime: Runtime, budget_bytes: int, threads: int) -> ForkServer:
         """There is one for each set of choices that are fixed when Python starts."""
         allocators = allocator_settings(budget_bytes)
-        key = (runtime.python, *runtime.variables.items(), *allocators.items(), self.count)
+        key = (runtime.python, *runtime.variables.items(), *allocators.items(), threads)
         if key not in self._servers or not self._servers[key].alive:
             self._close_unused_servers()
-            variables = self._variables({**os.environ, **allocators}, runtime)
+            variables = _variables({**os.environ, **allocators}, runtime, threads)
             self._servers[key] = ForkServer(
                 runtime.python, variables, self._folder, self._cache_bytes
             )
@@ -197,10 +221,11 @@ class Slots:
         for key in [key for key, server in self._servers.items() if server not in used]:
             self._servers.pop(key).close()
 
-    def _variables(self, inherited: dict[str, str], runtime: Runtime) -> dict[str, str]:
-        threads = dict.fromkeys(_THREAD_LIMITS, str(max(1, host_cores() // self.count)))
-        # With one seed, a key's `hash` is the same on every worker.
-        return threads | inherited | {"PYTHONHASHSEED": "0"} | runtime.variables
+
+def _variables(inherited: dict[str, str], runtime: Runtime, threads: int) -> dict[str, str]:
+    limits = dict.fromkeys(_THREAD_LIMITS, str(threads))
+    # With one seed, a key's `hash` is the same on every worker.
+    return limits | inherited | {"PYTHONHASHSEED": "0"} | runtime.variables
 
 
 def _discreet(listener: Listener, variables: dict[str, str]) -> Listener:

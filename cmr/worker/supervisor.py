@@ -14,13 +14,14 @@ from cmr.protocol.usage import UsageRecorder
 from cmr.protocol.view import JobView
 from cmr.services.interfaces import TASK_QUEUES, Message
 from cmr.services.workspace import Workspace
-from cmr.worker.attempt import RENEWALS_PER_LEASE, Host
-from cmr.worker.handler import PASS_ON_SECONDS, TaskHandler
+from cmr.worker.attempt import GRACE_SECONDS, RENEWALS_PER_LEASE, Host
+from cmr.worker.handler import FOR_ANOTHER_WORKER, PASS_ON_SECONDS, TaskHandler
 
 OUTAGE_SECONDS = 300
 """How long a worker tolerates services that only fail, before it exits with their error."""
 _REFUSAL_SECONDS = 10
 _PAUSE_SECONDS = 1
+_IDLE_AFTER_SECONDS = 0.25
 _WAKE = "wake"
 
 
@@ -41,7 +42,9 @@ class Worker:
         self._usage = UsageRecorder(workspace, host.id, host.slots)
         self._busy_slots: set[object] = set()
         self._slot_freed = asyncio.Event()
-        self._leaving = asyncio.Event()
+        self._leaving, self._load_changed = host.leaving, asyncio.Event()
+        self._most_busy_slots, self._idle_slots = 0, host.slots
+        self._joined = workspace.now()
         self._jobs_changed = asyncio.Event()
         self._message_done = asyncio.Event()
         self._next_queue: str | None = None
@@ -76,9 +79,13 @@ class Worker:
         self._leaving.set()
         self._slot_freed.set()
 
-    def stop(self) -> None:
-        """Release the running tasks, which costs them no retry, and leave."""
+    def stop(self, grace_seconds: float = GRACE_SECONDS) -> None:
+        """Leave. A task that can split has that long to commit what it has done.
+
+        The others are released at once, which costs them no retry.
+        """
         self._host.stopping.set()
+        asyncio.get_running_loop().call_later(grace_seconds, self._host.out_of_time.set)
         self.finish()
 
     async def run(self) -> None:
@@ -88,15 +95,16 @@ class Worker:
             raise self._error
 
     async def _work(self) -> None:
-        heartbeat = asyncio.create_task(self._guard(self._heartbeat()))
+        monitors = (self._heartbeat(), self._tell_of_idle_slots())
+        background = [asyncio.create_task(self._guard(monitor)) for monitor in monitors]
         try:
             listeners = (self._guard(self._listen(queue)) for queue in TASK_QUEUES)
             await asyncio.gather(*listeners, self._cut_polls_short())
             await asyncio.gather(*self._serving)
         finally:
-            for running in (heartbeat, *self._serving):
+            for running in (*background, *self._serving):
                 running.cancel()
-            await asyncio.wait([heartbeat, *self._serving])
+            await asyncio.wait([*background, *self._serving])
         with suppress(ServiceError):
             await presence.leave(self._workspace, self._host.id)
 
@@ -159,6 +167,8 @@ class Worker:
             return False
         slot = object()
         self._busy_slots.add(slot)
+        self._most_busy_slots = max(self._most_busy_slots, len(self._busy_slots))
+        self._load_changed.set()
         serving = asyncio.create_task(self._guard(self._serve(queue, message, slot)))
         self._serving.append(serving)
         serving.add_done_callback(self._serving.remove)
@@ -167,6 +177,7 @@ class Worker:
     async def _serve(self, queue: str, message: Message, slot: object) -> None:
         def free_slot() -> None:
             self._busy_slots.discard(slot)
+            self._load_changed.set()
             self._slot_freed.set()
 
         queues = self._workspace.queues
@@ -180,7 +191,7 @@ class Worker:
                     self._usage.charge(task)
                 async with self._kept_hidden(queue, message, task):
                     due_seconds = await self._handler.handle(task, free_slot)
-                unfit = due_seconds is not None and task.job in self.declined
+                unfit = due_seconds == FOR_ANOTHER_WORKER
                 foreign = due_seconds is not None and not self._handler.takes(task.job)
             except DataError as error:  # Perhaps a newer worker can read it.
                 self._host.say(f"Passing over a message: {error}")
@@ -193,7 +204,7 @@ class Worker:
             if due_seconds is None:
                 await queues.acknowledge(queue, [message])
             else:
-                await queues.hide(queue, message, due_seconds)
+                await queues.hide(queue, message, max(due_seconds, 0))
         if unfit:  # Pause, or we would receive the message again before a fit worker could.
             await asyncio.sleep(PASS_ON_SECONDS)
         elif foreign and met_before:
@@ -238,27 +249,47 @@ class Worker:
 
     async def _heartbeat(self) -> None:
         workspace, host = self._workspace, self._host
-        joined = workspace.now()
         handler = self._handler
         while True:
             self._jobs_changed.clear()
             async with self._tolerating_outages("ledger"):
-                me = presence.WorkerRow(
-                    id=host.id,
-                    slots=host.slots,
-                    joined=joined,
-                    until=workspace.now() + host.lease_seconds,
-                    declined=dict(self.declined),
-                    only=None if handler.only is None else tuple(sorted(handler.only)),
-                    process=workspace.processes.mine(),
-                )
-                await presence.announce(workspace, me)
+                await self._announce()
                 await handler.release_ended_jobs()
                 if not handler.attempts_running:
                     await stalls.nudge_stalled(
                         workspace, handler.open_job, host.lease_seconds, handler.takes
                     )
             await _until(self._jobs_changed, host.lease_seconds / RENEWALS_PER_LEASE)
+
+    async def _tell_of_idle_slots(self) -> None:
+        """So that running tasks split. A slot that is only between two tasks is not idle."""
+        while True:
+            await self._load_changed.wait()
+            await asyncio.sleep(_IDLE_AFTER_SECONDS)
+            idle = 0 if self._leaving.is_set() else self._host.slots - self._most_busy_slots
+            if self._most_busy_slots == len(self._busy_slots):
+                self._load_changed.clear()
+            self._most_busy_slots = len(self._busy_slots)
+            if idle != self._idle_slots:
+                self._idle_slots = idle
+                with suppress(ServiceError):  # The next heartbeat tells it.
+                    await self._announce()
+
+    async def _announce(self) -> None:
+        workspace, host, only = self._workspace, self._host, self._handler.only
+        me = presence.WorkerRow(
+            id=host.id,
+            slots=host.slots,
+            joined=self._joined,
+            until=workspace.now() + host.lease_seconds,
+            declined=dict(self.declined),
+            only=None if only is None else tuple(sorted(only)),
+            process=workspace.processes.mine(),
+            has=host.resources.has,
+            free=host.resources.free,
+            idle_slots=self._idle_slots,
+        )
+        await presence.announce(workspace, me)
 
     def _idle_seconds(self) -> float:
         if self._handler.attempts_running:

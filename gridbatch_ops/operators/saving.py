@@ -67,7 +67,7 @@ def _write_table(node: WriteTable, inputs: list[Pipeline], stages: Stages) -> Pi
             schema
         )  # A partitioner may tell 1 from 1.0.
         step = partial(_all_fitted, writer.change.name, schema)
-        rows = rows.then("", step, index=None if converted else rows.index)
+        rows = rows.row_by_row("", step, index=None if converted else rows.index)
     index = node.index and with_chunks(node.index, rows, stages)
     if isinstance(writer.change, Save):
         writer = replace(writer, change=replace(writer.change, index=index or rows.index))

@@ -77,7 +77,8 @@ def output(folder="out"):
 
 def task_rows(job, stage=0):
     """Without the planner's."""
-    return in_background(session().call(JobView.open, job.id).all_rows(stage)).result()[1:]
+    rows = in_background(session().call(JobView.open, job.id).all_rows(stage)).result()
+    return list(rows.values())[1:]
 
 
 def outcomes(job, stage=0):

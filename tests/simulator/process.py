@@ -225,7 +225,8 @@ class Access:
     def __init__(self, process, listener=None):
         self.workspace, self._listener = process.workspace, listener
         self.store = ProcessStore(process)
-        self.cache = self
+        self.cache, self.clock = self, process.world.loop.time
+        self.gauge = listener and listener.gauge
 
     def call(self, function, /, *args, **kwargs):
         return block_on(function(self.workspace, *args, **kwargs))

@@ -64,7 +64,7 @@ def taking(seconds):
 
 def runs_of(world, number=0):
     """The workers that began that task of stage 0."""
-    return [worker for task, worker in world.runs if task[1:] == (0, number)]
+    return [worker for task, worker in world.runs if task[1:] == (0, number, ())]
 
 
 def calls(world, operation, subject=""):

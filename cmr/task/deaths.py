@@ -1,0 +1,35 @@
+"""A record that has been narrowed down to, and that kills every process that is given it."""
+
+from collections.abc import Callable
+from hashlib import blake2b
+
+from cmr.protocol import names
+from cmr.protocol.attempts import MAX_FAILURES
+from cmr.protocol.records import Skipped, TaskId
+from cmr.services.workspace import Workspace
+from cmr.task import failures
+from cmr.task.context import Task
+
+
+def passes_over(record: Callable[[], object], task: Task) -> bool:
+    """The last attempt at such a record does not run it, and so lives to name it or to skip it."""
+    request, failure = task.request, task.request.earlier_failure
+    alone = request.share and request.share.stop - request.share.start == 1
+    fatal = failure and failure.is_death and failure.suspects
+    if not (alone and failure and fatal and request.failures == MAX_FAILURES - 1):
+        return False
+    failure = failure.changed(
+        place=failures.clip(str(task.place())), record=failures.show(record())
+    )
+    # Each is a task of its own, so without a count they might all be tried, one by one.
+    if not task.may_skip or task.link.call(_count, task.id) > request.max_bad_records:
+        limit = f"That is more than the {request.max_bad_records:,} that max_bad_records allows."
+        advice = limit if task.may_skip else "Fix it, or set max_bad_records to skip the record."
+        raise failures.RecordError(failure.changed(message=f"{failure.message}\n{advice}"))
+    task.skipped.append(Skipped(place=failure.place, error=failure.message, record=failure.record))
+    return True
+
+
+async def _count(workspace: Workspace, task: TaskId) -> int:
+    member = int.from_bytes(blake2b(f"{task.stage}/{task}".encode(), digest_size=6).digest())
+    return len(await workspace.ledger.add(names.deaths_key(task.job), member))
