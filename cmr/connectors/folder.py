@@ -4,38 +4,37 @@ A late zombie can do no harm here. It copies only from staged files, which are g
 the job succeeds or another takes its folder, and deletes only what a committed plan froze.
 """
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from cmr.connectors.interfaces import PublishingWriter
+from cmr.connectors.moves import (
+    Move,
+    copy_all,
+    copy_whole,
+    fetch,
+    in_shares,
+    must_be_fetched,
+    refuse_overlap,
+    stage,
+)
 from cmr.connectors.overwriting import old_output
 from cmr.connectors.submission import Change, Submission
-from cmr.errors import MissingError, ServiceError, UsageError
+from cmr.errors import UsageError
 from cmr.formats import output_folders
 from cmr.formats.output_folders import MARKER, OUR_PART, SUCCESS
 from cmr.formats.writing import Format
 from cmr.protocol import jobs
 from cmr.protocol.records import File
-from cmr.protocol.view import read_results, stage_commits
-from cmr.services.embedded.folder import local_errors, new_draft, remove_drafts
-from cmr.services.embedded.privacy import FOLDERS
+from cmr.services.embedded.folder import remove_drafts
 from cmr.services.interfaces import Entry, Store, is_remote
 from cmr.services.routing import absolute
 from cmr.task.context import Part, this_task
-from cmr.task.files import in_scratch, outliving_the_job, put_pieces, require_whole
 from cmr.task.request import Access
 
 COPIES_PER_TASK = 8
-_TRIES_OF_A_COPY = 3
-
-
-class Move(NamedTuple):
-    staged: str
-    final: str
-    size: int
 
 
 class Publication(NamedTuple):
@@ -70,35 +69,18 @@ class Destination:
         return Publication(moves, Move(staged, marker, 0), markers, parts, old.get(SUCCESS))
 
     def copy(self, store: Store, publication: Publication) -> None:
-        if not is_remote(self.folder):
-            return self._copy_to_disk(store, publication)
-        _withdraw_success(store, publication)
-        for move in publication.moves:
-            _copy_whole(store, move, move.final)
-        return None
-
-    def _copy_to_disk(self, store: Store, publication: Publication) -> None:
-        """All are drafted before any is seen, so that a full disk leaves the folder as it was."""
-        drafts = {new_draft(self.folder): move for move in publication.moves}
-        try:
-            made = [draft for draft, move in drafts.items() if _copy_whole(store, move, draft)]
-            store.sync(made)
-            _withdraw_success(store, publication)
-            for draft in made:
-                with local_errors(draft):
-                    os.replace(draft, drafts[draft].final)
-        finally:
-            store.delete(list(drafts))
+        withdraw = partial(_withdraw_success, store, publication)
+        copy_all(store, self.folder, publication.moves, withdraw)
 
     def seal(self, store: Store, publication: Publication) -> None:
         marker, success = publication.marker, f"{self.folder}/{SUCCESS}"
-        if _copy_whole(store, marker, marker.final) and not is_remote(self.folder):
+        if copy_whole(store, marker, marker.final) and not is_remote(self.folder):
             remove_drafts(self.folder)
         if publication.old_parts:
             store.sync([marker.final])
         store.delete(publication.old_markers)  # First, or one would vouch for files that are gone.
         store.delete(publication.old_parts)
-        _copy_whole(store, marker._replace(final=success), success)
+        copy_whole(store, marker._replace(final=success), success)
         store.sync([marker.final, success])
         store.delete([marker.staged])
 
@@ -110,29 +92,11 @@ def _withdraw_success(store: Store, publication: Publication) -> None:
         store.delete_version(publication.old_success)
 
 
-def _copy_whole(store: Store, move: Move, target: str) -> bool:
-    """False if another attempt has moved the file already."""
-    for _ in range(_TRIES_OF_A_COPY):
-        try:
-            store.copy(move.staged, target)
-        except MissingError:
-            if not store.stat(move.final):
-                raise MissingError(
-                    f"What was staged for {move.final} is gone. Run the job again."
-                ) from None
-            return False
-        if copy := store.stat(target):
-            require_whole(move.staged, copy.size, move.size)
-            return True
-    raise ServiceError(f"The copy of {move.staged} to {move.final} was accepted, but not made.")
-
-
 @dataclass(frozen=True)
 class FolderWriter(PublishingWriter):
     destination: Destination
     format: Format
     fetched: bool = False
-    """Workers on AWS cannot reach a local folder, so the waiting script fills it."""
 
     @classmethod
     def of(cls, folder: Any, format: Format, *, overwrite: bool) -> "FolderWriter":
@@ -154,11 +118,12 @@ class FolderWriter(PublishingWriter):
 
     def opened(self, job: Submission) -> "FolderWriter":
         access, folder, overwrite = job.access, self.destination.folder, self.destination.overwrite
-        _refuse_overlap(job, self.destination)
+        refuse_overlap(job, folder)
+        _refuse_feedback(job, self.destination)
         job.checks.append(
             lambda: old_output(access, folder, job.id, overwrite=overwrite, look_above=True)
         )
-        if is_remote(access.url) and not is_remote(folder):
+        if must_be_fetched(job, folder):
             job.after_success.append(partial(_download, job, len(job.fetched), self.destination))
             return replace(self, fetched=True)
         job.destinations.append(folder)
@@ -171,21 +136,16 @@ class FolderWriter(PublishingWriter):
             from cmr.connectors.empty_tables import with_columns  # It imports Polars.
 
             batches = with_columns(self.destination.folder, batches, task)
-        pieces = self.format.step(batches, task)
-        files = put_pieces(pieces, task, outliving_the_job if self.fetched else in_scratch)
-        task.store.start_sync([file.url for file in files])
-        return files
+        return stage(self.format.step(batches, task), fetched=self.fetched)
 
     def plan_publishing(self, files: Iterable[File]) -> tuple[list[Publication], list[Part]]:
         task, folder = this_task(), self.destination.folder
         task.link.call(jobs.take_destination, folder, task.id.job, publishing=True)
         staged = f"{task.folder}/{SUCCESS}"
         frozen = self.destination.prepare(task.link, task.id.job, list(files), staged)
-        count = max(len(frozen.moves), 1)
-        step = COPIES_PER_TASK if is_remote(folder) else count
         return [frozen._replace(moves=[])], [
-            Part(frozen._replace(moves=frozen.moves[start : start + step], old_parts=[]), folder)
-            for start in range(0, count, step)
+            Part(frozen._replace(moves=share, old_parts=[]), folder)
+            for share in in_shares(frozen.moves, folder, COPIES_PER_TASK)
         ]
 
     def publish(self, detail: Publication) -> None:
@@ -199,26 +159,18 @@ class FolderWriter(PublishingWriter):
 
 def _download(job: Submission, place: int, destination: Destination) -> None:
     access, store, paths = job.access, job.access.store, job.paths
-    if output_folders.writer_of(store, destination.folder) == job.id:  # In an earlier run.
-        return
-    commits = access.call(stage_commits, job.id, job.fetched[place])
-    files = [file for result in read_results(store, paths, commits) for file in result.files]
-    publication = destination.prepare(access, job.id, files, f"{paths.collected}/{SUCCESS}")
-    destination.copy(store, publication)
-    destination.seal(store, publication)
-    if not job.settings.name:  # A rerun of a named one may want them.
-        store.delete([file.url for file in files])
+
+    def publish(files: list[File]) -> None:
+        publication = destination.prepare(access, job.id, files, f"{paths.collected}/{SUCCESS}")
+        destination.copy(store, publication)
+        destination.seal(store, publication)
+
+    if output_folders.writer_of(store, destination.folder) != job.id:  # Or an earlier run did.
+        fetch(job, place, publish)
 
 
-def _refuse_overlap(job: Submission, destination: Destination) -> None:
-    folder, workspace = f"{destination.folder}/", job.access.url
-    reserved = tuple(f"{workspace}/{name}/" for name in FOLDERS)
-    if folder.startswith(reserved) or destination.folder == workspace:
-        raise UsageError(f"{destination.folder} belongs to the workspace. Choose another folder.")
-    for other in job.destinations:
-        if folder.startswith(f"{other}/") or other.startswith(folder):
-            raise UsageError(f"The outputs {other} and {destination.folder} overlap.")
-    part = f"{folder}part-00000-{job.id}{destination.suffix}"
+def _refuse_feedback(job: Submission, destination: Destination) -> None:
+    part = f"{destination.folder}/part-00000-{job.id}{destination.suffix}"
     for pattern, matches in job.input_patterns.items():
         if matches(part):
             raise UsageError(

@@ -8,7 +8,7 @@ from cmr.formats.output_folders import MARKER, OUR_PART, SUCCESS, files_in
 from cmr.formats.table_formats import find_table
 from cmr.protocol import jobs
 from cmr.protocol.names import JOB_ID
-from cmr.services.interfaces import Entry, is_remote
+from cmr.services.interfaces import Entry, Store, is_remote
 from cmr.task.request import Access
 
 _DATA_FILE = re.compile(r"part-.*|\d+_\d+.*|.*\.(parquet|orc|avro|[ct]sv|jsonl|ndjson)(\.\w+)?")
@@ -19,8 +19,7 @@ def old_output(
 ) -> dict[str, Entry]:
     """The files that others have put in the folder, by name. Raises if the job may not write."""
     store = access.store
-    if (entry := store.stat(folder)) and (entry.size or not is_remote(folder)):
-        raise UsageError(f"{folder} is a file. Output goes to a folder of part files.")
+    refuse_a_file(store, folder, "part files")
     found = files_in(store, folder)
     if look_above and (table := find_table(store, folder, [e.url for e in found.values()])):
         raise UsageError(
@@ -40,6 +39,11 @@ def old_output(
             "another folder."
         )
     return {name: found[name] for name in visible}
+
+
+def refuse_a_file(store: Store, folder: str, contents: str) -> None:
+    if (entry := store.stat(folder)) and (entry.size or not is_remote(folder)):
+        raise UsageError(f"{folder} is a file. Output goes to a folder of {contents}.")
 
 
 def _marker_last(name: str) -> tuple[bool, str]:

@@ -20,6 +20,7 @@ from cmr.client.job import Job
 from cmr.connectors.custom import CustomWriter, capture
 from cmr.connectors.folder import FolderWriter
 from cmr.connectors.interfaces import Sink, Writer
+from cmr.connectors.named_files import FilesWriter
 from cmr.connectors.queue import QueueWriter, check_name
 from cmr.errors import UsageError
 from cmr.execute import command, expensive, records
@@ -27,6 +28,7 @@ from cmr.formats.writing import jsonl_format, text_format
 from cmr.mapreduce import arranging
 from cmr.mapreduce.round import Round
 from cmr.plan.nodes import Apply, Node, Write, check_count, limit, repartitioned, union
+from cmr.services.routing import absolute
 from cmr.shipping.capture import capture_function
 from cmr.task.overlapping import CallOptions, call_options
 from cmr.task.results import from_pieces
@@ -218,6 +220,10 @@ class Dataset(Generic[T_co]):
     def write_queue(self, name: str, *, overwrite: bool = False, wait: bool = True) -> Job:
         """Send the records as JSON to an output queue, for `read_queue` or any SQS client."""
         return self._write(QueueWriter(check_name(name), overwrite), wait)
+
+    def write_files(self, dest: Folder, *, overwrite: bool = False, wait: bool = True) -> Job:
+        """Write each `(relative path, bytes)` as a file under `dest`."""
+        return self._write(FilesWriter(absolute(dest), overwrite), wait)
 
     def _repr_html_(self) -> str:
         return notebook.plan_as_html("dataset", self.explain)

@@ -33,6 +33,11 @@ def in_scratch(task: Task, number: int) -> str:
     return f"{task.folder}/chunk-{number}"
 
 
+def staged(task: Task, number: int) -> str:
+    """For an output file, which publishing moves away."""
+    return f"{task.folder}/staged-{number}"
+
+
 def outliving_the_job(task: Task, number: int) -> str:
     return f"{task.paths.collected}/{task.request.attempt}-{number}"
 

@@ -134,7 +134,7 @@ noting("unlink", os.lstat)
 def test_a_file_that_lost_power_cut_short_is_noticed(action, workspace):
     def cut_others_short(row):
         if row["n"] == 2:
-            for pattern in ("scratch/*/*/chunk-*", "jobs/*/collected/*", "tables/*/data/*"):
+            for pattern in ("scratch/*/*/staged-*", "jobs/*/collected/*", "tables/*/data/*"):
                 for path in workspace.glob(pattern):
                     os.truncate(path, 0)
         return row

@@ -147,7 +147,7 @@ async def test_each_kind_of_failure_has_its_budget_in_each_epoch(world, function
 @simulated
 async def test_a_task_outlasts_two_minutes_without_its_store(world):
     def put(url, data, put=world.store.put):
-        if "/chunk-" in url and world.loop.time() < 120:
+        if "/staged-" in url and world.loop.time() < 120:
             raise UnavailableError("no route")
         put(url, data)
 
@@ -277,7 +277,7 @@ async def test_a_backup_never_runs_beside_its_straggler(world):
 
 @simulated
 async def test_a_zombie_that_has_lost_leaves_no_files(world):
-    caught, released = hold_at(world, "store put", "/chunk-")
+    caught, released = hold_at(world, "store put", "/staged-")
     world.add_worker()
     job = await submit(world)
     await caught.wait()
@@ -314,7 +314,7 @@ async def test_every_segment_comes_through_its_queue_when_all_is_calm(world):
 
 @simulated
 async def test_a_second_attempt_does_not_wait_for_messages_that_the_first_has_hidden(world):
-    caught, _ = hold_at(world, "store put", "/chunk-")
+    caught, _ = hold_at(world, "store put", "/staged-")
     world.add_worker()
     one = cmr.from_items(["a"]).map_reduce(scenarios.words, combiner=max, partitions=1)
     running = world.start(world.run(scenarios.writing(one)))

@@ -56,7 +56,7 @@ async def test_cancel_stops_running_tasks_and_starts_no_more(world):
     await act(world, "cancel", job)
     await world.settle()
     assert len(world.runs) == 2
-    assert not calls(world, "store put", "/chunk-")
+    assert not calls(world, "store put", "/staged-")
 
 
 @simulated

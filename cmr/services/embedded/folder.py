@@ -124,6 +124,10 @@ def new_draft(folder: str) -> str:
     return f"{folder}/.draft-{os.urandom(8).hex()}"
 
 
+def is_draft(name: str) -> bool:
+    return bool(_DRAFT.fullmatch(name))
+
+
 def remove_drafts(folder: str) -> None:
     """Those that killed processes left."""
     for path in Path(folder).glob(".draft-*"):
