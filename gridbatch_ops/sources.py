@@ -33,6 +33,7 @@ def read_csv(
     decimal_comma: bool | None = None,
     date_format: str | None = None,
     keep_blank_rows: bool = False,
+    skip_damaged_files: bool = False,
 ) -> Table:
     """The rows of CSV or TSV files, by path and then by position.
 
@@ -50,20 +51,24 @@ def read_csv(
         date_format=date_format,
         keep_blank_rows=keep_blank_rows,
     )
-    return _table(CsvReader, patterns(paths), options)
+    return _table(CsvReader, patterns(paths), options, bool(skip_damaged_files))
 
 
 def read_jsonl(
-    paths: Paths, *, schema: Mapping[str, Any] | None = None, encoding: str = "utf-8"
+    paths: Paths,
+    *,
+    schema: Mapping[str, Any] | None = None,
+    encoding: str = "utf-8",
+    skip_damaged_files: bool = False,
 ) -> Table:
     """One row for each JSON object. `schema` may name only some of the columns."""
     parser = JsonParser(checked_schema(schema), Encoding.checked(encoding))
-    return _table(JsonlReader, patterns(paths), parser)
+    return _table(JsonlReader, patterns(paths), parser, bool(skip_damaged_files))
 
 
-def read_parquet(paths: Paths) -> Table:
+def read_parquet(paths: Paths, *, skip_damaged_files: bool = False) -> Table:
     """The rows of Parquet files, by path and then by position."""
-    return _table(ParquetReader, patterns(paths))
+    return _table(ParquetReader, patterns(paths), bool(skip_damaged_files))
 
 
 def from_frame(frame: Any) -> Table:

@@ -15,7 +15,7 @@ from cmr.client import tracebacks
 from cmr.client.progress import Progress, say
 from cmr.errors import JobFailedError, UnavailableError, UsageError
 from cmr.protocol import cleanup, jobs
-from cmr.protocol.records import JobRow, Result, Skipped, State
+from cmr.protocol.records import JobRow, Result, Skipped, State, each_file_once
 from cmr.protocol.usage import JobUsage
 from cmr.protocol.view import JobView
 from cmr.protocol.watch import JobProgress, Watch
@@ -76,8 +76,10 @@ class Job:
 
     @property
     def skipped(self) -> list[Skipped]:
-        """The bad records that `max_bad_records` let it pass over."""
-        return [record for result in self._results() for record in result.skipped]
+        """The damaged files, and then the bad records, that it was allowed to pass over."""
+        results = self._results()
+        files = each_file_once([file for result in results for file in result.damaged_files])
+        return files + [record for result in results for record in result.skipped]
 
     def status(self) -> JobProgress:
         """Its progress, phase by phase."""

@@ -36,10 +36,14 @@ class _Table(NamedTuple):
 class CsvReader(TextTable):
     kind = "CSV"
 
-    def __init__(self, job: Submission, patterns: Sequence[str], options: CsvOptions) -> None:
+    def __init__(
+        self, job: Submission, patterns: Sequence[str], options: CsvOptions, skip_damaged: bool
+    ) -> None:
         self.options, self._unnamed, self._share = options, False, 1.0
-        super().__init__(job, patterns, options.schema, options.encoding)
-        self.sampled_columns = all(self.seen.values()) and not self._unnamed
+        super().__init__(job, patterns, options.schema, options.encoding, skip_damaged)
+        self.sampled_columns = (
+            all(self.seen.values()) and not self._unnamed and not self.skips_damaged
+        )
 
     def names_in(self, file: InputFile, blocks: BlockReader) -> Iterable[str]:
         header = read_header(file.name, blocks.blocks(Split(file)), self.options)
@@ -54,7 +58,7 @@ class CsvReader(TextTable):
         self._share = 1 if pushdown.columns is None else self.share_of(pushdown.columns)
         blocks = BlockReader(job.access.store, self.encoding, 64 << 10)
         for entry in self.entries[:1]:  # Its faults come to light before any job.
-            if self.seen.get(entry.url) is None:
+            if self.seen.get(entry.url) is None and not self.skips_damaged:
                 self.names_in(InputFile.of(entry), blocks)
         if self.sampled_columns and len(self.seen) == len(self.listing.entries):
             check_required(self.required, self.known_columns(), self.paths)

@@ -10,26 +10,41 @@ from cmr.connectors.interfaces import Pushdown, Reader
 from cmr.connectors.listing import list_files
 from cmr.connectors.submission import Submission
 from cmr.errors import DataError
+from cmr.formats.blocks import BlockReader
+from cmr.formats.compression import TYPICAL_RATIO, codec_of
+from cmr.formats.damage import DamagedError
+from cmr.formats.encodings import Encoding
 from cmr.formats.splits import Extent, InputFile, Split, label, pack, work_bytes
 from cmr.formats.streams import Stream
 from cmr.services.interfaces import Entry, Span
-from cmr.task.context import Part, this_task
+from cmr.task.context import Part, Task, this_task
 
 MAX_FILE_BYTES = 2 << 30
+_CHECKED_AT_ONCE_BYTES = 1 << 20
 
 
 class FileReader(Reader):
     """The script lists the files. The list may be long, so only planners load it."""
 
     kind: str
+    check_stage: int | None = None
+    """The stage that finds its damaged files, once it is lowered."""
 
     def __init__(
-        self, job: Submission, patterns: Sequence[str], skips: Skips = is_hidden_in_hadoop
+        self,
+        job: Submission,
+        patterns: Sequence[str],
+        skips: Skips = is_hidden_in_hadoop,
+        *,
+        skip_damaged: bool = False,
     ) -> None:
         self.listing = list_files(job, patterns, skips)
         self.entries = self.listing.entries
         more = f" and {len(patterns) - 1:,} more" if len(patterns) > 1 else ""
         self.paths = patterns[0] + more
+        self.skips_damaged = skip_damaged and any(
+            self.extent_to_check(InputFile.of(entry)) for entry in self.entries
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("listing", "entries")}
@@ -40,6 +55,15 @@ class FileReader(Reader):
 
     def extent(self, entry: Entry) -> Extent:
         return Extent(1, entry.size)
+
+    def extent_to_check(self, file: InputFile) -> Extent | None:
+        """`None` for a file that has no container to be damaged."""
+        return Extent(1, file.size * TYPICAL_RATIO) if codec_of(file.name) else None
+
+    def damage_in(
+        self, splits: list[Split], task: Task
+    ) -> Iterator[tuple[InputFile, DamagedError]]:
+        return BlockReader(task.store, Encoding(), _CHECKED_AT_ONCE_BYTES).damage_in(splits, task)
 
     def version(self) -> object:
         return [f"{entry.url} {entry.version}" for entry in self.entries]
@@ -67,10 +91,26 @@ class FileReader(Reader):
     split_bytes: int
     _files_url: str
 
-    def files(self) -> list[tuple[InputFile, Extent]]:
+    def listed(self) -> list[tuple[InputFile, Extent]]:
         data = this_task().store.get(Span(self._files_url))
         files: list[tuple[InputFile, Extent]] = pickle.loads(data)
         return files
+
+    def damaged(self) -> dict[str, str]:
+        """The cause for each file that is left out."""
+        if (stage := self.check_stage) is None:
+            return {}
+        task = this_task()
+        notes = task.once(("damaged", stage), lambda: task.notes(stage))
+        return {path: cause for note in reversed(notes) for path, cause in note.items()}
+
+    def files(self) -> list[tuple[InputFile, Extent]]:
+        files = self.listed()
+        if not (damaged := self.damaged()):
+            return files
+        if len(damaged) == len(files):
+            raise DataError(f"Every file of {self.paths} is damaged. {damaged[min(damaged)]}")
+        return [(file, extent) for file, extent in files if file.name not in damaged]
 
     def parts(self) -> list[Part]:
         return [Part(splits, label(splits)) for splits in pack(self.files(), self.split_bytes)]

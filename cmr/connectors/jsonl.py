@@ -48,9 +48,11 @@ class _Table(NamedTuple):
 class JsonlReader(TextTable):
     kind = "JSON Lines"
 
-    def __init__(self, job: Submission, patterns: Sequence[str], parser: JsonParser) -> None:
+    def __init__(
+        self, job: Submission, patterns: Sequence[str], parser: JsonParser, skip_damaged: bool
+    ) -> None:
         self.parser = parser
-        super().__init__(job, patterns, parser.stated, parser.encoding)
+        super().__init__(job, patterns, parser.stated, parser.encoding, skip_damaged)
 
     def names_in(self, file: InputFile, blocks: BlockReader) -> Iterable[str]:
         for block in islice(blocks.blocks(Split(file)), 1):

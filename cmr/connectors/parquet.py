@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -13,17 +14,20 @@ from cmr.connectors.interfaces import Pushdown, check_required, pick
 from cmr.connectors.submission import Submission
 from cmr.connectors.table_files import FILES_PER_TASK, TableFiles, in_tasks
 from cmr.errors import DataError
+from cmr.formats import parquet_checking
+from cmr.formats.damage import DamagedError, suggesting_a_skip, suggesting_a_skip_in
 from cmr.formats.parquet_footer import parsing
-from cmr.formats.parquet_reading import GetAll, RowGroupReader, open_files, sampled_schema
+from cmr.formats.parquet_reading import GetAll, RowGroupReader, metered, open_files, sampled_schema
 from cmr.formats.splits import Extent, InputFile, Split, label, pack
 from cmr.frames.framing import at_least_one
 from cmr.frames.schemas import unify
 from cmr.services.interfaces import Entry
-from cmr.task.context import Part, this_task
+from cmr.task.context import Part, Task, this_task
 from cmr.task.shared import Shared, share
 
 FOOTERS_IN_THE_SCRIPT = 64
 _SAMPLED_FILES = 16
+_USUAL_GROWTH = 4
 
 
 class _Footers(NamedTuple):
@@ -41,14 +45,16 @@ class ParquetReader(TableFiles):
     kind = "Parquet"
     rereadable = skips_rows = True
 
-    def __init__(self, job: Submission, patterns: Sequence[str]) -> None:
-        super().__init__(job, patterns)
+    def __init__(self, job: Submission, patterns: Sequence[str], skip_damaged: bool) -> None:
+        super().__init__(job, patterns, skip_damaged=skip_damaged)
         self.entries = [entry for entry in self.entries if entry.size]
         files, get_all = list(map(InputFile.of, self.entries)), job.access.store.get_all
         self.infers_schema = len(files) > FOOTERS_IN_THE_SCRIPT and not self.are_uploaded(job)
         self._footers = _Footers(pl.Schema(), {})
         self._growth: dict[str, float] = {}
-        if not self.infers_schema:
+        if self.skips_damaged:  # A sound footer may belong to damaged pages.
+            self.infers_schema = True
+        elif not self.infers_schema:
             self._footers = _read_footers(files, get_all, self._growth)
         else:
             last = len(files) - 1
@@ -62,7 +68,7 @@ class ParquetReader(TableFiles):
         return None if self.infers_schema else pl.Schema(self._footers.schema | self.hive.schema)
 
     def known_columns(self) -> Collection[str]:
-        return self._footers.schema | self.hive.schema
+        return () if self.skips_damaged else self._footers.schema | self.hive.schema
 
     def share_of(self, columns: Collection[str]) -> float:
         whole = sum(self._growth.values())
@@ -70,7 +76,21 @@ class ParquetReader(TableFiles):
 
     def extent(self, entry: Entry) -> Extent:
         units = self._footers.group_counts.get(entry.url, entry.size)
-        return Extent(units, int(entry.size * (sum(self._growth.values()) or 1) * self._share))
+        growth = _USUAL_GROWTH if self.skips_damaged else sum(self._growth.values()) or 1
+        return Extent(units, int(entry.size * growth * self._share))
+
+    def extent_to_check(self, file: InputFile) -> Extent | None:
+        units = parquet_checking.units_in(file)
+        return Extent(units, file.size * _USUAL_GROWTH) if units else None
+
+    def damage_in(
+        self, splits: list[Split], task: Task
+    ) -> Iterator[tuple[InputFile, DamagedError]]:
+        for split in splits:
+            try:
+                parquet_checking.check(split, partial(metered, task.store.get_all, task))
+            except DamagedError as error:
+                yield split.file, error
 
     def narrowed(self, job: Submission, pushdown: Pushdown) -> None:
         super().narrowed(job, pushdown)
@@ -100,7 +120,7 @@ class ParquetReader(TableFiles):
 
     def read(self, split: tuple[list[Split], Shared[_Scan]]) -> Iterator[pl.DataFrame]:
         scan = split[1].load(this_task())
-        return at_least_one(_frames(split[0], scan), scan.schema)
+        return at_least_one(suggesting_a_skip_in(_frames(split[0], scan)), scan.schema)
 
     def _all_footers(self) -> _Footers:
         every = [*self.findings, *(found for _, found in self.samples)]
@@ -122,6 +142,7 @@ def _frames(splits: list[Split], scan: _Scan) -> Iterator[pl.DataFrame]:
         yield hive.complete(frame, file.name, schema.names())
 
 
+@suggesting_a_skip()
 def _read_footers(
     files: Sequence[InputFile], get_all: GetAll, growth: dict[str, float]
 ) -> _Footers:

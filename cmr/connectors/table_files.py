@@ -2,12 +2,16 @@
 
 Skipping must not change the schema. So that stage also looks at the files that are skipped: at a
 footer, or at the first lines. One that it cannot read is passed over.
+
+Where damaged files are left out, the script cannot tell which files have a say. It then vouches for
+no column and rules out no folder.
 """
 
 import copy
 import pickle
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, Self
 
@@ -31,6 +35,7 @@ _SAMPLE_BYTES = 64 << 10
 
 class TableFiles(FileReader, InferringReader):
     hive: Hive
+    _stated: Mapping[str, pl.DataType] | None = None
     findings: list[Any]
     """For each of `own_inference_splits`."""
     samples: list[tuple[str, Any]]
@@ -49,7 +54,7 @@ class TableFiles(FileReader, InferringReader):
         self.columns, self.required = pushdown.columns, pushdown.required
         paths = [entry.url for entry in self.entries]
         # Workers can sample only what they can reach.
-        keeps_all = self.needs_samples() and self.are_uploaded(job)
+        keeps_all = self.skips_damaged or (self.needs_samples() and self.are_uploaded(job))
         passed = self.hive.passes(paths, None if keeps_all else pushdown.predicate)
         runs = groupby(self.entries, lambda entry: entry.url in passed)
         skipped = [list(map(InputFile.of, run)) for kept, run in runs if not kept]
@@ -57,6 +62,8 @@ class TableFiles(FileReader, InferringReader):
         self.skips_folders, self._skipped_url = bool(skipped), ""
         if skipped and self.needs_samples():
             self._skipped_url = job.attach(lambda: pickle.dumps(skipped))
+        if self.skips_damaged and self.hive.schema:
+            self._listing_url = job.attach(lambda: pickle.dumps(self.listing))
 
     def are_uploaded(self, job: Submission) -> bool:
         return is_remote(job.access.url) and not all(is_remote(e.url) for e in self.entries)
@@ -88,7 +95,14 @@ class TableFiles(FileReader, InferringReader):
                 f"In {self.paths}, {clash[0]!r} names folders, and is also a column of some files "
                 "but not of all. Read those files apart."
             )
-        return self.hive.without(columns)
+        return self._hive_of_sound_files().without(columns)
+
+    def _hive_of_sound_files(self) -> Hive:
+        if not (self.hive.schema and (damaged := self.damaged())):
+            return self.hive
+        listing = pickle.loads(this_task().store.get(Span(self._listing_url)))
+        sound = [entry for entry in listing.entries if entry.url not in damaged]
+        return Hive.of(replace(listing, entries=sound), self._stated)
 
     def _sampled(self, splits: list[Split]) -> list[tuple[str, object]]:
         try:
@@ -99,21 +113,25 @@ class TableFiles(FileReader, InferringReader):
 
 
 class TextTable(TableFiles):
+    _stated: Mapping[str, pl.DataType]
+
     def __init__(
         self,
         job: Submission,
         patterns: Sequence[str],
         stated: Mapping[str, pl.DataType],
         encoding: Encoding,
+        skip_damaged: bool,
     ) -> None:
-        super().__init__(job, patterns)
+        super().__init__(job, patterns, skip_damaged=skip_damaged)
         self.encoding, self._stated = encoding, stated
         blocks = BlockReader(job.access.store, encoding, _SAMPLE_BYTES)
-        ends = dict.fromkeys(self.entries[:1] + self.entries[-1:])
+        ends = dict.fromkeys([] if self.skips_damaged else self.entries[:1] + self.entries[-1:])
         self.seen = {entry.url: self._names_in(InputFile.of(entry), blocks) for entry in ends}
         names = dict.fromkeys(name for some in self.seen.values() for name in some or ())
         self.hive = Hive.of(self.listing, stated).without(names)
-        self._known = dict.fromkeys([*names, *self.hive.schema, *stated])
+        folders = () if self.skips_damaged else self.hive.schema
+        self._known = dict.fromkeys([*names, *folders, *stated])
         self.skips_rows = bool(self.hive.schema)
 
     @abstractmethod

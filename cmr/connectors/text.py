@@ -21,10 +21,15 @@ class Lines(FileReader):
     kind = "text"
 
     def __init__(
-        self, job: Submission, patterns: Sequence[str], encoding: str, errors: str
+        self,
+        job: Submission,
+        patterns: Sequence[str],
+        encoding: str,
+        errors: str,
+        skip_damaged: bool,
     ) -> None:
         self.encoding = Encoding.checked(encoding, errors)
-        super().__init__(job, patterns)
+        super().__init__(job, patterns, skip_damaged=skip_damaged)
         self.rereadable = not job.settings.max_bad_records  # Or a bad line would count twice.
 
     def extent(self, entry: Entry) -> Extent:

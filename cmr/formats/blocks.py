@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from cmr.errors import DataError
 from cmr.formats.compression import TYPICAL_RATIO, codec_of, decompressed
+from cmr.formats.damage import DamagedError, suggesting_a_skip_in
 from cmr.formats.encodings import Encoding
 from cmr.formats.splits import Extent, InputFile, Split
 from cmr.services.interfaces import Entry, Span, Store, is_remote
@@ -97,6 +98,22 @@ class BlockReader:
 
     def read(self, splits: Sequence[Split], task: Task) -> Iterator[tuple[Split, Iterator[Block]]]:
         """Each split's blocks, to be used before the next split's. Fetching runs ahead of both."""
+        return ((split, self._blocks(split, pieces)) for split, pieces in self._fetch(splits, task))
+
+    def damage_in(
+        self, splits: Sequence[Split], task: Task
+    ) -> Iterator[tuple[InputFile, DamagedError]]:
+        """Those of the files that do not decompress to their end."""
+        for (file, _, _), pieces in self._fetch(splits, task):
+            try:
+                if codec := codec_of(file.name):
+                    deque(decompressed(pieces, codec, file.name), maxlen=0)
+            except DamagedError as error:
+                yield file, error
+
+    def _fetch(
+        self, splits: Sequence[Split], task: Task
+    ) -> Iterator[tuple[Split, Iterator[bytes]]]:
         spans = [self._spans(split, task.budget_bytes) for split in splits]
         fetched = self.store.get_all(chain.from_iterable(spans))
         for split, its_spans in zip(splits, spans, strict=True):
@@ -104,7 +121,7 @@ class BlockReader:
             stop = split.file.size if split.stop is None else split.stop
             task.metrics["input_bytes"] += stop - split.start
             rest = self._on_demand(split.file, its_spans[-1].stop or 0)
-            yield split, self._blocks(split, chain(pieces, rest))
+            yield split, chain(pieces, rest)
             deque(pieces, maxlen=0)
 
     def blocks(self, split: Split) -> Iterator[Block]:
@@ -127,7 +144,7 @@ class BlockReader:
     def _blocks(self, split: Split, pieces: Iterator[bytes]) -> Iterator[Block]:
         name = split.file.name
         if codec := codec_of(name):
-            pieces = decompressed(pieces, codec, name)
+            pieces = suggesting_a_skip_in(decompressed(pieces, codec, name))
         if not self.encoding.splittable:
             pieces = self.encoding.transcoded(pieces, name)
         for data, offset in _whole_lines(_steps(pieces, self.block_bytes), split):

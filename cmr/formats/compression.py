@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cmr.errors import DataError, UsageError
+from cmr.formats.damage import DamagedError
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -81,19 +82,22 @@ def decompressed(pieces: Iterable[bytes], codec: Codec, path: str) -> Iterator[b
     `bz2.open` and `lzma.open` would take a damaged later member for padding, and drop it.
     """
     member: Any = None
+    padding = b""  # Zeros may follow a member. A file of nothing else has lost its data.
     steps = (p[at : at + _STEP_BYTES] for p in pieces for at in range(0, len(p), _STEP_BYTES))
     for data in steps:
         while data or (member and not member.needs_input):
             if member is None:
-                if not (data := data.lstrip(b"\0")):
+                if not (data := data.lstrip(padding)):
                     break
-                member = codec.decompressor()
+                member, padding = codec.decompressor(), b"\0"
             try:
                 plain, data = member.decompress(data, _STEP_BYTES), b""
             except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-                raise DataError(f"{path} is damaged, or is not {codec.name}: {error}.") from None
+                if "memory" in str(error).lower():  # A sound file may have too large a window.
+                    raise DataError(f"{path} takes too much to decompress: {error}.") from None
+                raise DamagedError(f"{path} is damaged, or is not {codec.name}: {error}.") from None
             if member.eof:
                 data, member = member.unused_data, None
             yield plain
     if member:
-        raise DataError(f"{path} is cut short: it ends in the middle of its {codec.name} data.")
+        raise DamagedError(f"{path} is cut short: it ends in the middle of its {codec.name} data.")

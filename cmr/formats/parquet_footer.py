@@ -12,6 +12,7 @@ import polars as pl
 
 from cmr.errors import DataError
 from cmr.formats import thrift
+from cmr.formats.damage import DamagedError
 from cmr.formats.parquet_int96 import in_microseconds
 from cmr.formats.thrift import BINARY, I32, I64, LIST, STRUCT, integer, sequence
 
@@ -52,17 +53,19 @@ def parsing(path: str) -> Iterator[None]:
         yield
     except (
         *(pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError),
-        *(LookupError, ValueError, TypeError, RecursionError),
+        *(LookupError, ValueError, TypeError, AttributeError, OverflowError, RecursionError),
     ) as error:
         reason = str(error).partition("\n")[0]
-        raise DataError(f"{path} is damaged, or is Parquet that cannot be read: {reason}") from None
+        raise DamagedError(
+            f"{path} is damaged, or is Parquet that cannot be read: {reason}"
+        ) from None
 
 
 def footer_length(tail: bytes, size: int, path: str) -> int:
     """How many of the file's last bytes are its footer."""
     length = int.from_bytes(tail[-8:-4], "little") + 8
     if not tail.endswith(MAGIC) or length > size:
-        raise DataError(f"{path} is not a Parquet file, or is cut short or encrypted.")
+        raise DamagedError(f"{path} is not a Parquet file, or is cut short or encrypted.")
     if length > _MAX_FOOTER_BYTES:
         raise DataError(f"{path} has a footer past the limit of {_MAX_FOOTER_BYTES >> 20} MiB.")
     return length

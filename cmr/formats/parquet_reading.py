@@ -11,6 +11,7 @@ import polars as pl
 from cmr.errors import DataError
 from cmr.expressions.expression import Expression
 from cmr.formats import parquet_int96
+from cmr.formats.damage import DamagedError
 from cmr.formats.parquet_footer import MAGIC, Footer, RowGroup, footer_length, parsing
 from cmr.formats.pruning import groups_to_read
 from cmr.formats.splits import InputFile, Split
@@ -23,7 +24,7 @@ from cmr.task.context import Task
 GetAll = Callable[[Iterable[Span]], Iterator[bytes]]
 
 _TAIL_BYTES = 64 << 10
-_SMALL_FILE_BYTES = 256 << 10
+SMALL_FILE_BYTES = 256 << 10
 _GAP_WORTH_A_REQUEST_BYTES = 256 << 10
 _LARGEST_REQUEST_BYTES = 16 << 20
 _FILES_AT_ONCE = 128
@@ -51,6 +52,12 @@ def open_files(files: Sequence[InputFile], get_all: GetAll, small_bytes: int) ->
         yield Opened(footer, tail if len(tail) == file.size else None)
 
 
+def metered(get_all: GetAll, task: Task, spans: Iterable[Span]) -> Iterator[bytes]:
+    for data in get_all(spans):
+        task.metrics["input_bytes"] += len(data)
+        yield data
+
+
 class _Batch(NamedTuple):
     """Row groups to decode together."""
 
@@ -74,10 +81,10 @@ class RowGroupReader:
 
     def read(self, splits: Sequence[Split]) -> Iterator[tuple[InputFile, int, pl.DataFrame]]:
         """Each frame, with its file and the number of its first row there."""
-        at_once = min(_FILES_AT_ONCE, max(batch_bytes(self.task) // _SMALL_FILE_BYTES, 1))
+        at_once = min(_FILES_AT_ONCE, max(batch_bytes(self.task) // SMALL_FILE_BYTES, 1))
         for first in range(0, len(splits), at_once):
             some = splits[first : first + at_once]
-            files = open_files([split.file for split in some], self._metered, _SMALL_FILE_BYTES)
+            files = open_files([split.file for split in some], self._metered, SMALL_FILE_BYTES)
             batches = [b for pair in zip(some, files, strict=True) for b in self._batches(*pair)]
             fetched = self._metered(span for batch in batches for span in batch.spans)
             for batch in batches:
@@ -92,9 +99,7 @@ class RowGroupReader:
         return [] if self.predicate is None else Expression.of(self.predicate).conjuncts()
 
     def _metered(self, spans: Iterable[Span]) -> Iterator[bytes]:
-        for data in self.get_all(spans):
-            self.task.metrics["input_bytes"] += len(data)
-            yield data
+        return metered(self.get_all, self.task, spans)
 
     def _batches(self, split: Split, opened: Opened) -> list[_Batch]:
         footer, batches = opened.footer, list[_Batch]()
@@ -158,15 +163,22 @@ def sampled_schema(file: InputFile, opened: Opened, get_all: GetAll) -> pl.Schem
     """The file's schema, with nanoseconds for each INT96 column whose first rows have any."""
     footer, schema = opened.footer, pl.Schema(opened.footer.schema)
     for name, dtype in footer.int96.items():
-        batch = _Batch(file, opened, [footer.group(0)], 0, [name], 0, [])
-        spans = [] if opened.whole else [file.span(*extent) for extent in _ranges(batch, 0)]
-        scan = pl.scan_parquet(_excerpt(batch._replace(spans=spans), get_all(spans)))
+        scan = pl.scan_parquet(excerpt_of(file, opened, [footer.group(0)], [name], get_all))
         column = scan.select(pl.selectors.by_name(name)).head(_SAMPLED_ROWS).collect().to_series()
         try:
             _timestamps(column, dtype)
         except parquet_int96.NanosecondsError:
             schema[name] = footer.polars_schema[name]
     return schema
+
+
+def excerpt_of(
+    file: InputFile, opened: Opened, groups: list[RowGroup], names: list[str], get_all: GetAll
+) -> bytes:
+    """A Parquet file in which those columns of those row groups can be read."""
+    batch = _Batch(file, opened, groups, 0, names, 0, [])
+    spans = [] if opened.whole else [file.span(*extent) for extent in _ranges(batch, 0)]
+    return _excerpt(batch._replace(spans=spans), get_all(spans))
 
 
 def _timestamps(column: pl.Series, dtype: pl.DataType) -> pl.Series:
@@ -186,6 +198,8 @@ def _columns(batch: _Batch) -> list[tuple[int, int]]:
 def _ranges(batch: _Batch, gap_bytes: int) -> list[tuple[int, int]]:
     ranges: list[tuple[int, int]] = []
     for start, stop in _columns(batch):
+        if not 0 <= start <= stop <= batch.file.size:
+            raise DamagedError(f"{batch.file.name} is damaged: its footer points outside it.")
         if ranges and start <= ranges[-1][1] + gap_bytes:
             start = ranges.pop()[0]
         ranges.append((start, stop))

@@ -29,7 +29,7 @@ def groups_to_read(
             side
             for n in names
             if schema[n] == footer.schema[n]
-            for side in _bounds(footer, groups, n)
+            for side in _legible_bounds(footer, groups, n)
         ]
         if bounds:
             known = pl.DataFrame(bounds)
@@ -60,6 +60,13 @@ def _may_hold(condition: Expression, bounds: pl.Schema) -> pl.Expr:
     first, last = values[0], values[-1]
     tests = {"<": least < first, "<=": least <= first, ">": most > first, ">=": most >= first}
     return tests.get(relation, (least <= last) & (most >= first))
+
+
+def _legible_bounds(footer: Footer, groups: Sequence[RowGroup], name: str) -> list[pl.Series]:
+    """Garbled statistics do not make a file damaged, since its rows can be read without them."""
+    with suppress(AttributeError, OverflowError, TypeError, ValueError, struct.error):
+        return _bounds(footer, groups, name)
+    return []
 
 
 def _bounds(footer: Footer, groups: Sequence[RowGroup], name: str) -> list[pl.Series]:

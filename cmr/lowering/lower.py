@@ -16,6 +16,7 @@ from cmr.execute.operators import Concatenated
 from cmr.execute.scan import InferSchema, Scanner
 from cmr.execute.writing import FinalStage, PublishStage, WriteStage
 from cmr.formats.blocks import request_bytes
+from cmr.lowering.checks import check_for_damage
 from cmr.lowering.stages import Load, Pipeline, Stages, branches
 from cmr.plan.nodes import Apply, Limit, Materialize, Node, Scan, Slice, Union, Write, inputs_first
 from cmr.plan.rewriting import Plan, count_readers
@@ -74,12 +75,13 @@ def _scan(scan: Scan, builds: list[Pipeline], stages: Stages) -> Pipeline:
     reads = max(stored_load.pieces(request_bytes(sizing.budget_bytes)), reader.file_count)
     columns = None if scan.wanted is None else list(scan.schema or sorted(scan.wanted))
     scanner = Scanner(reader, size_bytes, columns, at_run_time, scan.limit)
-    after = {stage for build in builds for stage in build.after}
+    checked = check_for_damage(scan.declared, reader, stored_load._replace(reads=reads), stages)
+    after = {stage for build in builds for stage in build.after} | checked
     if isinstance(reader, InferringReader) and reader.infers_schema:
         line = f"find the column types of {reader}"
         expected = reader.inference_load(stored_load.tasks, stored_load.size_bytes, reads)
         scanner.inference = stages.add(
-            "infer", InferSchema(reader), None, line, load=Load(*expected)
+            "infer", InferSchema(reader), None, line, after=checked, load=Load(*expected)
         )
         after.add(scanner.inference)
     if reader.finish_line and scan.whole:

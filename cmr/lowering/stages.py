@@ -126,6 +126,8 @@ class Stages:
     """Each adds stages that publish. They come after all of the job's real work."""
     finishes: dict[Node, Callable[[], object]] = field(default_factory=dict)
     """The same for sources, whose stages come last of all."""
+    checks: dict[Node, int] = field(default_factory=dict)
+    """For each source that skips damaged files, the stage that finds them."""
 
     def add(
         self,

@@ -16,9 +16,15 @@ from cmr.plan.nodes import Read
 T = TypeVar("T")
 
 
-def read_text(paths: Paths, encoding: str = "utf-8", errors: str = "strict") -> Dataset[str]:
+def read_text(
+    paths: Paths,
+    encoding: str = "utf-8",
+    errors: str = "strict",
+    *,
+    skip_damaged_files: bool = False,
+) -> Dataset[str]:
     """One string for each line, without its ending."""
-    return _dataset(Lines, patterns(paths), encoding, errors)
+    return _dataset(Lines, patterns(paths), encoding, errors, bool(skip_damaged_files))
 
 
 @overload
@@ -30,9 +36,11 @@ def read_files(paths: Paths, stream: bool = False) -> Dataset[Any]:
     return _dataset(Streams if stream else WholeFiles, patterns(paths))
 
 
-def read_jsonl(paths: Paths, encoding: str = "utf-8") -> Dataset[Any]:
+def read_jsonl(
+    paths: Paths, encoding: str = "utf-8", *, skip_damaged_files: bool = False
+) -> Dataset[Any]:
     """One JSON value for each line."""
-    return _dataset(JsonValues, patterns(paths), encoding, "strict")
+    return _dataset(JsonValues, patterns(paths), encoding, "strict", bool(skip_damaged_files))
 
 
 def from_items(items: Iterable[T]) -> Dataset[T]:

@@ -217,11 +217,17 @@ class File(NamedTuple):
 
 
 class Skipped(Model):
-    """A bad record that `max_bad_records` let a job pass over."""
+    """A bad record that `max_bad_records` let a job pass over, or a damaged file."""
 
     place: str
     error: str
     record: str
+
+
+def each_file_once(damaged_files: list[Skipped]) -> list[Skipped]:
+    """In path order. Several tasks or readers may have found the same one."""
+    firsts = {one.place: one for one in reversed(damaged_files)}
+    return [firsts[path] for path in sorted(firsts)]
 
 
 class Result(VersionedModel):
@@ -234,6 +240,8 @@ class Result(VersionedModel):
     counters: dict[str, int | float] = Field(default_factory=dict)
     metrics: dict[str, int] = Field(default_factory=dict)
     skipped: list[Skipped] = Field(default_factory=list)
+    damaged_files: list[Skipped] = Field(default_factory=list)
+    """Kept apart, since they do not count against `max_bad_records`."""
     plan: StagePlan | None = None
 
 

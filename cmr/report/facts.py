@@ -4,7 +4,16 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from cmr.protocol import usage
-from cmr.protocol.records import Commit, Failure, Result, Skipped, Stage, TaskId, TaskRow
+from cmr.protocol.records import (
+    Commit,
+    Failure,
+    Result,
+    Skipped,
+    Stage,
+    TaskId,
+    TaskRow,
+    each_file_once,
+)
 from cmr.protocol.view import JobView
 from cmr.protocol.watch import JobProgress, Watch
 from cmr.report import cost, summary, timeline
@@ -29,6 +38,7 @@ class Reporter:
         self._partition_bytes: defaultdict[int, Counter[int]] = defaultdict(Counter)
         self._skipped: list[Skipped] = []
         self._skipped_count = 0
+        self._damaged_files: list[Skipped] = []
 
     async def facts(self) -> dict[str, Any]:
         job, workspace = self._job, self._job.workspace
@@ -39,6 +49,8 @@ class Reporter:
         failures = self._failures + [(task, row.failure) for task, row in begun if row.failure]
         rows = await usage.usage_rows(workspace, job.id)
         history = await timeline.history(workspace, progress, tried, rows)
+        files = each_file_once(self._damaged_files)
+        skipped = files[:_LISTED] + self._skipped
         return {
             "id": job.id,
             "state": progress.state,
@@ -54,8 +66,8 @@ class Reporter:
             "counters": _listed(self._counters),
             "metrics": _listed(self._metrics),
             "failures": self._grouped(failures),
-            "skipped": [[one.place, one.error, one.record] for one in self._skipped],
-            "skipped_count": self._skipped_count,
+            "skipped": [[one.place, one.error, one.record] for one in skipped],
+            "skipped_count": len(files) + self._skipped_count,
             "cost": cost.bill(job, history, rows),
         }
 
@@ -78,6 +90,7 @@ class Reporter:
         self._metrics.update(result.metrics)
         self._skipped += result.skipped[: _LISTED - len(self._skipped)]
         self._skipped_count += len(result.skipped)
+        self._damaged_files += result.damaged_files
         if (output := result.shuffled) and any(output.sizes):
             for partition, size_bytes in enumerate(output.sizes, output.first):
                 self._partition_bytes[stage][partition] += int(size_bytes)

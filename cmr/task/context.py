@@ -63,6 +63,7 @@ class Task:
         self.counters: Counter[str] = Counter()
         self.metrics: Counter[str] = Counter()
         self.skipped: list[Skipped] = []
+        self.damaged_files: list[Skipped] = []
 
         self.partitions = 0
         """A planner sets how many its stage shuffles into."""

@@ -44,6 +44,7 @@ def run(task: Task) -> Result:
         counters={failures.clip(name): count for name, count in task.counters.items()},
         metrics=task.metrics,
         skipped=task.skipped,
+        damaged_files=task.damaged_files,
         plan=plan,
     )
 

@@ -44,7 +44,7 @@ def test_rows_never_depend_on_the_split_size(split_bytes, columns, by_ranges):
     frame = sample(60)
     with pytest.MonkeyPatch.context() as patch:
         if by_ranges:
-            patch.setattr(parquet_reading, "_SMALL_FILE_BYTES", 1)
+            patch.setattr(parquet_reading, "SMALL_FILE_BYTES", 1)
             patch.setattr(parquet_reading, "_TAIL_BYTES", 8)
             patch.setattr(parquet_reading, "_LARGEST_REQUEST_BYTES", 50)
         found = Direct(split_bytes).parquet(write("a.parquet", frame, row_group_size=13), columns)

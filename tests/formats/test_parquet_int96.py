@@ -27,7 +27,7 @@ def write(path, columns, *, int96=True, store_schema=False, **options):
 @pytest.mark.parametrize("split_bytes", [None, 200])
 def test_every_year_at_every_depth(monkeypatch, split_bytes, use_dictionary, store_schema):
     if split_bytes:
-        monkeypatch.setattr(parquet_reading, "_SMALL_FILE_BYTES", 1)
+        monkeypatch.setattr(parquet_reading, "SMALL_FILE_BYTES", 1)
         monkeypatch.setattr(parquet_reading, "_TAIL_BYTES", 8)
     pairs = pa.map_(pa.string(), pa.timestamp("us"))
     columns = {
