@@ -145,6 +145,9 @@ class Stages:
     """The same for sources, whose stages come last of all."""
     gate_numbers: Iterator[int] = field(default_factory=count)
 
+    checks: dict[Node, int] = field(default_factory=dict)
+    """For each source that skips damaged files, the stage that finds them."""
+
     def add(
         self,
         verb: str,

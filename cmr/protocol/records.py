@@ -270,7 +270,7 @@ class File(NamedTuple):
 
 
 class Skipped(Model):
-    """A bad record that `max_bad_records` let a job pass over."""
+    """A bad record that `max_bad_records` let a job pass over, or a damaged file."""
 
     place: str
     error: str
@@ -288,6 +288,12 @@ class Remainder(Model):
     """What the task took for each of its own."""
 
 
+def each_file_once(damaged_files: list[Skipped]) -> list[Skipped]:
+    """In path order. Several tasks or readers may have found the same one."""
+    firsts = {one.place: one for one in reversed(damaged_files)}
+    return [firsts[path] for path in sorted(firsts)]
+
+
 class Result(VersionedModel):
     """Everything that an attempt made. Readers see nothing but what a committed one names."""
 
@@ -298,6 +304,8 @@ class Result(VersionedModel):
     counters: dict[str, int | float] = Field(default_factory=dict)
     metrics: dict[str, int] = Field(default_factory=dict)
     skipped: list[Skipped] = Field(default_factory=list)
+    damaged_files: list[Skipped] = Field(default_factory=list)
+    """Kept apart, since they do not count against `max_bad_records`."""
     plan: StagePlan | None = None
     remainder: Remainder | None = None
     continues: bool = False

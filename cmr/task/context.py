@@ -64,6 +64,7 @@ class Task:
         self.counters: Counter[str] = Counter()
         self.metrics: Counter[str] = Counter()
         self.skipped: list[Skipped] = []
+        self.damaged_files: list[Skipped] = []
 
         self.splitter: Splitter | None = None
         self.remainder: Callable[[], Remainder | None] = lambda: None
