@@ -39,6 +39,8 @@ class Settings(BaseModel):
     task_seconds: float | None = Field(default=None, gt=0)
     max_bad_records: int = Field(default=0, ge=0)
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.:-]{1,100}$")
+    resume: str | None = Field(default=None, min_length=1)
+    keep_done_tasks: bool = False
     detach: bool = False
     dry_run: bool = False
 

@@ -3,6 +3,9 @@
 import math
 import os
 import shlex
+import sys
+
+RUN_OPTIONS = "_CMR_RUN_OPTIONS"
 
 
 def size(size_bytes: float) -> str:
@@ -31,6 +34,11 @@ def several(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def listed_in_words(things: list[str], most: int = 4) -> str:
+    *first, last = things if len(things) <= most else [*things[: most - 1], "more"]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
 def task_name(phase: str, number: int) -> str:
     return f"the planning of stage {phase}" if number < 0 else f"task {number} of stage {phase}"
 
@@ -39,6 +47,15 @@ def command(workspace: str, *arguments: str) -> str:
     """What to type, naming the workspace unless it is the default one."""
     where = [] if workspace == os.path.abspath(".cmr") else ["-w", workspace]
     return shlex.join(["cmr", *arguments, *where])
+
+
+def resume_command(workspace: str, job: str) -> str:
+    """How to run this script again, with the options that `cmr run` was given."""
+    main = sys.modules["__main__"]
+    if getattr(main, "__spec__", None) or not os.path.isfile(getattr(main, "__file__", "")):
+        return f'cmr.configure(resume="{job}")'  # In a notebook, or under `python -m`.
+    options = shlex.split(os.environ.get(RUN_OPTIONS, ""))
+    return f"{command(workspace, 'run', '--resume', job, *options)} {shlex.join(sys.argv)}"
 
 
 def columns(rows: list[list[str]], flush_left: int = 1) -> list[str]:

@@ -21,6 +21,7 @@ from cmr.frames.records import all_records
 from cmr.lowering.compiler import resolve
 from cmr.mapreduce.dataset import Dataset, Folder
 from cmr.plan import sampling
+from cmr.plan.checkpoints import checkpoint
 from cmr.plan.joins import JoinType
 from cmr.plan.nodes import Apply, Node, Write, check_count, repartitioned, union
 from cmr.plan.tables import Call, Output, Repartition, UserFunction
@@ -192,6 +193,10 @@ class Table(LazyFrameVerbs["Table"]):
     def repartition(self, n: int) -> "Table":
         """The same rows in the same order, in `n` parts of even length."""
         return Table(repartitioned(self.node, n))
+
+    def checkpoint(self, name: str) -> "Table":
+        """The same rows, kept for later jobs while their steps, code and inputs are the same."""
+        return Table(checkpoint(self.node, name))
 
     def to_dataset(self) -> Dataset[dict[str, Any]]:
         """The rows as `cmr` records, within the same job."""

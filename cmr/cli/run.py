@@ -1,7 +1,9 @@
 """Commands that run things on this machine: a script, or a worker."""
 
 import os
+import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +14,7 @@ from cmr.cli import fleet
 from cmr.cli.app import LocalStack, WorkspaceOption
 from cmr.cli.fleet import export_settings
 from cmr.errors import UsageError
+from cmr.words import RUN_OPTIONS
 
 app = typer.Typer()
 
@@ -38,6 +41,13 @@ def run(
     name: Annotated[
         str | None, Option(help="A rerun under this name attaches to the jobs that it started.")
     ] = None,
+    resume: Annotated[
+        str | None, Option(metavar="JOB", help="Keep the work of that job that still holds.")
+    ] = None,
+    keep_done_tasks: Annotated[
+        bool,
+        Option("--keep-done-tasks", help="With --resume, even where the code has changed."),
+    ] = False,
     detach: Annotated[
         bool, Option("--detach", help="Print each job's id, and do not wait for it.")
     ] = False,
@@ -66,10 +76,23 @@ def run(
     """Run a script here, and its jobs in the workspace."""
     if script.name in ("cmr.py", "gridbatch_ops.py"):
         raise UsageError(f"Rename {script}: `import {script.stem}` would find the script itself.")
-    export_settings(context.params | {"env": [_set_variable(given) for given in env or ()]})
-    if os.environ.get("CMR_NAME"):  # So that what is made from a set is the same in a rerun.
-        os.environ.setdefault("PYTHONHASHSEED", "0")
+    if keep_done_tasks and not (resume or os.environ.get("CMR_RESUME")):
+        raise UsageError("--keep-done-tasks goes with --resume JOB.")
+    options = context.params | {"env": [_set_variable(given) for given in env or ()]}
+    export_settings(options)
+    os.environ[RUN_OPTIONS] = shlex.join(_typed(context, options))
+    os.environ.setdefault("PYTHONHASHSEED", "0")  # What is made from a set is the same in a rerun.
     os.execv(sys.executable, [sys.executable, str(script), *(args or ())])
+
+
+def _typed(context: typer.Context, options: dict[str, object]) -> Iterator[str]:
+    """The options that a failed job's message repeats. `--env` has lost its values."""
+    for option in context.command.params:
+        value, flag = options.get(option.name or ""), option.opts[0]
+        if flag.startswith("--") and flag not in ("--resume", "--keep-done-tasks", "--workspace"):
+            for each in value if isinstance(value, list | tuple) else [value]:
+                if each is not None and each is not False:
+                    yield from [flag] if each is True else [flag, str(each)]
 
 
 def _set_variable(given: str) -> str:

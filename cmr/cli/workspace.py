@@ -92,6 +92,29 @@ def destroy(
 
 
 @app.command()
+def checkpoints(
+    drop: Annotated[
+        str | None, Option(metavar="NAME", help="Forget this one, so that gc may remove it.")
+    ] = None,
+    workspace: WorkspaceOption = None,
+    localstack: LocalStack = False,
+) -> None:
+    """List the checkpoints, each with the job that holds its rows."""
+    from cmr.client.session import session
+    from cmr.protocol import checkpoints
+
+    rows = session().call(checkpoints.by_name)
+    if drop is None:
+        for name, row in rows.items():
+            whole = session().call(checkpoints.is_whole, row)
+            echo(f"{name}  job {row.job}{'' if whole else ', not finished'}")
+    elif drop in rows:
+        session().call(checkpoints.forget, drop)
+    else:
+        raise UsageError(f"There is no checkpoint {drop!r}. `cmr checkpoints` lists them.")
+
+
+@app.command()
 def gc(
     older_than_days: Annotated[
         float, Option(min=0, help="Keep the jobs and table versions of this many days.")

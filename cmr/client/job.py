@@ -22,7 +22,7 @@ from cmr.protocol.watch import JobProgress, Watch
 from cmr.report.explain import decisions, explanation
 from cmr.services.interfaces import is_remote
 from cmr.settings import Settings, current_settings
-from cmr.words import command
+from cmr.words import command, resume_command
 from cmr.worker.wire import Surroundings
 
 if TYPE_CHECKING:
@@ -52,6 +52,8 @@ class Job:
         self._following: Future[JobRow] | None = None
         self._watchdog: Callable[[], None] | None = None
         self._usage: JobUsage | None = None
+        self.prepare_for_resuming: Callable[[], bool] = lambda: False
+        """Only the script that submitted it can. It says whether that has been done."""
 
     @property
     def state(self) -> State:
@@ -165,7 +167,8 @@ class Job:
             del self._after_success[0]
         self.record_usage()
         if row.state != "succeeded":
-            raise JobFailedError(_failure_message(self.workspace, row))
+            raise JobFailedError(_failure_message(self.workspace, row, self.prepare_for_resuming()))
+        self.prepare_for_resuming = lambda: False  # It holds the whole plan.
         return self
 
     def __repr__(self) -> str:
@@ -182,6 +185,7 @@ class Job:
             seconds, usage_due = _FIRST_PROGRESS_SECONDS, 0.0
             while not wait([following], seconds).done:
                 with suppress(UnavailableError):
+                    self.prepare_for_resuming()
                     progress.show(look())
                     if self._watchdog:
                         self._watchdog()
@@ -203,6 +207,7 @@ class Job:
             say(str(error))
         if self.state == "cancelled":
             say(f"Job {self.id} is cancelled. To go on with it: cmr resume {self.id}")
+            self.prepare_for_resuming()
 
     @property
     def _session(self) -> sessions.Session:
@@ -238,12 +243,14 @@ def last_job() -> Job:
     return submitted[-1]
 
 
-def _failure_message(workspace: str, row: JobRow) -> str:
+def _failure_message(workspace: str, row: JobRow, resumable: bool) -> str:
     if row.failure is None:
         return f"Job {row.id} was cancelled. To go on with it: cmr resume {row.id}"
     lines = [f"Job {row.id} failed.", str(row.failure)]
     if row.failure.task and row.failure.traceback:
         lines.append(f"To run the failed task here: {command(workspace, 'debug', row.id, '--pdb')}")
+    if resumable:
+        lines.append(f"After a fix, to keep the work done: {resume_command(workspace, row.id)}")
     return "\n".join(lines)
 
 

@@ -12,14 +12,15 @@ from cmr.client.progress import say
 from cmr.connectors.submission import Submission
 from cmr.errors import UsageError
 from cmr.lowering.compiler import Compiled
+from cmr.plan.fingerprints import walk_plan
 from cmr.protocol import jobs, rows
 from cmr.protocol.names import JOB_ID
 from cmr.protocol.records import JobRow
 from cmr.services.interfaces import LedgerKey
 from cmr.services.records import VersionedModel
 from cmr.shipping.digests import digest
-from cmr.shipping.module_globals import changed_globals
-from cmr.shipping.modules import main_script, without_layout
+from cmr.shipping.modules import code_digest, main_script, without_layout
+from cmr.shipping.reach import Code
 from cmr.task.request import Access
 from cmr.words import duration
 
@@ -62,18 +63,24 @@ class Place:
     def _number(self) -> int:
         return self._run.index(self) + 1
 
-    def describe(self, compiled: Compiled, sources: list[str], code: str) -> NameRow:
-        submission, keys = compiled.job, compiled.result_keys()
+    def describe(self, compiled: Compiled, sources: list[str], code: Code) -> NameRow:
+        submission = compiled.job
+        walk, steps = walk_plan(compiled.declared, submission)
         self.outputs = tuple(submission.outputs)
         script, settings = main_script(), submission.settings
         plan: dict[str, list[object]] = {
-            "code": [script and without_layout(script.read_bytes()), code],
+            "code": [
+                script and without_layout(script.read_bytes()),
+                code_digest(code.environment, code.archive),
+            ],
             "arguments": [script and sys.argv[1:]],
             "steps, paths, captured values or variables": [
-                [key.steps for key in keys],
+                steps,
+                walk.functions,
+                walk.declared_inputs,
                 {name: os.environ.get(name) for name in settings.env},
             ],
-            "globals of its modules": [changed_globals()],
+            "globals of its modules": [code.changes],
             "outputs": list(submission.outputs),
             "max_bad_records": [settings.max_bad_records],
         }
@@ -83,7 +90,7 @@ class Place:
         return NameRow(
             job=submission.id,
             plan={part: digest(values) for part, values in plan.items()},
-            inputs=digest([*(key.inputs for key in keys), *variables]),
+            inputs=digest([*walk.versions, *variables]),
             pins=tuple(submission.pins),
             upstream=tuple(p.job for p in self._run if p.job and p._feeds(submission)),
             fetched=tuple(submission.fetched),
@@ -98,7 +105,7 @@ class Place:
         self._seen = self.access.call(rows.get, self._key)
         old = NameRow.load(self._seen) if self._seen else None
         job = self.access.call(jobs.find, old.job) if old else None
-        if old is None or job is None or job.expired:
+        if old is None or job is None or job.expired or submission.settings.resume:
             return None
         which = f"Job {self._number} of the run {self.name}, {job.id},"
         if not old.plan:

@@ -3,12 +3,13 @@
 import io
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cmr.client import detaching, naming
+from cmr.client import detaching, naming, resuming
 from cmr.client import session as sessions
 from cmr.client.job import Job, submitted
 from cmr.client.progress import say
@@ -22,16 +23,16 @@ from cmr.services import meter
 from cmr.services.interfaces import is_remote
 from cmr.settings import Settings, current_settings
 from cmr.shipping.capture import Captured
-from cmr.shipping.module_globals import changed_globals
-from cmr.shipping.modules import code_digest, describe_environment
+from cmr.shipping.reach import Code
 from cmr.shipping.variables import ship_variables
 
 _SLOTS_WHEN_UNKNOWN = 8
 
 
 @dataclass(kw_only=True)
-class NamedSubmission(Submission):
-    place: naming.Place
+class _Submission(Submission):
+    place: naming.Place | None
+    old_jobs: Sequence[resuming.Resumable]
 
 
 def new_submission(*, to_run: bool = True) -> Submission:
@@ -44,11 +45,16 @@ def new_submission(*, to_run: bool = True) -> Submission:
     slots = settings.local_slots + sum(worker.slots for worker in others)
     if settings.wants_fleet:
         slots = max(slots, settings.local_slots + session.fleets.slots_for(settings))
-    job, slots = session.call(jobs.new_id), slots or _SLOTS_WHEN_UNKNOWN
-    if not (to_run and settings.name):
-        return Submission(session, settings, job, slots)
-    return NamedSubmission(
-        session, settings, job, slots, place=naming.next_place(session, settings.name)
+    old = resuming.resumable_jobs(session, settings.resume) if to_run and settings.resume else []
+    return _Submission(
+        session,
+        settings,
+        session.call(jobs.new_id),
+        # Planned for another number, a job might get other stages.
+        old[0].fingerprints.slots if old else slots or _SLOTS_WHEN_UNKNOWN,
+        resumable=[each.row.id for each in old if each.row.may_run],
+        place=naming.next_place(session, settings.name) if to_run and settings.name else None,
+        old_jobs=old,
     )
 
 
@@ -58,11 +64,10 @@ def pass_over() -> None:
         naming.next_place(sessions.session(), name)
 
 
-def store_job(compiled: Compiled) -> tuple[JobRow, Graph]:
+def _store_job(compiled: Compiled, programs: bytes, code: Code) -> tuple[JobRow, Graph]:
     """Put everything in the store that the job's tasks will read."""
     submission = compiled.job
-    programs, sources = _pickled(compiled)
-    environment, modules = _environment(submission, sources)
+    environment, modules = _environment(submission, code)
     graph = Graph(
         stages=compiled.graph_stages(),
         logical_plan=compiled.logical_plan(),
@@ -79,6 +84,7 @@ def store_job(compiled: Compiled) -> tuple[JobRow, Graph]:
         detached=submission.settings.detach,
         destinations=tuple(submission.destinations),
         pins=tuple(submission.pins),
+        adopts_from=next((stage.adopts.job for stage in graph.stages if stage.adopts), None),
     )
     return row, graph
 
@@ -94,13 +100,19 @@ def run(compiled: Compiled, *, wait: bool = True) -> Job:
         sys.exit()
     if submission.settings.detach:
         detaching.check(submission)
-    job = (
-        _start_named(compiled, submission.place)
-        if isinstance(submission, NamedSubmission)
-        else _start(compiled)
-    )
+    programs, sources = _pickled(compiled)
+    code = Code.now(sources, submission.settings)
+    assert isinstance(submission, _Submission)
+    if place := submission.place:
+        named = place.describe(compiled, sources, code)
+        row = place.earlier_job(submission, named)
+        take = partial(place.take, named)
+        job = _go_on_with(row, submission) if row else _start(compiled, programs, code, take)
+    else:
+        job = _start(compiled, programs, code)
     submitted[:] = [job]
     if submission.settings.detach or not wait:
+        job.prepare_for_resuming()
         job.record_usage()
     if submission.settings.detach:
         return detaching.let_go(submission, job)
@@ -108,24 +120,34 @@ def run(compiled: Compiled, *, wait: bool = True) -> Job:
     return job.wait() if wait else job
 
 
-def _start(compiled: Compiled, on_stored: Callable[[], None] = lambda: None) -> Job:
-    submission = compiled.job
+def _start(
+    compiled: Compiled, programs: bytes, code: Code, on_stored: Callable[[], None] = lambda: None
+) -> Job:
+    submission, fingerprints, adoption = compiled.job, None, None
+    assert isinstance(submission, _Submission)
     session = sessions.session(submission.access.url)
+    if old := submission.old_jobs:
+        fingerprints = compiled.fingerprints(code)
+        if done := resuming.finished_before(submission, fingerprints, old):
+            return Job(session.url, done)
+        adoption = resuming.best_adoption(compiled, fingerprints, old)
     tasks = max(lowered.load.tasks or 1 for lowered in compiled.stages.all)
     sessions.in_background(sessions.local_workers.warm_up(submission.settings, tasks))
     for destination in submission.destinations:
-        if old := session.call(takeovers.take_over, destination, submission.id):
-            say(f"Taking {destination} over from job {old}: its script is gone, with no worker.")
+        if gone := session.call(takeovers.take_over, destination, submission.id):
+            say(f"Taking {destination} over from job {gone}: its script is gone, with no worker.")
     for check in submission.checks:
         check()
     try:
-        row, graph = store_job(compiled)
+        row, graph = _store_job(compiled, programs, code)
         fleets = (
             session.fleets.provide(submission.settings, row, graph)
             if is_remote(session.url)
             else []
         )
         on_stored()
+        if adoption:
+            adoption.hand_over(compiled)
         session.call(jobs.create, row, graph)
     except (UsageError, AccessError):
         for folder in (submission.paths.scratch, submission.paths.kept):
@@ -133,7 +155,10 @@ def _start(compiled: Compiled, on_stored: Callable[[], None] = lambda: None) -> 
         raise
     view = JobView(session.workspace, row.id, graph)
     job = Job(session.url, row.id, submission.after_success, view)
+    job.prepare_for_resuming = resuming.storing_fingerprints(compiled, code, fingerprints)
     submitted[:] = [job]
+    for notice in submission.notices:
+        say(notice)
     try:
         for check in submission.before_start:
             check()
@@ -144,16 +169,9 @@ def _start(compiled: Compiled, on_stored: Callable[[], None] = lambda: None) -> 
     return job.worked_by(fleets)
 
 
-def _start_named(compiled: Compiled, place: naming.Place) -> Job:
-    """Go on with the job that an earlier run started, if one did, from wherever it has got to."""
-    submission, sources = compiled.job, _pickled(compiled)[1]
+def _go_on_with(row: JobRow, submission: Submission) -> Job:
+    """The job that an earlier run started under this name, from wherever it has got to."""
     session = sessions.session(submission.access.url)
-    code = code_digest(*describe_environment(sources, submission.settings.include))
-    compiled.keys = compiled.stage_keys(code)
-    named = place.describe(compiled, sources, code)
-    row = place.earlier_job(submission, named)
-    if row is None:
-        return _start(compiled, lambda: place.take(named))
     view = session.call(JobView.open, row.id)
     job = Job(session.url, row.id, submission.after_success, view)
     if row.state == "succeeded":
@@ -182,12 +200,10 @@ def _pickled(compiled: Compiled) -> tuple[bytes, list[str]]:
     return buffer.getvalue(), list(sources.values())
 
 
-def _environment(
-    submission: Submission, sources: list[str]
-) -> tuple[Environment, dict[str, bytes]]:
+def _environment(submission: Submission, code: Code) -> tuple[Environment, dict[str, bytes]]:
     """With its recipe and variables stored, and the archive of its modules still to be."""
     store, url, settings = submission.access.store, submission.access.url, submission.settings
-    environment, archive = describe_environment(sources, settings.include)
+    environment, archive = code.environment, code.archive
     digest = environment.modules
     modules = {names.modules_url(url, digest): archive} if archive and digest else {}
     if is_remote(url) or settings.requirements:
@@ -195,7 +211,7 @@ def _environment(
 
         recipe = ship_recipe(store, url, environment.imports, settings.requirements)
         environment = environment.changed(recipe=recipe)
-    if changes := changed_globals():
+    if changes := code.changes:
         modules[submission.paths.changed_globals] = pickle.dumps(changes)
         environment = environment.changed(changed_globals=submission.paths.changed_globals)
     variables = ship_variables(store, submission.paths.variables, settings.env)

@@ -55,6 +55,6 @@ async def _damaged_files(workspace: Workspace, job: str) -> list[Skipped]:
     view, found = await JobView.open(workspace, job), list[Skipped]()
     for number, stage in enumerate(view.graph.stages):
         if stage.name.endswith(VERB):
-            commits = [row.commit for row in await view.all_rows(number) if row.commit]
+            commits = [row.commit for row in (await view.all_rows(number)).values() if row.commit]
             found += [one for result in await view.results(commits) for one in result.damaged_files]
     return each_file_once(found)

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 from cmr.errors import UsageError
 from cmr.task.context import Part
@@ -140,6 +140,8 @@ class Writer(Sink):
     """The script reads its files, so they need no commit."""
     sorts_itself = False
     """Its reader puts the rows in order of their positions, if they have any."""
+    adoption: ClassVar[Literal["shared", "exclusive", "never"]] = "exclusive"
+    """Whether a later job may take over what its tasks wrote. A commit may use that up."""
 
     def opened(self, job: "Submission") -> "Writer":
         """It tells the job what it will change."""

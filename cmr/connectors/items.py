@@ -22,7 +22,7 @@ class Items:
         if isinstance(items, str | bytes) or not isinstance(items, Iterable):
             raise UsageError(f"from_items takes a list, not a {type(items).__name__}.")
         self.frozen, classes = freeze_all(items)
-        self.classes = Captured(classes)
+        self.classes = Captured(classes, "from_items")
 
     def __cmr_digest__(self) -> object:
         return list(map(Pickled, self.frozen)), self.classes

@@ -40,6 +40,7 @@ class _Sent:
 
 @dataclass(frozen=True)
 class QueueWriter(PublishingWriter):
+    adoption = "never"  # Each message names its job.
     name: str
     overwrite: bool
 

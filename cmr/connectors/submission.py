@@ -1,6 +1,6 @@
 """A job that is being submitted. Its sources and sinks note here what it reads and changes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from cmr.connectors.interfaces import Reader
 from cmr.errors import ChangedError
+from cmr.protocol.fingerprints import Fingerprint
 from cmr.protocol.names import JobPaths
 from cmr.services.interfaces import Entry, Span, is_remote
 from cmr.settings import Settings
@@ -40,6 +41,11 @@ class Submission:
     sources: set[str] = field(default_factory=set)
     """The tables and queues that the job reads, named as outputs are."""
     pins: list[str] = field(default_factory=list)
+    resumable: Collection[str] = ()
+    """The jobs whose stages it may adopt."""
+    checkpoints: dict[str, Fingerprint] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+    """What to tell the user as it starts."""
 
     outputs: dict[str, Change] = field(default_factory=dict)
     destinations: list[str] = field(default_factory=list)

@@ -1,6 +1,6 @@
 """Rows that are kept between stages, or for the script. `frame_chunks` adds what tables need."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -21,14 +21,20 @@ class ChunkWriter(Writer):
     fetched: bool = False
     sorts_itself: bool = False
 
+    adoption = "shared"
+
+    def __cmr_digest__(self) -> object:
+        return ()  # Whoever reads its files is told where they are.
+
     def __str__(self) -> str:
         return "collect" if self.fetched else "keep as chunks"
 
     def write(self, batches: Iterator[Any], attempt: str) -> list[Any]:
-        return self.put(to_pieces(chain.from_iterable(batches), this_task()))
+        return self.write_at(outliving_the_job if self.fetched else in_scratch, batches)
 
-    def put(self, pieces: Any) -> list[File]:
-        return put_pieces(pieces, this_task(), outliving_the_job if self.fetched else in_scratch)
+    def write_at(self, url_of: Callable[[Task, int], str], batches: Iterator[Any]) -> list[Any]:
+        task = this_task()
+        return put_pieces(to_pieces(chain.from_iterable(batches), task), task, url_of)
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Counter(Writer):
     tabular: bool
     reads_values = False
     fetched = True
+    adoption = "shared"
 
     def __str__(self) -> str:
         return "count"

@@ -1,7 +1,7 @@
 """Frames kept between stages. Reading them is where differing schemas become one."""
 
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -17,7 +17,7 @@ from cmr.frames.inference import Inference
 from cmr.frames.schemas import conform
 from cmr.protocol.records import File, Result
 from cmr.task.context import Part, Task, this_task
-from cmr.task.files import Piece
+from cmr.task.files import Piece, put_pieces
 from cmr.task.shared import Shared, share
 
 _DECODED_AT_ONCE = 4
@@ -26,10 +26,12 @@ _DECODED_AT_ONCE = 4
 class FrameWriter(ChunkWriter):
     """It takes frames, or what a function has emitted. Beside its files it notes their types."""
 
-    def write(self, batches: Iterator[pl.DataFrame | Emitted], attempt: str) -> list[Any]:
+    def write_at(
+        self, url_of: Callable[[Task, int], str], batches: Iterator[pl.DataFrame | Emitted]
+    ) -> list[Any]:
         emitted = (("", b) if isinstance(b, pl.DataFrame) else b for b in batches)
-        found: dict[str, Inference] = {}
-        return [*self.put(_to_pieces(emitted, found, this_task())), found]
+        found, task = dict[str, Inference](), this_task()
+        return [*put_pieces(_to_pieces(emitted, found, task), task, url_of), found]
 
 
 def _to_pieces(

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -29,10 +29,12 @@ from cmr.expressions.trees import (
     mapped,
     nodes_in,
     operation_of,
+    with_functions,
     with_inputs,
 )
 from cmr.frames.checks import polars_errors
 from cmr.hidden import HIDDEN, is_hidden, shown
+from cmr.shipping.capture import Captured
 
 Schema = Mapping[str, pl.DataType]
 
@@ -98,6 +100,10 @@ class Expression:
     def __reduce__(self) -> Any:
         return Expression, (self._data,)
 
+    def __cmr_digest__(self) -> object:
+        load = partial(Captured.of_pickle, name="an expression's function")
+        return with_functions(self.tree, load) if self.calls_user else self._data
+
     def __str__(self) -> str:
         if self.name is not None and self.copies == self.name:
             return shown(self.name)
@@ -155,6 +161,10 @@ class Expression:
     @cached_property
     def calls_user(self) -> bool:
         return any(not _USERS_CODE.isdisjoint(node) for node in nodes_in(self.tree))
+
+    @cached_property
+    def is_repeatable(self) -> bool:
+        return not (self.calls_user or find(self.tree, "Random") or find(self.tree, "Sample"))
 
     def can_raise(self, schema: Schema | None, *, overflow: bool = True) -> bool:
         """Whether some values could make it fail. The overflow of a decimal counts if asked."""

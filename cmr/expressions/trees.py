@@ -147,6 +147,22 @@ def mapped(node: Tree, change: Callable[[Tree], Tree], *, into_scopes: bool = Tr
     }
 
 
+def with_functions(tree: Tree, load: Callable[[bytes], object]) -> Tree:
+    """With each pickled function replaced. Polars puts Python's version just before the pickle."""
+    start = bytes([*sys.version_info[1:3], 0x80])
+
+    def change(node: Tree) -> Tree:
+        for field in node.keys() & {"function", "callback"}:
+            data = node[field]
+            if isinstance(data, bytes | list) and (at := bytes(data).find(start)) >= 0:
+                function = bytes(data[:at]), load(bytes(data[at + 2 :]))
+                return mapped(node | {field: None}, change) | {field: function}
+        return None
+
+    with deep():
+        return mapped(tree, change)
+
+
 def bare(node: Tree) -> Tree:
     while kind_of(node)[0] == "Alias":
         node = node["Alias"][0]

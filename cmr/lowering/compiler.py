@@ -1,16 +1,20 @@
 """From a declared plan to stages: open the sources, apply the rules, and lower."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 from cmr.connectors.submission import Submission
+from cmr.lowering.checkpoints import restored_if_unchanged
 from cmr.lowering.lower import lower_plan
-from cmr.lowering.stages import Stages
+from cmr.lowering.stages import Lowered, Stages
 from cmr.plan.explain import explain
-from cmr.plan.keys import Key, keys_of
+from cmr.plan.fingerprints import Walk
 from cmr.plan.limits import mark_limits
 from cmr.plan.nodes import Node, Read, Scan, inputs_first
 from cmr.plan.rewriting import Plan, bottom_up
+from cmr.protocol.fingerprints import StageFingerprint
 from cmr.protocol.records import Stage
+from cmr.shipping.reach import Code
 
 
 @dataclass
@@ -19,30 +23,25 @@ class Compiled:
     declared: Plan
     optimized: Plan
     stages: Stages
-    keys: list[Key] = field(default_factory=list)
 
     def graph_stages(self) -> tuple[Stage, ...]:
-        keys = list(map(str, self.keys)) or [""] * len(self.stages.all)
-        return tuple(s.stage.changed(key=key) for s, key in zip(self.stages.all, keys, strict=True))
-
-    def result_keys(self) -> list[Key]:
-        return [self.keys[self.stages.results[root]] for root in self.optimized]
+        return tuple(lowered.stage for lowered in self.stages.all)
 
     def logical_plan(self) -> tuple[str, ...]:
         return tuple(explain(self.optimized))
 
-    def stage_keys(self, code: str) -> list[Key]:
-        """A stage that writes a result goes by the plan as declared, which no size sways."""
-        nodes = [lowered.node for lowered in self.stages.all]
-        for declared, root in zip(self.declared, self.optimized, strict=True):
-            nodes[self.stages.results[root]] = declared
-        keys = keys_of(nodes, self.job.readers, code)
-        final = set(self.stages.results.values())
-        # Several stages may be made for one node.
+    def fingerprints(self, code: Code) -> list[StageFingerprint | None]:
+        """They walk every captured value, so they are taken only when they may be needed."""
         return [
-            keys[node] if number in final else keys[node].of_stage(nodes[:number].count(node))
-            for number, node in enumerate(nodes)
+            None if lowered.stage.publishes else self._fingerprint(lowered, code)
+            for lowered in self.stages.all
         ]
+
+    def _fingerprint(self, lowered: Lowered, code: Code) -> StageFingerprint:
+        walk = Walk(self.job, self.stages.scans)
+        own = walk.fingerprint(walk.short(lowered.program), code)
+        others = (parent for parent in lowered.stage.parents if parent not in walk.stages)
+        return StageFingerprint(own=own, reads=(*walk.stages, *others))
 
 
 def resolve(plan: Plan, job: Submission) -> Plan:
@@ -62,7 +61,7 @@ def resolve(plan: Plan, job: Submission) -> Plan:
 
 
 def compile_plan(declared: Plan, job: Submission) -> Compiled:
-    plan = mark_limits(resolve(declared, job))
+    plan = mark_limits(bottom_up(resolve(declared, job), partial(restored_if_unchanged, job)))
     if any(node.tabular for node in inputs_first(plan)):
         # These import Polars. The first two add their nodes to `lower`.
         from cmr.lowering import joins, tables  # noqa: F401

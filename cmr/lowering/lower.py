@@ -35,7 +35,6 @@ def lower_plan(plan: Plan, job: Submission) -> Stages:
     readers = count_readers(order)
     # Sinks come last, so that each can see all that the job reads.
     for node in sorted(order, key=lambda node: isinstance(node, Write)):
-        stages.node = node
         inputs = [pipelines[input] for input in node.inputs]
         if not (any(rows.displaced for rows in inputs) and node.takes_displaced):
             inputs = [in_order(rows, stages) for rows in inputs]
@@ -72,6 +71,7 @@ def _scan(scan: Scan, builds: list[Pipeline], stages: Stages) -> Pipeline:
 
         whole, at_run_time = scan_predicates(scan, builds)
     reader = scan.reader.prepared(stages.job, Pushdown(scan.wanted, scan.required, whole))
+    stages.scans[id(reader)] = scan
     size_bytes, sizing = reader.size_bytes(), stages.job.sizing
     tasks = reader.split_count
     load = Load(
@@ -188,7 +188,7 @@ def _write(node: Write, inputs: list[Pipeline], stages: Stages) -> Pipeline:
 
 
 def write(rows: Pipeline, writer: Writer, stages: Stages) -> Pipeline:
-    node, writer, chunks = stages.node, writer.opened(stages.job), rows.operator
+    writer, chunks = writer.opened(stages.job), rows.operator
     if isinstance(writer, ChunkWriter) and isinstance(chunks, Chunks) and len(chunks.stages) == 1:
         stage, stages.collected_output = chunks.stages[0], chunks.output  # They are written anyway.
         program = stages.all[stage].program
@@ -197,10 +197,10 @@ def write(rows: Pipeline, writer: Writer, stages: Stages) -> Pipeline:
     else:
         program = WriteStage(rows.operator, writer, rows.tabular)
         stage = stages.add("map", program, rows, str(writer), may_split=True)
-    stages.results[node], stages.index = stage, rows.index
+    stages.index = rows.index
 
     def add_commit() -> None:
-        stages.node, last, verb = node, stage, "commit"
+        last, verb = stage, "commit"
         if isinstance(writer, PublishingWriter):
             publishing = PublishStage(writer, stage)
             last = stages.add("publish", publishing, None, writer.publish_line, publishes=True)

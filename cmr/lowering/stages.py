@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cmr.connectors.submission import Submission
 from cmr.execute.operators import Coalesced, NeverNoPart, Operator, Piped, Step
 from cmr.hidden import shown
-from cmr.plan.nodes import Node
-from cmr.protocol.records import Resources, Stage
+from cmr.plan.nodes import Node, Scan
+from cmr.protocol.records import Resources, Stage, StageNumber
 from cmr.protocol.resources import described
 from cmr.task.context import Program
 from cmr.task.failures import clip
@@ -110,15 +110,9 @@ class Pipeline:
         return self.single or any(keys and set(keys) <= set(columns) for keys in layouts)
 
 
-class StageNumber(int):
-    """Where a program holds one, a fingerprint can tell that it names another stage."""
-
-
 class Lowered(NamedTuple):
     stage: Stage
     program: Program
-    node: Node
-    """The one that it was made for."""
     load: Load
     shuffles_into: tuple[int, int] | None = None
     """The partitions that it is expected to have, and how many of them one task reaches."""
@@ -131,11 +125,9 @@ class Lowered(NamedTuple):
 @dataclass
 class Stages:
     job: Submission
-    node: Node = field(init=False)
-    """The one that is being lowered."""
     all: list[Lowered] = field(default_factory=list)
-    results: dict[Node, int] = field(default_factory=dict)
-    """For each root of the plan, the stage that writes its rows."""
+    scans: dict[int, Scan] = field(default_factory=dict)
+    """By the ids of their prepared readers."""
     collected_output: str = ""
     index: "Index | None" = None
     """That of the rows that were last written."""
@@ -178,7 +170,7 @@ class Stages:
             needs=input.needs if input else None,
             explanation=tuple(clip(shown(line)) for line in lines if line),
         )
-        self.all.append(Lowered(stage, program, self.node, load, shuffles_into))
+        self.all.append(Lowered(stage, program, load, shuffles_into))
         return StageNumber(len(self.all) - 1)
 
     def _last_working_stages(self) -> set[int]:

@@ -42,12 +42,13 @@ def _native(node: Projection | Filter, inputs: list[Pipeline], stages: Stages) -
     if isinstance(source, Piped) and isinstance(source.step, NativeRun) and source.step.takes(run):
         run, source = replace(run, steps=[*source.step.steps, *run.steps]), source.input
         rows = replace(rows, depth=rows.depth - 1)
+    expressions = node.expressions if isinstance(node, Computed | Filter) else ()
     only_copies = isinstance(node, Projection) and node.only_copies
     rows = rows.through(
         Piped(source, run),
         str(node),
         rereadable=rows.rereadable and only_copies,
-        repeatable=rows.repeatable and not node.calls_user,
+        repeatable=rows.repeatable and all(expression.is_repeatable for expression in expressions),
         gates=rows.gates,
     )
     if not isinstance(node, Projection):

@@ -27,6 +27,7 @@ from cmr.execute import command, expensive, records
 from cmr.formats.writing import jsonl_format, text_format
 from cmr.mapreduce import arranging
 from cmr.mapreduce.round import Round
+from cmr.plan.checkpoints import checkpoint
 from cmr.plan.nodes import Apply, Node, Write, check_count, limit, repartitioned, union
 from cmr.services.routing import absolute
 from cmr.shipping.capture import capture_function
@@ -148,6 +149,10 @@ class Dataset(Generic[T_co]):
     def repartition(self, n: int) -> "Dataset[T_co]":
         """The same records in the same order, in `n` parts of even length."""
         return Dataset(repartitioned(self.node, n))
+
+    def checkpoint(self, name: str) -> "Dataset[T_co]":
+        """The same records, kept for later jobs while their steps, code and inputs are the same."""
+        return Dataset(checkpoint(self.node, name))
 
     def iter_batches(self, batch_size: int = 1024) -> Iterator[list[T_co]]:
         """Run a job, and yield its records in order, as lists. Only the last may be short."""

@@ -1,6 +1,7 @@
 """Checkpoints. A row names the stage whose chunks are kept, and gc then spares its job."""
 
 from cmr.protocol import jobs, names
+from cmr.protocol.fingerprints import Fingerprint
 from cmr.protocol.view import JobView
 from cmr.services.interfaces import LedgerKey
 from cmr.services.records import VersionedModel, read, update
@@ -10,8 +11,7 @@ from cmr.services.workspace import Workspace
 class CheckpointRow(VersionedModel):
     job: str
     stage: int
-    fingerprint: dict[str, str]
-    """Of all that decided its rows."""
+    fingerprint: Fingerprint
 
 
 async def finished(workspace: Workspace, name: str) -> CheckpointRow | None:

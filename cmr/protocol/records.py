@@ -41,6 +41,10 @@ class Resources(Model):
     memory_bytes: int = 0
 
 
+class StageNumber(int):
+    """Where a program holds one, a fingerprint can tell that it names another stage."""
+
+
 class StageId(NamedTuple):
     job: str
     stage: int

@@ -11,8 +11,10 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import count
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -29,6 +31,7 @@ T = TypeVar("T")
 _tokens: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 _carriers: dict[str, "Captured[Any]"] = {}
+_namesakes: defaultdict[str, Iterator[int]] = defaultdict(count)
 
 after_each_load: list[Callable[[], None]] = []
 on_loading: list[Callable[[int], None]] = []
@@ -60,6 +63,13 @@ class Captured(Generic[T]):
             file: sys.intern("".join(linecache.getlines(file))) for file in pickler.files
         }
         self._loaded: list[Any] = []
+
+    @classmethod
+    def of_pickle(cls, data: bytes, name: str) -> "Captured[Any]":
+        """For a fingerprint of a function that another library has pickled."""
+        captured = Captured[Any](None, name)
+        captured.data = data
+        return captured
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_loaded": [], "_classes": {}}
@@ -204,9 +214,15 @@ class _Capturer(cloudpickle.Pickler):  # type: ignore[misc]
             if isinstance(value, types.FunctionType):
                 self.files.add(value.__code__.co_filename)
             elif isinstance(value, type) and value.__module__ != "builtins":
-                token = _tokens.setdefault(value, os.urandom(8).hex())
+                token = _tokens.get(value) or _tokens.setdefault(value, _new_token(value))
                 self.classes[token] = _classes[token] = value
         return reduced
+
+
+def _new_token(kind: type) -> str:
+    """It is the same in the script's next run, which can then read the records of this one."""
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    return f"{name}#{next(_namesakes[name])}"
 
 
 def _without_cache(value: Any, reduce: Callable[[object], object]) -> object:

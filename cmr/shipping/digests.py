@@ -38,6 +38,8 @@ class Digester:
         self._pickler = cloudpickle.Pickler(io.BytesIO())
         self._seen: dict[int, tuple[object, bytes]] = {}  # Holding each keeps its id from reuse.
         self._depth = 0
+        self.imported: set[tuple[str, str]] = set()
+        """The modules and names of the functions and classes that count only by those."""
 
     def short(self, value: Any) -> str:
         return self.of(value).hex()[:32]
@@ -50,18 +52,18 @@ class Digester:
             self._depth += 1
             self._seen[id(value)] = value, sha256(b"cycle %d" % self._depth).digest()
             try:
-                parts = b"".join(map(self.of, [kind.__name__, *self._parts(value)]))
+                parts = b"".join(map(self.of, [kind.__name__, *self.parts(value)]))
             finally:
                 self._depth -= 1
             self._seen[id(value)] = value, sha256(parts).digest()
         return self._seen[id(value)][1]
 
-    def _parts(self, value: Any) -> Any:
+    def parts(self, value: Any) -> Any:
         kind = type(value)
         if kind is Pickled:
             # The bytes are as sure a sign of a change, but may differ where nothing has changed.
             with suppress(Exception):
-                return [self.of(_Copier(io.BytesIO(value.data)).load())]
+                return [self.of(unpickled(value.data))]
             return value
         if kind in (list, tuple):
             return value
@@ -75,7 +77,8 @@ class Digester:
             return [value.__name__]
         if isinstance(value, types.FunctionType | type):
             if self._pickler.reducer_override(value) is NotImplemented:  # It is imported.
-                return value.__module__, value.__qualname__
+                self.imported.add(name := (value.__module__, value.__qualname__))
+                return name
             return _class_parts(value) if isinstance(value, type) else _function_parts(value)
         if any(value is generator for generator in global_generators().values()):
             return []
@@ -116,6 +119,10 @@ def _class_parts(kind: type) -> list[Any]:
         or not (name.endswith("__") or name == "_abc_impl")
     }
     return [kind.__name__, kind.__bases__, attributes]
+
+
+def unpickled(data: bytes) -> Any:
+    return _Copier(io.BytesIO(data)).load()
 
 
 class _Copier(pickle.Unpickler):

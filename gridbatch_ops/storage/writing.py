@@ -42,7 +42,8 @@ class TableWriter(Writer):
     """Set if its tasks are not the index's chunks, so that each must cut its rows into those."""
 
     def __cmr_digest__(self) -> object:
-        return self.change.name, type(self.change), getattr(self.change, "token", None)
+        change = self.change
+        return change.name, type(change), getattr(change, "token", None), self.cut_by
 
     def __str__(self) -> str:
         cutting = f", cut by {self.cut_by}, straight into their files" if self.cut_by else ""

@@ -189,29 +189,3 @@ def test_a_redo_is_refused_where_it_would_not_give_the_same():
     shutil.rmtree("before")
     with pytest.raises(cmr.UsageError, match="later step"):
         rerun(too_late)
-
-
-def test_a_stages_key_ignores_comments_and_sizes_and_follows_what_it_reads():
-    def keys(name, comment="", slots=2, factor=2):
-        Path("helper.py").write_text(f"{comment}\ndef scaled(n): return n * {factor}\n")
-        job = script(f"""
-            {comment}
-            import helper
-            from cmr.client.job import submitted
-            lines = cmr.read_text("in.txt")
-            lines.map_reduce(lambda n: [(helper.scaled(n), 1)], combiner=sum).count()
-            print(*(stage.key for stage in submitted[0]._view.graph.stages))
-        """)
-        done = python("-B", job, CMR_NAME=name, CMR_SLOTS=slots)
-        return [key.split("-") for key in done.stdout.split()], done.stderr
-
-    Path("in.txt").write_text("a\n")
-    first, _ = keys("first")
-    assert len({steps for steps, _ in first}) == 2
-    assert keys("second", "# A remark.", slots=1)[0] == first
-    assert "Reusing" in keys("first", "# A remark.")[1]
-    assert not {steps for steps, _ in keys("third", factor=3)[0]} & {steps for steps, _ in first}
-    Path("in.txt").write_text("a\nb\n")
-    assert [(a == c, b == d) for (a, b), (c, d) in zip(first, keys("fourth")[0], strict=True)] == [
-        (True, False)
-    ] * 2

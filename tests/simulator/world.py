@@ -12,13 +12,14 @@ import pytest
 
 import cmr
 from cmr import settings
-from cmr.client import session, submit
+from cmr.client import resuming, session, submit
 from cmr.client.job import Job
 from cmr.errors import DataError, MissingError, ServiceError, UsageError
 from cmr.protocol import cleanup, jobs, names, stalls
 from cmr.protocol.records import Environment
 from cmr.protocol.view import JobView
 from cmr.services.interfaces import TASK_QUEUES
+from cmr.shipping.reach import Code
 from cmr.worker.attempt import Host
 from cmr.worker.supervisor import Worker
 from gridbatch_ops.storage.sweep import sweep_tables
@@ -346,6 +347,8 @@ def _connect_scripts(world, patch):
     patch.setattr(session, "_sessions", Sessions({URL: None}))
     patch.setattr(session, "current_task", lambda: None)
     patch.setattr(session, "in_background", in_background)
+    patch.setattr(Code, "now", lambda *_: Code(environment, None, {}, {}, {}, ()))
+    patch.setattr(resuming, "main_script", lambda: None)
     patch.setattr(submit, "_environment", lambda *_: (environment, {}))
     patch.setattr(Job, "follow", lambda job, settings: None)
     patch.setattr(stalls, "nudge_stalled", nudge_if_allowed)
