@@ -81,7 +81,8 @@ def test_the_requests_and_time_of_attempts_that_died_are_counted():
     cost = facts_of(cmr.last_job())["cost"]
     # Each new process also fetches the local modules, which here are all of the loaded tests.
     modules_bytes = sum(archive.stat().st_size for archive in Path(".cmr/code").iterdir())
-    assert 3_000_000 < cost["usage"]["bytes_read"] < 3_100_000 + 3 * modules_bytes
+    # One of the four attempts only leaves the record to a child.
+    assert 4_000_000 < cost["usage"]["bytes_read"] < 4_100_000 + 4 * modules_bytes
     assert 0.1 < cost["wasted_seconds"] < cost["slot_seconds"]
     assert "On AWS" in cost["summary"]
 

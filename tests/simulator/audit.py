@@ -4,7 +4,9 @@ import asyncio
 
 from cmr.formats.output_folders import OUR_PART, SUCCESS, files_in, finished_output
 from cmr.protocol import names
-from cmr.protocol.records import JobRow
+from cmr.protocol.records import Graph, JobRow
+from cmr.services.interfaces import Span
+from tests.simulator.process import URL
 
 OUTPUT = "s3://simulated/output"
 
@@ -14,7 +16,7 @@ class Audit:
         self._world = world
         self.jobs = {}
         """The latest row of each job, even after gc."""
-        self.commits = {}
+        self.commits, self.graphs = {}, {}
         self._changed = asyncio.Event()
 
     async def until_ended(self, job):
@@ -35,12 +37,15 @@ class Audit:
         old, self.jobs[new.id] = self.jobs.get(new.id), new
         self._changed.set()
         if old is None:
+            url = names.JobPaths(URL, new.id).graph
+            self.graphs[new.id] = Graph.load(self._world.store.get(Span(url)))
             return
         if old.state == "succeeded" or old.expired:
             self._require(new == old.changed(expired=True), f"{old} became {new}")
         resumed = old.state != "running" and new.state == "running"
         self._require(new.epoch == old.epoch + resumed, f"{old} became {new}")
         self._require(not (new.expired and new.state == "running"), "gc took a running job")
+        self._require(not (new.adopted_by and new.state == "running"), "an adopted job runs")
         self._require(not (new.publishing and new.state == "cancelled"), "cancelled too late")
 
     def file_changed(self, url):

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
+from math import ceil
 from types import SimpleNamespace
 
 from cmr.errors import Error, UnavailableError
@@ -243,8 +244,9 @@ class Runner:
 
     jobs = ()
 
-    def __init__(self, process, slowness=1):
+    def __init__(self, process, slowness=1, gpus=0):
         self._process, self._slowness = process, slowness
+        self._free_shares = dict.fromkeys("01"[:gpus], 1)
 
     async def release(self, job):
         pass
@@ -253,6 +255,20 @@ class Runner:
         return None
 
     async def run(self, request, listener):
+        world, task = self._process.world, request.task
+        needs = world.audit.graphs[task.job].stages[task.stage].needs if task.number >= 0 else None
+        gpus, devices = needs.gpus if needs else 0, request.grant.devices or ()
+        for device in devices:
+            self._free_shares[device] -= min(gpus, 1)
+        if len(devices) != ceil(gpus) or min(self._free_shares.values(), default=0) < 0:
+            world.fail(AssertionError(f"{task} needs {gpus} GPUs, and got {devices}."))
+        try:
+            return await self._run(request, listener)
+        finally:
+            for device in devices:
+                self._free_shares[device] += min(gpus, 1)
+
+    async def _run(self, request, listener):
         world, weather = self._process.world, self._process.world.weather
         world.runs.append((request.task, self._process.name))
         slow = weather.strikes("slow task") and weather.seconds(0.5, 100)

@@ -6,8 +6,8 @@ from random import Random
 from cmr.connectors import folder
 from cmr.protocol import attempts, names, view
 from cmr.shuffle import spills
-from cmr.task import execute, shared
-from tests.simulator import scenarios, table_scenarios
+from cmr.task import execute, shared, splitting
+from tests.simulator import expensive_scenarios, scenarios, table_scenarios
 from tests.simulator.process import URL
 from tests.simulator.world import simulate
 
@@ -31,6 +31,15 @@ SCENARIOS = {
     table_scenarios.appends: 6,
     table_scenarios.compaction: 3,
     table_scenarios.snapshot_read: 3,
+    expensive_scenarios.splitting: 8,
+    expensive_scenarios.splitting_a_shuffle: 2,
+    expensive_scenarios.spooling: 2,
+    expensive_scenarios.splitting_a_table: 2,
+    expensive_scenarios.splitting_into_a_queue: 1,
+    expensive_scenarios.on_gpus: 3,
+    expensive_scenarios.resumed_after_a_fix: 3,
+    expensive_scenarios.resumed_halfway: 5,
+    expensive_scenarios.checkpointed: 2,
 }
 # So that tiny jobs take the paths of large ones.
 _SHRUNK_LIMITS = [
@@ -40,6 +49,7 @@ _SHRUNK_LIMITS = [
     (spills, "INLINE_SEGMENT_BYTES", 0),
     (shared, "INLINE_SHARED_BYTES", 0),
     (folder, "COPIES_PER_TASK", 1),
+    (splitting, "SLICE_SECONDS", 1),
 ]
 
 

@@ -21,6 +21,7 @@ from cmr.protocol.view import JobView
 from cmr.services.interfaces import TASK_QUEUES
 from cmr.shipping.reach import Code
 from cmr.worker.attempt import Host
+from cmr.worker.resources import ResourcePool
 from cmr.worker.supervisor import Worker
 from gridbatch_ops.storage.sweep import sweep_tables
 from tests.simulator import loop
@@ -50,7 +51,7 @@ class World:
         self.ledger = MemoryLedger(self.audit.row_changed)
         self.store = MemoryStore(self.now, self.audit.file_changed)
         self.trace, self.runs, self.processes, self.workers = [], [], [], {}
-        self.exits = {}
+        self.exits, self.said = {}, []
         self.nudges = True
         self.one_machine = True
         """Whether processes can tell at once that another has died."""
@@ -116,10 +117,11 @@ class World:
         self.processes.append(Process(self, f"{kind}-{len(self.processes)}"))
         return self.processes[-1]
 
-    def add_worker(self, slots=2, slowness=1, only=None):
+    def add_worker(self, slots=2, slowness=1, only=None, gpus=2):
         """With `only`, it is the worker of the script that waits for that job."""
         process = self.process("worker")
-        host = Host(process.name, Runner(process, slowness), slots, LEASE_SECONDS, 1 << 30)
+        pool, runner = ResourcePool(slots, "01"[:gpus]), Runner(process, slowness, gpus)
+        host = Host(process.name, runner, slots, LEASE_SECONDS, 1 << 30, pool)
         self.workers[process] = worker = Worker(
             process.workspace, host, shared=not only, poll_seconds=20
         )
@@ -211,7 +213,7 @@ class World:
         try:
             await self.insist(lambda: cmr.attach(job).resume())
         except (UsageError, DataError):
-            assert self.audit.jobs[job].expired
+            assert self.audit.jobs[job].expired or self.audit.jobs[job].adopted_by
         return self.audit.jobs[job].state == "succeeded" or not self.audit.jobs[job].expired
 
     async def _meddle(self, job):
@@ -245,7 +247,8 @@ class World:
     async def _keep_a_worker(self):
         while True:
             only = self.random.random() < 0.25 and self.random.choice([None, *self.audit.jobs])
-            process = self.add_worker(slots=self.random.randint(1, 3), only=only)
+            slots, gpus = self.random.randint(1, 3), self.random.randint(0, 2)
+            process = self.add_worker(slots, only=only, gpus=gpus)
             patience = self.weather.strikes("sigterm") and self.weather.seconds(0.05, 30)
             await asyncio.wait([process.death], timeout=patience or None)
             self.workers[process].stop()
@@ -349,6 +352,8 @@ def _connect_scripts(world, patch):
     patch.setattr(session, "in_background", in_background)
     patch.setattr(Code, "now", lambda *_: Code(environment, None, {}, {}, {}, ()))
     patch.setattr(resuming, "main_script", lambda: None)
+    for module in (resuming, submit):
+        patch.setattr(module, "say", world.said.append)
     patch.setattr(submit, "_environment", lambda *_: (environment, {}))
     patch.setattr(Job, "follow", lambda job, settings: None)
     patch.setattr(stalls, "nudge_stalled", nudge_if_allowed)
