@@ -1,6 +1,7 @@
 """Taking a fingerprint: of a plan, or of a stage's program."""
 
 from collections.abc import Iterable, Mapping
+from types import CodeType
 from typing import Any
 
 from cmr.connectors.interfaces import Reader
@@ -10,7 +11,7 @@ from cmr.protocol.fingerprints import CODE_OF, USED_BY, Fingerprint
 from cmr.protocol.records import StageNumber
 from cmr.shipping.capture import Captured
 from cmr.shipping.digests import Digester, Pickled, digest, unpickled
-from cmr.shipping.reach import ANYTHING, Code, words_in
+from cmr.shipping.reach import ANYTHING, Code, words_in, words_of_code
 from cmr.task.sizing import Sizing
 
 
@@ -80,9 +81,11 @@ class _Mentions(Digester):
         self.words: set[str] = set()
 
     def of(self, value: Any) -> bytes:
-        for text in value if type(value) is tuple else [value]:
-            if type(text) is str:
-                self.words.update(words_in(text))
+        if isinstance(value, CodeType):
+            self.words.update(words_of_code(value))
+            return Digester().of(value)
+        if type(value) is str:
+            self.words.update(words_in(value))
         return super().of(value)
 
 

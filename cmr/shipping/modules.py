@@ -43,7 +43,7 @@ def describe_environment(
         seen.add(name)
         pending.append(name.rpartition(".")[0])
         for root in _roots_of(top):
-            if not _is_local(str(root / top)):
+            if not is_local(str(root / top)):
                 installed.add(top)
             elif found := _source_file(root, name):
                 files[root, found.relative_to(root)] = source = found.read_bytes()
@@ -192,10 +192,10 @@ def _place_on_path(root: Path) -> tuple[int, Path]:
 def _is_local_module(module: object) -> bool:
     # Read from its dict, since a lazy module would run code to answer getattr.
     file = getattr(module, "__dict__", {}).get("__file__")
-    return isinstance(file, str) and _is_local(file)
+    return isinstance(file, str) and is_local(file)
 
 
-def _is_local(path: str) -> bool:
+def is_local(path: str) -> bool:
     packaged = "/site-packages/" in path or "/dist-packages/" in path
     return not packaged and not path.startswith(_installation_folders())
 

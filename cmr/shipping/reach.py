@@ -5,6 +5,7 @@ too much and never too little, unless code makes up names as it runs: then every
 """
 
 import ast
+import dis
 import io
 import os
 import re
@@ -13,21 +14,25 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from types import CodeType
 from typing import NamedTuple, Self
 
 from cmr.protocol.records import Environment
 from cmr.settings import Settings
 from cmr.shipping.digests import digest
 from cmr.shipping.module_globals import Changes, changed_globals
-from cmr.shipping.modules import describe_environment, local_modules
+from cmr.shipping.modules import describe_environment, is_local, local_modules
 
-ANYTHING = "eval"
-_FINDS_MODULES = {"__import__", "import_module", "iter_modules", "run_module", "exec", ANYTHING}
-_FINDS_NAMES = {"getattr", "attrgetter", "getmembers", "globals", "vars", "__dict__"}
+_BUILTINS = {"eval", "exec", "getattr", "globals", "vars"}
+"""They are mentioned as `eval()`, since a model's method of that name finds nothing."""
+ANYTHING = "eval()"
+_FINDS_MODULES = {"__import__", "import_module", "iter_modules", "run_module", "exec()", ANYTHING}
+_FINDS_NAMES = {"getattr()", "attrgetter", "getmembers", "globals()", "vars()", "__dict__"}
 _READS_VARIABLES = {"environ", "getenv", "expandvars"}
 _READS_ARGUMENTS = {"argv", "parse_args", "parse_known_args"}
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)
 """One that has been renewed changes no result."""
+_LOADS_OF_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
 _LONGEST_NAME = 200
 
 
@@ -58,16 +63,16 @@ class Code:
 
     def reached(self, words: Iterable[str]) -> dict[str, str]:
         """A digest of each thing that code with those words can reach, by what it is called."""
-        words, counted = set(words), dict[str, list[_Statement]]()
-        while True:
-            known = len(words)
+        words, imported, counted = set(words), set[str](), dict[str, list[_Statement]]()
+        known = -1
+        while known < (known := len(words) + len(imported)):
             for name, statements in self._modules.items():
-                if name.rpartition(".")[2] in words or words & _FINDS_MODULES:
+                last = name.rpartition(".")[2]
+                if last in words or last in imported or words & _FINDS_MODULES:
                     counted[name] = [each for each in statements if _counts(each, words)]
-                    words.update(name.split("."), *(each.imports for each in statements))
+                    imported.update(name.split("."), *(each.imports for each in statements))
                     words.update(*(each.mentions for each in counted[name]))
-            if len(words) == known:
-                return {what: digest([value]) for what, value in self._parts(counted, words)}
+        return {what: digest([value]) for what, value in self._parts(counted, words)}
 
     def _parts(
         self, counted: dict[str, list[_Statement]], words: set[str]
@@ -77,7 +82,8 @@ class Code:
             held = self.globals.get(name, {})
             plain = {key: held[key] for key in sorted(held.keys() & words) if _is_plain(key, held)}
             changed = {k: v for (of, k), v in sorted(self.changes.items()) if of == name}
-            yield f"the module {name}", ([each.text for each in statements], plain, changed)
+            if statements or plain or changed:
+                yield f"the module {name}", ([each.text for each in statements], plain, changed)
         for module in self.environment.imports:
             if module in words or words & _FINDS_MODULES:
                 yield f"the version of {module}", _versions(module)
@@ -112,6 +118,18 @@ def words_in(text: str) -> list[str]:
     return re.findall(r"\w+", text) if len(text) <= _LONGEST_NAME else []
 
 
+def words_of_code(code: CodeType) -> Iterator[str]:
+    """A library's code can reach the user's only through what it is given."""
+    if is_local(code.co_filename):
+        for instruction in dis.get_instructions(code):
+            if instruction.opname in _LOADS_OF_GLOBALS and instruction.argval in _BUILTINS:
+                yield f"{instruction.argval}()"
+        for constant in (*code.co_names, *code.co_consts):
+            for each in constant if isinstance(constant, tuple | frozenset) else [constant]:
+                yield from words_in(each) if isinstance(each, str) else ()
+                yield from words_of_code(each) if isinstance(each, CodeType) else ()
+
+
 def _counts(statement: _Statement, words: set[str]) -> bool:
     binds = statement.binds
     return binds is None or bool(words & binds or words & (_FINDS_NAMES | _FINDS_MODULES))
@@ -138,6 +156,8 @@ def _statements(source: bytes) -> list[_Statement]:
 def _mentions(statement: ast.stmt) -> Iterator[str]:
     for node in ast.walk(statement):
         match node:
+            case ast.Name(word) if word in _BUILTINS:
+                yield f"{word}()"
             case ast.Name(word, ast.Load() | ast.Del()) | ast.Attribute(_, word):
                 yield word
             case ast.AugAssign(ast.Name(word)):
