@@ -5,6 +5,7 @@
 
 `kills` runs jobs while workers, task processes and submitters are killed, frozen and added at
 random, and checks every record and counter. Several scripts run at once, and their functions fork.
+Their records are slow and their tasks few, so that tasks split.
 `straggler` times a job on three workers, and again
 with a fourth that is ten times slower. Its tasks sleep, so the number of cores does not matter.
 """
@@ -25,9 +26,10 @@ from statistics import median
 import psutil
 
 import cmr
-from cmr.client.session import close_sessions, session
+from cmr.client.session import close_sessions, in_background, session
 from cmr.formats.output_folders import files_in, finished_output, writer_of
 from cmr.protocol import jobs, presence
+from cmr.protocol.view import JobView
 from cmr.services.interfaces import Span
 from scripts.emulators import EMULATORS
 
@@ -42,7 +44,7 @@ def soak_job(is_random):
     script = os.environ["SOAK_SCRIPT"]
 
     def spread(number):
-        time.sleep(0.001)
+        time.sleep(0.006)
         # Only a shared worker has no such variable.
         assert os.environ.get("SOAK_SCRIPT", script) == script, "It ran in another script's slot."
         if number % 150 == 7 and not os.fork():
@@ -61,13 +63,15 @@ def soak_job(is_random):
             yield value
 
     def by_number(value):
+        time.sleep(0.002)
         yield value[0], value[1:]
 
     def gather(number, values):
         cmr.increment("records")
         yield number, sorted(values)
 
-    first = cmr.from_items(range(RECORDS)).map_reduce(spread, unpack, partitions=3)
+    cmr.configure(split_bytes=2000)
+    first = cmr.from_items(range(RECORDS)).map_reduce(spread, unpack, partitions=2)
     return first.map_reduce(by_number, gather, partitions=3)
 
 
@@ -190,6 +194,8 @@ def soak(options, processes, output):
         ended = see_through(folders, processes, chaos, numbers.stop * options.kills_per_job)
         for folder, job in ended.items():
             check(job, folder, folders[folder])
+            commits = in_background(session().call(JobView.open, job.id).commits()).result()
+            chaos.done["splits"] += sum(bool(commit.children) for commit in commits)
         print(f"{numbers.stop} jobs exact, {chaos.kills} kills: {dict(chaos.done)}", flush=True)
 
 
@@ -264,6 +270,20 @@ def straggler(options, processes):
     return medians[1] <= 1.3 * medians[0]
 
 
+def temporary_workspace(stack, emulator):
+    """Makes it the default one, with no slots in this process, and gives the folder above it."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    root = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+    if emulator:
+        os.environ.update(stack.enter_context(EMULATORS[emulator]()))
+        root = "s3://soak"
+        init = [sys.executable, "-m", "cmr", "init", f"{root}/workspace"]
+        subprocess.run(init, check=True, capture_output=True)
+    os.environ.update(CMR_WORKSPACE=f"{root}/workspace", CMR_SLOTS="0", POLARS_MAX_THREADS="1")
+    stack.callback(close_sessions)
+    return root
+
+
 def main():
     parser = argparse.ArgumentParser(description="Soak the engine with real processes.")
     parser.add_argument("mode", choices=["kills", "straggler"])
@@ -276,21 +296,9 @@ def main():
     parser.add_argument("--tasks", type=int, default=16, help="map tasks. Half as many reduce")
     parser.add_argument("--seconds", type=float, default=1, help="of one task on a fast worker")
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack:
-        root = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        if options.emulator:
-            os.environ.update(stack.enter_context(EMULATORS[options.emulator]()))
-            root = "s3://soak"
-            init = [sys.executable, "-m", "cmr", "init", f"{root}/workspace"]
-            subprocess.run(init, check=True, capture_output=True)
-        os.environ.update(
-            CMR_WORKSPACE=f"{root}/workspace",
-            CMR_SLOTS="0",
-            CMR_LEASE_SECONDS=str(LEASE_SECONDS),
-            POLARS_MAX_THREADS="1",
-        )
-        stack.callback(close_sessions)
+        root = temporary_workspace(stack, options.emulator)
+        os.environ["CMR_LEASE_SECONDS"] = str(LEASE_SECONDS)
         stack.callback((processes := Processes()).close)
         if options.mode == "straggler":
             return not straggler(options, processes)
