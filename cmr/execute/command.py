@@ -29,41 +29,21 @@ def check_command(argv: Any) -> tuple[str, ...]:
 
 
 def through(argv: Sequence[str], records: Iterator[Any], task: Task) -> Iterator[str]:
-    """One thread serves all three pipes, so a program may read and write in any order."""
     pipe = subprocess.PIPE
     try:
         process: Any = subprocess.Popen(argv, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe)
     except OSError as error:
         raise UsageError(f"map_command cannot start {argv[0]!r}: {error.strerror}.") from None
-    blocks, unsent, partial, last_words = _blocks(records, task), b"", bytearray(), b""
-    os.set_blocking(process.stdin.fileno(), False)
-    with process, selectors.DefaultSelector() as pipes:
-        pipes.register(process.stdin, selectors.EVENT_WRITE)
-        pipes.register(process.stdout, selectors.EVENT_READ)
-        pipes.register(process.stderr, selectors.EVENT_READ)
+    partial, last_words = bytearray(), b""
+    with process:
         try:
-            while pipes.get_map():
-                for ready, _ in pipes.select():
-                    stream: Any = ready.fileobj
-                    if stream is process.stdin:
-                        data = unsent or next(blocks, b"")
-                        try:
-                            unsent = data[stream.write(data) or 0 :]
-                        except (
-                            BrokenPipeError
-                        ):  # As `head` does. Its exit code says if that is bad.
-                            data = b""
-                    elif stream is process.stdout:
-                        partial += (data := stream.read(_BLOCK_BYTES))
-                        yield from _lines(partial, argv, ended=not data)
-                    else:
-                        sys.stderr.write(
-                            (data := stream.read(_BLOCK_BYTES)).decode(errors="replace")
-                        )
-                        last_words = (last_words + data)[-_LAST_WORDS_BYTES:]
-                    if not data:
-                        pipes.unregister(stream)
-                        stream.close()
+            for stream, data in _exchange(process, _blocks(records, task)):
+                if stream is process.stdout:
+                    partial += data
+                    yield from _lines(partial, argv, ended=not data)
+                else:
+                    sys.stderr.write(data.decode(errors="replace"))
+                    last_words = (last_words + data)[-_LAST_WORDS_BYTES:]
             code = process.wait()
         finally:
             process.kill()
@@ -77,6 +57,34 @@ def through(argv: Sequence[str], records: Iterator[Any], task: Task) -> Iterator
                 place=task.request.label,
             )
         )
+
+
+def _exchange(process: Any, blocks: Iterator[bytes]) -> Iterator[tuple[Any, bytes]]:
+    """One thread serves all three pipes, so a program may read and write in any order."""
+    os.set_blocking(process.stdin.fileno(), False)
+    unsent = b""
+    with selectors.DefaultSelector() as pipes:
+        pipes.register(process.stdin, selectors.EVENT_WRITE)
+        pipes.register(process.stdout, selectors.EVENT_READ)
+        pipes.register(process.stderr, selectors.EVENT_READ)
+        while pipes.get_map():
+            ready: list[Any] = [key.fileobj for key, _ in pipes.select()]
+            for stream in ready:
+                if stream is process.stdin:
+                    data, unsent = _write(stream, unsent or next(blocks, b""))
+                else:
+                    yield stream, (data := stream.read(_BLOCK_BYTES))
+                if not data:
+                    pipes.unregister(stream)
+                    stream.close()
+
+
+def _write(stream: Any, data: bytes) -> tuple[bytes, bytes]:
+    """What was offered and what is left of it. Nothing, if the program has stopped reading."""
+    try:
+        return data, data[stream.write(data) or 0 :]
+    except BrokenPipeError:  # As `head` does. Its exit code says if that is bad.
+        return b"", b""
 
 
 def _blocks(records: Iterator[Any], task: Task) -> Iterator[bytes]:
