@@ -11,6 +11,7 @@ from cmr.errors import Error, ServiceError
 from cmr.fleet.account import Account
 from cmr.fleet.demand import Demand
 from cmr.fleet.ec2 import PROBATION
+from cmr.fleet.needs import is_stranded
 from cmr.services.workspace import Workspace
 from cmr.settings import Settings
 from cmr.worker.serve import WorkerContext, open_worker, stop_on_signals
@@ -47,13 +48,22 @@ async def leave_on_notice(context: WorkerContext, metadata_service: str) -> None
     context.worker.stop(_GRACE_SECONDS)
 
 
+async def is_needed(context: WorkerContext, demand: Demand) -> bool:
+    """A job that waits for a machine that nobody has may wait for days."""
+    has = context.host.resources.has
+    for job in await demand.running_jobs():
+        if job.id not in context.worker.declined and not await is_stranded(job, has):
+            return True
+    return False
+
+
 async def leave_when_idle(context: WorkerContext, idle_seconds: float) -> None:
     """It stays through a job's narrow phases, since nothing would bring it back for a wide one."""
     demand, needed = Demand(context.workspace), context.workspace.now()
     while context.workspace.now() - needed < idle_seconds:
         await asyncio.sleep(min(_LONGEST_LOOK_SECONDS, idle_seconds / 4))
         with suppress(Error):
-            if any(job.id not in context.worker.declined for job in await demand.running_jobs()):
+            if await is_needed(context, demand):
                 needed = context.workspace.now()
     say(f"There has been no job for this worker for {idle_seconds:g} s.")
     context.worker.finish()

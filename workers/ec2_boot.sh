@@ -45,6 +45,16 @@ cd "$home"
 exec >>log 2>&1
 instance=$(about_me instance-id)
 
+if ((gpus)); then
+    # The worker counts /dev/nvidiaN, which the driver's first user makes. With no driver the boot
+    # fails, or the instance would be billed for GPUs that no task can use.
+    for pause in 1 2 4 8 16 32; do
+        nvidia-smi -L && break
+        sleep $pause
+    done
+    nvidia-smi
+fi
+
 dnf install -y -q "python$python" || echo "uv will fetch Python $python"
 if ! command -v uv; then
     python3 -m venv tools

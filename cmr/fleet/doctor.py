@@ -122,7 +122,7 @@ def _grants(account: Account) -> str:
 
 def _ec2(account: Account, settings: Settings) -> str:
     where = placement.place(account, settings.instance_type, settings.subnet)
-    image = placement.current_image(account, where.architecture)
+    image = placement.current_image(account, where).id
     fleets = len(ec2.deployed(account))
     return f"{fleets} fleets; would launch {image} on {', '.join(where.types)} in {where.vpc}"
 

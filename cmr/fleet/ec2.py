@@ -16,7 +16,7 @@ from typing import Any
 from cmr.errors import ServiceError, UnavailableError
 from cmr.fleet import placement, records
 from cmr.fleet.account import WORKSPACE_TAG, Account, filters
-from cmr.fleet.placement import Placement
+from cmr.fleet.placement import Image, Placement
 from cmr.fleet.records import FleetRow, fleet_folder, fleet_id
 from cmr.protocol import names
 from cmr.protocol.records import Recipe
@@ -25,7 +25,6 @@ from cmr.task.request import Access
 
 PROBATION = "no-worker-joined"
 _PROBATION_SECONDS = 20 * 60
-_DISK_GIB = 100
 _POLL_SECONDS = 3
 _LAUNCH_POLLS = 15
 _REMOVAL_POLLS = 200
@@ -46,11 +45,15 @@ def launch(
 ) -> FleetRow:
     """Every step is safe to repeat. `resize` turns the group's present target into its next."""
     where = placement.place(account, settings.instance_type, settings.subnet)
+    image = placement.current_image(account, where)
+    for sentence in where.unusable:
+        say(sentence)
     fleet = FleetRow(
         id=fleet_id("ec2", where, settings.spot, recipe.python, recipe.wheels[0]),
         kind="ec2",
         description=f"{'spot' if settings.spot else 'on-demand'} {', '.join(where.types)}",
-        slots=where.cores,
+        slots=int(where.has.cpus),
+        has=where.has,
         until=time.time() + settings.max_hours * 3600,
     )
     account.fleets_asked_for.add(fleet.id)
@@ -65,7 +68,7 @@ def launch(
     access.call(records.put, fleet)
     versions = "\n".join(recipe.preferences).encode()
     access.store.put(f"{fleet_folder(access.url, fleet.id)}/versions.txt", versions)
-    template = _template(account, name, where, user_data(account, fleet, settings, recipe))
+    template = _template(account, name, where, image, user_data(account, fleet, settings, recipe))
     if not before:
         _make_group(account, name, template, where, spot=settings.spot)
         _empty_at(account, name, PROBATION, min(time.time() + _PROBATION_SECONDS, fleet.until - 60))
@@ -87,6 +90,7 @@ def user_data(account: Account, fleet: FleetRow, settings: Settings, recipe: Rec
         "wheel": names.wheel_url(account.workspace, recipe.wheels[0]),
         "python": recipe.python,
         "uv_version": metadata.version("uv"),
+        "gpus": int(fleet.has.gpus),
         "idle_seconds": settings.idle_seconds,
         "max_minutes": round(settings.max_hours * 60),
     }
@@ -143,11 +147,13 @@ def made_security_groups(account: Account) -> list[str]:
     return account.find("ec2:DescribeSecurityGroups", "SecurityGroups[].GroupId", Filters=wanted)
 
 
-def _template(account: Account, name: str, where: Placement, script: str) -> dict[str, str]:
+def _template(
+    account: Account, name: str, where: Placement, image: Image, script: str
+) -> dict[str, str]:
     tags = [{"Key": WORKSPACE_TAG, "Value": account.name}, {"Key": "Name", "Value": name}]
-    disk = {"VolumeSize": _DISK_GIB, "VolumeType": "gp3", "Encrypted": True}
+    disk = {"VolumeSize": image.disk_gib, "VolumeType": "gp3", "Encrypted": True}
     data = {
-        "ImageId": placement.current_image(account, where.architecture),
+        "ImageId": image.id,
         "InstanceType": where.types[0],
         "IamInstanceProfile": {"Name": f"{account.name}-ec2"},
         "SecurityGroupIds": [placement.security_group(account, where.vpc)],
@@ -155,7 +161,7 @@ def _template(account: Account, name: str, where: Placement, script: str) -> dic
         "MetadataOptions": {"HttpTokens": "required", "HttpPutResponseHopLimit": 1},
         "InstanceInitiatedShutdownBehavior": "terminate",
         "BlockDeviceMappings": [
-            {"DeviceName": "/dev/xvda", "Ebs": disk | {"DeleteOnTermination": True}}
+            {"DeviceName": image.root_device, "Ebs": disk | {"DeleteOnTermination": True}}
         ],
         "TagSpecifications": [{"ResourceType": t, "Tags": tags} for t in ("instance", "volume")],
     }

@@ -3,24 +3,27 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 
 from cmr.errors import AccessError, Error, UnfitWorkerError, UsageError
-from cmr.fleet import concurrency, ec2, functions, placement, records
+from cmr.fleet import concurrency, ec2, functions, needs, placement, records
 from cmr.fleet.account import Account
 from cmr.fleet.demand import Demand
 from cmr.fleet.grants import require_grants
 from cmr.fleet.records import FleetRow, Kind, fleet_folder
 from cmr.protocol import jobs, presence
-from cmr.protocol.records import Environment, Graph, JobRow, Recipe
+from cmr.protocol.records import Environment, Graph, JobRow, Recipe, Resources, Stage
+from cmr.protocol.resources import lacking
+from cmr.protocol.view import JobView
 from cmr.services.interfaces import is_remote
 from cmr.services.records import Model
 from cmr.services.workspace import Workspace
-from cmr.settings import Settings
+from cmr.settings import Settings, current_settings
 from cmr.shipping.building import Installer
 from cmr.shipping.recipes import ship_recipe
 from cmr.shipping.variables import fetch_variables
 from cmr.task.request import Access
+from cmr.worker.resources import ResourcePool
 
 _LOOK_SECONDS = 10
 
@@ -61,7 +64,55 @@ class Fleets:
         standing = [] if settings.wants_fleet else self.live()
         if settings.wants_fleet or standing:
             require_grants(self.account, graph.read_buckets, row.destinations)
-        return standing or self._launch(settings, graph.environment, max)
+        if settings.wants_fleet:
+            standing = self._require_resources(settings, row.id, graph)
+            launched = self._launch(settings, graph.environment, max)
+            return list({fleet.id: fleet for fleet in standing + launched}.values())
+        if standing:
+            self._warn_of_needs(row.id, graph, standing, _local_offers(settings))
+        return standing
+
+    def _require_resources(self, settings: Settings, job: str, graph: Graph) -> list[FleetRow]:
+        """Gives the standing fleets that must do what those of the settings cannot."""
+        if not (stages := self._access.call(needs.unfinished_stages, job, graph)):
+            return []
+        offered, unusable = [functions.resources_of(settings)] * bool(settings.lambdas), []
+        if settings.ec2:
+            where = placement.place(self.account, settings.instance_type, settings.subnet)
+            offered, unusable = [*offered, where.has], where.unusable
+        if not (rest := needs.beyond(stages, offered)):
+            return []
+        standing = [fleet for fleet in self.live() if needs.beyond(rest, [fleet.has]) != rest]
+        offered += [fleet.has for fleet in standing] + _local_offers(settings)
+        offered += self._access.call(needs.workers_offers, job)
+        if lacks := list(lacking(rest, offered)):
+            raise UsageError(
+                f"No fleet was launched. {' '.join(lacks + unusable)} "
+                f"{needs.advice(self.account, settings, stages)}, "
+                "or first start `cmr worker` on such a machine."
+            )
+        return standing
+
+    def _warn_of_needs(
+        self, job: str, graph: Graph, fleets: Sequence[FleetRow], local: Sequence[Resources] = ()
+    ) -> None:
+        """Not a refusal: a fleet serves other jobs too, and the right worker may yet come."""
+        stages = self._access.call(needs.unfinished_stages, job, graph)
+        if lack := self._lack(job, stages, [*local, *(fleet.has for fleet in fleets)]):
+            self._say(f"Job {job} will have to wait. {lack}")
+
+    def _lack(self, job: str, stages: Sequence[Stage], expected: list[Resources]) -> str | None:
+        """What to tell the user, if neither those nor the live workers can run some stage."""
+        if not (stages := needs.beyond(stages, expected)):
+            return None
+        offered = expected + self._access.call(needs.workers_offers, job)
+        if not (stages := needs.beyond(stages, offered)):
+            return None
+        advice = needs.advice(self.account, current_settings(), stages)
+        return (
+            f"{' '.join(lacking(stages, offered))} {advice} in `cmr fleet add`, "
+            "or start `cmr worker` on such a machine."
+        )
 
     def add(self, settings: Settings) -> list[FleetRow]:
         """More workers, set up for the latest running job, or else as this machine is."""
@@ -72,6 +123,8 @@ class Fleets:
         fleets = self._launch(settings, environment, lambda present, more: present + more)
         if running:
             self.wake(fleets)
+        for row, graph in running:
+            self._warn_of_needs(row.id, graph, self.live())
         return fleets
 
     def wake(self, fleets: Sequence[FleetRow]) -> None:
@@ -120,6 +173,7 @@ class Fleets:
         """For a waiting script to call often. It raises once nobody is left to run the job."""
         due = time.monotonic() + _LOOK_SECONDS
         heard: set[str] = set()
+        view = cache(lambda: self._access.call(JobView.open, job))
 
         def look() -> None:
             nonlocal due
@@ -132,8 +186,22 @@ class Fleets:
                 self._say(f"A worker cannot run job {job}: {reason}.")
             if all(job in worker.declined for worker in workers):
                 self._require_hope(job, fleets)
+            opened = view()
+            stages = self._access.call(lambda _: needs.due_stages(opened))
+            if needs.beyond(stages, [w.has for w in workers if job not in w.declined]):
+                self._require_hope_for(stages, job)
 
         return look
+
+    def _require_hope_for(self, stages: Sequence[Stage], job: str) -> None:
+        """Any fleet may bring what they need, even one that was added after the job began."""
+        hopeful = [fleet.has for fleet in self.live() if not self._why_useless(fleet.id, job)]
+        lack = self._lack(job, stages, hopeful)
+        if lack and self._access.call(jobs.get, job).state == "running":
+            raise UnfitWorkerError(
+                f"No worker can run job {job}. {lack} "
+                f"The job waits for that, unless you run `cmr cancel {job}`."
+            )
 
     def _require_hope(self, job: str, fleets: Sequence[FleetRow]) -> None:
         reasons = {fleet.id: self._why_useless(fleet.id, job) for fleet in fleets}
@@ -207,6 +275,11 @@ class Fleets:
         if environment and environment.recipe:
             return environment.recipe
         return ship_recipe(self._access.store, self._access.url, (), settings.requirements)
+
+
+def _local_offers(settings: Settings) -> list[Resources]:
+    slots = settings.local_slots
+    return [ResourcePool.of_this_host(slots, settings.gpus).has] if slots else []
 
 
 def with_each(fleets: Sequence[str], stop: Callable[[str], None]) -> None:

@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from cmr.fleet.account import WORKSPACE_TAG, Account
 from cmr.fleet.concurrency import SCALER, InvocationEvent
 from cmr.fleet.lambda_package import LIMIT_BYTES, build_package
 from cmr.fleet.records import FleetRow, fleet_folder, fleet_id
+from cmr.protocol.records import Resources
 from cmr.services.aws.names import bucket_and_key
 from cmr.settings import TASKS_SHARE_OF_MEMORY, Settings
 from cmr.shipping.building import Installer
 from cmr.task.request import Access
 
 _MEGABYTES_PER_CORE = 1769
+_MOST_MEGABYTES = 10_240
 _DISK_MEGABYTES = 4096
 _POLL_SECONDS = 1
 _ACTIVATION_POLLS = 300
@@ -28,6 +31,16 @@ _MISSING = ("ResourceNotFoundException",)
 
 def slots_of(settings: Settings) -> int:
     return max(1, settings.lambda_megabytes // _MEGABYTES_PER_CORE)
+
+
+def resources_of(settings: Settings) -> Resources:
+    return Resources(cpus=slots_of(settings), memory_bytes=settings.lambda_megabytes << 20)
+
+
+def megabytes_for(needs: Resources) -> int | None:
+    """The size of the smallest function that has as much, if there is one."""
+    megabytes = max(ceil(needs.cpus) * _MEGABYTES_PER_CORE, ceil(needs.memory_bytes / 2**20))
+    return megabytes if megabytes <= _MOST_MEGABYTES and not needs.gpus else None
 
 
 def deploy(
@@ -45,6 +58,7 @@ def deploy(
         kind="lambda",
         description=f"Python {recipe.python}, {megabytes} MB",
         slots=slots_of(settings),
+        has=resources_of(settings),
         until=time.time() + settings.max_hours * 3600,
     )
     account.fleets_asked_for.add(fleet.id)

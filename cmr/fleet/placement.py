@@ -5,21 +5,35 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cmr.errors import UsageError
+from cmr.fleet import hardware
 from cmr.fleet.account import WORKSPACE_TAG, Account, filters
+from cmr.protocol.records import Resources
 
 # Alike in size, so that spot has several pools to draw on. Each has 4 GiB for a core.
 DEFAULT_TYPES = ("m7i.xlarge", "m6i.xlarge", "m6a.xlarge", "m5.xlarge")
 _IMAGE_PARAMETER = "/aws/service/ami-amazon-linux-latest/al2023-ami-kernel-default-{}"
+_GPU_IMAGE_PARAMETER = (
+    "/aws/service/deeplearning/ami/{}/base-oss-nvidia-driver-gpu-amazon-linux-2023/latest/ami-id"
+)
+_DISK_GIB = 100
 _ARCHITECTURES = ("x86_64", "arm64")
 
 
 class Placement(NamedTuple):
     types: list[str]
     architecture: str
-    cores: int
-    """Of the smallest type."""
+    has: Resources
+    """Whichever of the types an instance is."""
+    unusable: list[str]
+    """A sentence for each type whose accelerators will lie idle."""
     vpc: str
     subnets: list[str]
+
+
+class Image(NamedTuple):
+    id: str
+    root_device: str
+    disk_gib: int
 
 
 def likely_cores(types: Sequence[str]) -> int:
@@ -48,19 +62,29 @@ def place(account: Account, types: Sequence[str], subnet_ids: Sequence[str]) -> 
         )
     chosen = [name for name in dict.fromkeys(types or DEFAULT_TYPES) if name in offered]
     details = account.find("ec2:DescribeInstanceTypes", "InstanceTypes", InstanceTypes=chosen)
+    details.sort(key=lambda detail: detail["InstanceType"])  # The fleet's id digests them.
+    _require_one_image(details)
     usable = {offer["Location"] for offer in offers}
     return Placement(
         types=chosen,
         architecture=_architecture(details),
-        cores=min(detail["VCpuInfo"]["DefaultVCpus"] for detail in details),
+        has=hardware.least_of(details),
+        unusable=list(filter(None, map(hardware.unusable, details))),
         vpc=subnets[0]["VpcId"],
         subnets=sorted(s["SubnetId"] for s in subnets if s["AvailabilityZone"] in usable),
     )
 
 
-def current_image(account: Account, architecture: str) -> str:
-    name = _IMAGE_PARAMETER.format(architecture)
-    return str(account.call("ssm:GetParameter", name, Name=name)["Parameter"]["Value"])
+def current_image(account: Account, where: Placement) -> Image:
+    name = (_GPU_IMAGE_PARAMETER if where.has.gpus else _IMAGE_PARAMETER).format(where.architecture)
+    image = account.call("ssm:GetParameter", name, Name=name)["Parameter"]["Value"]
+    if not where.has.gpus:
+        return Image(image, "/dev/xvda", _DISK_GIB)
+    # CUDA fills much of this image's disk, whose size changes between releases.
+    (found,) = account.call("ec2:DescribeImages", image, ImageIds=[image])["Images"]
+    root = found["RootDeviceName"]
+    disks = {disk["DeviceName"]: disk for disk in found["BlockDeviceMappings"]}
+    return Image(image, root, disks[root]["Ebs"]["VolumeSize"] + _DISK_GIB)
 
 
 def security_group(account: Account, vpc: str) -> str:
@@ -102,6 +126,17 @@ def _subnets(account: Account, ids: Sequence[str]) -> list[dict[str, Any]]:
     if len({subnet["VpcId"] for subnet in subnets}) > 1:
         raise UsageError("The subnets of one fleet must be in one VPC.")
     return subnets
+
+
+def _require_one_image(details: list[dict[str, Any]]) -> None:
+    without = [detail for detail in details if not hardware.resources_of(detail).gpus]
+    if 0 < len(without) < len(details):
+        others = ", ".join(d["InstanceType"] for d in details if d not in without)
+        reasons = (hardware.unusable(d) or f"{d['InstanceType']} has none." for d in without)
+        raise UsageError(
+            f"The instance types of one fleet must all have GPUs, as {others}, or all have none. "
+            f"{' '.join(reasons)} `cmr fleet add` can make a second fleet."
+        )
 
 
 def _architecture(details: list[dict[str, Any]]) -> str:

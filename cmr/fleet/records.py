@@ -3,6 +3,9 @@
 from hashlib import sha256
 from typing import Literal
 
+from pydantic import Field
+
+from cmr.protocol.records import Resources
 from cmr.services.interfaces import LedgerKey
 from cmr.services.records import VersionedModel, read, update
 from cmr.services.workspace import Workspace
@@ -19,6 +22,8 @@ class FleetRow(VersionedModel):
     """How many workers it may have at once."""
     slots: int
     """Of each worker."""
+    has: Resources = Field(default_factory=Resources)
+    """The least that each worker should have, which is known before any has joined."""
     until: float
     """When it ends, whatever work is left."""
     ended: str | None = None

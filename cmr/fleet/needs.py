@@ -1,0 +1,61 @@
+"""Whether fleets and workers can run a job's stages, and what to ask for if they cannot."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from cmr.errors import AccessError
+from cmr.fleet import functions, hardware
+from cmr.fleet.account import Account
+from cmr.protocol import presence
+from cmr.protocol.records import Graph, Resources, Stage
+from cmr.protocol.resources import lacking, most_of
+from cmr.protocol.view import JobView
+from cmr.services.workspace import Workspace
+from cmr.settings import Settings
+
+
+def beyond(stages: Sequence[Stage], offered: Sequence[Resources]) -> list[Stage]:
+    """Those with needs that none of the offers meets."""
+    return [stage for stage in stages if any(lacking([stage], offered))]
+
+
+async def unfinished_stages(workspace: Workspace, job: str, graph: Graph) -> list[Stage]:
+    """Only those with needs. The job need not have been stored yet."""
+    needy = {number: stage for number, stage in enumerate(graph.stages) if stage.needs}
+    ready = await JobView(workspace, job, graph).ready_stages() if needy else {}
+    return [stage for number, stage in needy.items() if ready.get(number) != []]
+
+
+async def due_stages(job: JobView) -> list[Stage]:
+    """Those that could run now. A job without needs gives none, which saves the reads."""
+    if not any(stage.needs for stage in job.graph.stages):
+        return []
+    return [job.graph.stages[n] for n, left in (await job.ready_stages()).items() if left]
+
+
+async def workers_offers(workspace: Workspace, job: str) -> list[Resources]:
+    workers = await presence.live_workers(workspace, job)
+    return [worker.has for worker in workers if job not in worker.declined]
+
+
+async def is_stranded(job: JobView, own: Resources) -> bool:
+    """Whether neither this worker nor any other can move the job on."""
+    due = await due_stages(job)
+    if not due or beyond(due, [own]) != due:
+        return False
+    return beyond(due, await workers_offers(job.workspace, job.id)) == due
+
+
+def advice(account: Account, settings: Settings, stages: Sequence[Stage]) -> str:
+    """Options for one fleet that could run all of those stages."""
+    needs = most_of(stage.needs for stage in stages)
+    assert needs
+    on_lambda = settings.lambdas and not settings.ec2
+    if on_lambda and (megabytes := functions.megabytes_for(needs)):
+        return f"Ask for --lambda-megabytes {megabytes}"
+    name = None
+    with suppress(AccessError):  # A user may be allowed only Lambda.
+        name = hardware.smallest_type(account, needs)
+    choice = f"--instance-type {name}" if name else "an --instance-type that has as much"
+    why = "Lambda has no such worker. " if on_lambda else ""
+    return f"{why}Ask for --ec2 {settings.ec2 or 1} with {choice}"
