@@ -1,5 +1,6 @@
 import json
 import random
+import socket
 from collections import Counter
 from pathlib import Path
 
@@ -47,6 +48,17 @@ def test_grep(books):
     lines = [line for text in books.values() for line in text.split("\n") if "w1" in line.split()]
     assert lines
     assert [line.rpartition(":")[2] for line in printed] == lines
+
+
+def test_labelling_pays_once_for_each_prompt():
+    prompts = [f"Is {n} odd{'?' * (n % 2)}" for n in range(30)]
+    Path("prompts.txt").write_text("\n".join(prompts))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    for output, expected in (("first", "Spent $0.06."), ("again", "had 0 calls")):
+        printed = python(EXAMPLES / "label_with_api.py", "prompts.txt", output, port).stdout
+        assert expected in printed
+        assert written(output) == {p: "question" if "?" in p else "statement" for p in prompts}
 
 
 def test_pagerank_is_one_job(workspace):
