@@ -207,7 +207,8 @@ class Job:
             say(str(error))
         if self.state == "cancelled":
             say(f"Job {self.id} is cancelled. To go on with it: cmr resume {self.id}")
-            self.prepare_for_resuming()
+            if self.prepare_for_resuming():
+                say(f"Or, with the script as it is then: {resume_command(self.workspace, self.id)}")
 
     @property
     def _session(self) -> sessions.Session:

@@ -11,7 +11,7 @@ from cmr.errors import UnfitWorkerError
 from cmr.protocol import cleanup, jobs, presence, takeovers
 from cmr.protocol.calls import persist
 from cmr.protocol.records import JobRow
-from cmr.protocol.resources import WHERE_TO_GET_THEM, lacking
+from cmr.protocol.resources import WHERE_TO_GET_THEM, due_stages, lacking, workers_offers
 from cmr.protocol.usage import JobUsage
 from cmr.protocol.view import JobView
 from cmr.services import meter
@@ -172,10 +172,8 @@ async def _require_a_fit_worker(workspace: Workspace, job: str, reason: str) -> 
 
 async def _require_resources(job: JobView) -> None:
     """For the stages that could run now. Until then the progress line says what is lacking."""
-    if any(stage.needs for stage in job.graph.stages):
-        ready = [job.graph.stages[n] for n, left in (await job.ready_stages()).items() if left]
-        workers = await presence.live_workers(job.workspace, job.id)
-        for lack in lacking(ready, [worker.has for worker in workers]):
+    if due := await due_stages(job):
+        for lack in lacking(due, await workers_offers(job.workspace, job.id)):
             raise UnfitWorkerError(
                 f"No worker can run job {job.id}. {lack} {WHERE_TO_GET_THEM} "
                 f"The job waits for that, unless you run `cmr cancel {job.id}`."

@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from cmr.client.progress import say
-from cmr.connectors.submission import Submission
+from cmr.connectors.submission import Change, Submission
 from cmr.errors import MissingError, UsageError
 from cmr.lowering.compiler import Compiled
 from cmr.lowering.matching import Fingerprints, Match, OldJob, match_stages, takes_output
@@ -37,6 +37,10 @@ earlier_jobs: deque[Earlier] = deque(maxlen=_EARLIER_JOBS)
 """Those of this script that wrote something. Their fingerprints wait for a later job's."""
 
 
+written_anew: set[str] = set()
+"""The outputs of those that were really run."""
+
+
 class Resumable(NamedTuple):
     row: JobRow
     fingerprints: JobFingerprints
@@ -64,13 +68,13 @@ class Adoption:
                 stage = stage.changed(adopts=StageId(self.row.id, match.old), needs=needs)
                 stages[number] = lowered._replace(stage=stage)
             if not stage.publishes:
-                compiled.job.notices.append(f"  Stage {stage.name}: {self._fate(match)}.")
+                compiled.job.notices.append(f"  Stage {stage.name}: {self.fate(match)}.")
 
     def hand_over(self, compiled: Compiled) -> None:
         output = any(takes_output(s) for s in compiled.stages.all if s.stage.adopts)
         compiled.job.access.call(jobs.hand_over, self.row, compiled.job.id, output=output)
 
-    def _fate(self, match: Match) -> str:
+    def fate(self, match: Match) -> str:
         if match.old is None:
             return f"to be run, because {match.why}"
         kept = "kept" if match.finished else "its committed tasks are kept"
@@ -104,10 +108,7 @@ def finished_before(job: Submission, new: Fingerprints, old: Sequence[Resumable]
         row, theirs = job.access.call(jobs.find, candidate), _stored(job.access, candidate)
         if not (row and theirs and row.state == "succeeded" and _are_same(new, theirs.stages)):
             continue
-        writers = ((output.writer(), output.replaced) for output in job.outputs.values())
-        intact = all(
-            writer in ran if replaced else writer is not None for writer, replaced in writers
-        )
+        intact = all(_holds(name, output, candidate) for name, output in job.outputs.items())
         if intact and theirs.outputs == tuple(job.outputs):
             say(f"Job {candidate} has done this step of the script, and nothing of it has changed.")
             earlier_jobs.append(Earlier(job.access.url, candidate, lambda: None))
@@ -130,14 +131,14 @@ def best_adoption(
             matches = match_stages(compiled.stages.all, new, former, keep_done_tasks=keep)
             found.append(Adoption(row, matches, phases))
     best = max(found, key=lambda adoption: adoption.worth, default=None)
-    job.notices.append(
-        f"Resuming job {best.row.id}, as job {job.id}."
-        if best
-        else f"Job {job.settings.resume} has succeeded, and so has no stages left to keep."
-    )
-    if best:
+    if best and any(best.worth):
+        job.notices.append(f"Resuming job {best.row.id}, as job {job.id}.")
         best.apply(compiled)
-    return best if best and any(best.worth) else None
+        return best
+    if best:  # It may well be another step of the script.
+        first = f"Its first stage is {best.fate(best.matches[0])}"
+        job.notices.append(f"Job {job.id} can keep nothing of job {best.row.id}. {first}.")
+    return None
 
 
 def storing_fingerprints(
@@ -163,10 +164,18 @@ def storing_fingerprints(
             earlier.store_fingerprints()
         return own()
 
+    written_anew.update(job.outputs)
     own, ids = cache(store), tuple(earlier.job for earlier in before)
     if main_script() and not job.fetched:
         earlier_jobs.append(Earlier(job.access.url, job.id, own))
     return with_earlier
+
+
+def _holds(name: str, output: Change, job: str) -> bool:
+    """Whether passing over that job leaves the output as running it would."""
+    if output.replaced:
+        return (output.last_changed_by or output.writer)() == job
+    return output.writer() is not None and name not in written_anew
 
 
 def _are_same(new: Fingerprints, old: Fingerprints) -> bool:

@@ -157,6 +157,8 @@ def _start(
     job = Job(session.url, row.id, submission.after_success, view)
     job.prepare_for_resuming = resuming.storing_fingerprints(compiled, code, fingerprints)
     submitted[:] = [job]
+    if fingerprints:  # So that the same command can be given again.
+        submission.before_start.append(job.prepare_for_resuming)
     for notice in submission.notices:
         say(notice)
     try:

@@ -22,6 +22,8 @@ class Change(NamedTuple):
     writer: Callable[[], str | None]
     """Finds who last replaced it. `None` if it is gone."""
     replaced: bool = True
+    last_changed_by: Callable[[], str | None] | None = None
+    """For one that can also be added to."""
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Submission:
     attachments: dict[str, Callable[[], bytes]] = field(default_factory=dict)
     checks: list[Callable[[], object]] = field(default_factory=list)
     """Reasons to refuse a new job, which do not hold for the one that wrote the output."""
-    before_start: list[Callable[[], None]] = field(default_factory=list)
+    before_start: list[Callable[[], object]] = field(default_factory=list)
     """Checks to make once the job's row, and so its pins, are in the ledger."""
     after_success: list[Callable[[], None]] = field(default_factory=list)
     """What only the waiting script can do."""

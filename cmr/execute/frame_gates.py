@@ -23,7 +23,7 @@ class _PacedRows(LinedUp):
     splitter: Splitter = field(kw_only=True)
 
     def calls(self) -> Iterable[Any]:
-        return self.splitter.paced(iter(super().calls()), [])
+        return self.splitter.paced_rows(iter(super().calls()), self.frames[0].height)
 
 
 @dataclass
@@ -47,18 +47,18 @@ class FrameGate(Gate):
     def paced(
         self, items: Frames, unread: list[Any], splitter: Splitter, task: Task
     ) -> Iterator[LinedUp]:
-        position = splitter.position
-        for frame in self._batches(_timed(items, splitter, task), unread):
+        for frame in self._batches(_timed(items, splitter), unread):
+            start = splitter.position
             if not self.batch:
                 yield _PacedRows([frame], splitter=splitter)
-                splitter.position = min(splitter.position, position + frame.height)
             elif frame.height:
-                yield LinedUp([frame.head(splitter.admit(frame.height))])
-            if splitter.position < (end := position + frame.height):
-                unread.insert(0, frame.slice(splitter.position - position))
-                splitter.stopped = True
+                yield LinedUp([frame.head(splitter.admit(frame.height, frame))])
+            if splitter.stopped:
+                unread.insert(0, frame.slice(splitter.position - start))
                 return
-            position = end
+
+    def can_leave(self, sample: object) -> bool:
+        return True
 
     def _batches(self, frames: Frames, held: list[pl.DataFrame]) -> Frames:
         return of_height(frames, self.height, held) if self.height else frames
@@ -76,13 +76,10 @@ class FrameGate(Gate):
         frames = rebatch(items, batch_bytes(task))
         return (Piece(encode(frame, task), frame.height) for frame in frames if frame.height)
 
-    def from_piece(self, data: bytes) -> Frames:
+    def from_piece(self, data: bytes, task: Task) -> Frames:
         yield decode(data)
 
 
-def _timed(frames: Frames, splitter: Splitter, task: Task) -> Frames:
-    asked = task.link.clock()
-    for frame in frames:
-        splitter.note_reading(task.link.clock() - asked)
-        yield frame
-        asked = task.link.clock()
+def _timed(frames: Frames, splitter: Splitter) -> Frames:
+    while found := splitter.read(frames):
+        yield from found

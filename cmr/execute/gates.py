@@ -1,7 +1,7 @@
 """A gate: the place before a user's function where a task may stop, and leave the rest to children.
 
 A child reads past the records before its own. Where a second reading might give other records,
-the task that was planned spools all that it leaves, and its children read that.
+the task spools all that it leaves, and its children read that.
 """
 
 from collections.abc import Iterable, Iterator
@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from typing import Any
 
-from cmr.errors import ChangedError
+from cmr.errors import ChangedError, UsageError
 from cmr.execute.operators import Unary
-from cmr.protocol.records import File, Remainder
+from cmr.protocol.records import File, Remainder, Spool
+from cmr.shipping.capture import freeze
 from cmr.task import deaths
 from cmr.task.context import Task
 from cmr.task.files import Piece, put_pieces, read_files
@@ -22,10 +23,12 @@ from cmr.task.splitting import Splitter
 
 @dataclass
 class Gate(Unary):
-    """For records. Of a task's open gates, the first alone does anything."""
+    """For records."""
 
     number: int
     repeatable: bool
+    in_step: bool
+    """Its records are those of the gate before it, if there is one, which then serves for both."""
     batch_size: int = 1
     calls_in_flight: int = 1
 
@@ -33,19 +36,35 @@ class Gate(Unary):
         return self.input
 
     def read(self, detail: Any, task: Task) -> Iterator[Any]:
-        items = self.input.read(detail, task)
-        is_first = task.splitter is None and self.number in task.request.gates
-        if is_first:
-            task.splitter = Splitter(task.request, task.link, repeatable=self.repeatable)
-        if task.splitter:
-            task.splitter.allow_for(self.batch_size, self.calls_in_flight)
-        if not (is_first and task.splitter):
+        items, request = self.input.read(detail, task), task.request
+        # By its place among the stage's, which is the same in a job that adopts the stage.
+        gate = request.gates.index(self.number) if self.number in request.gates else -1
+        if gate < (request.share.gate if request.share else 0):
             return self.passed(items, task)
-        if share := task.request.share:
-            items = self._of_a_child(items, share, task)
+        if self.in_step and task.splitters:
+            task.splitters[-1].allow_for(self.batch_size, self.calls_in_flight)
+            return self.passed(items, task)
+        splitter = Splitter(
+            gate,
+            request,
+            task.link,
+            task.splitters,
+            repeatable=self.repeatable,
+            can_leave=self.can_leave,
+        )
+        splitter.allow_for(self.batch_size, self.calls_in_flight)
+        if splitter.share:
+            items = self._of_a_child(items, splitter.share, task)
         unread: list[Any] = []
-        task.remainder = lambda: self._remainder(chain(unread, items), task)
-        return self.paced(items, unread, task.splitter, task)
+        task.remainders.append(lambda: self._remainder(chain(unread, items), splitter, task))
+        return self.paced(items, unread, splitter, task)
+
+    def can_leave(self, sample: object) -> bool:
+        """Between two steps, a record need not pickle."""
+        try:
+            return self.repeatable or bool(freeze(sample))
+        except UsageError:
+            return False
 
     def passed(self, items: Iterator[Any], task: Task) -> Iterator[Any]:
         return items
@@ -65,16 +84,19 @@ class Gate(Unary):
         return item
 
     def to_pieces(self, items: Iterator[Any], task: Task) -> Iterator[Piece]:
-        return to_pieces(items, task)
+        """Each record keeps its place in its file, for the message if it turns out to be bad."""
+        return to_pieces(((task.file and str(task.place()), item) for item in items), task)
 
-    def from_piece(self, data: bytes) -> Iterator[Any]:
-        return from_pieces([data])
+    def from_piece(self, data: bytes, task: Task) -> Iterator[Any]:
+        for place, record in from_pieces([data]):
+            task.place = (place or task.request.label).__str__
+            yield record
 
     def _of_a_child(self, items: Iterator[Any], share: Share, task: Task) -> Iterator[Any]:
-        """The task that was planned has read the whole part, and has reported on all of it."""
+        """Its elders have read all of its records, and have reported on them."""
         start, stop = share.start, share.stop
-        if share.spooled is not None:
-            files, first = list(share.spooled), share.first_spooled
+        if share.spool:
+            first, files = share.spool.start, list(share.spool.files)
             while first + files[0].rows <= start:
                 first += files.pop(0).rows
             items, start, stop = self._spooled(files, task), start - first, stop - first
@@ -93,19 +115,22 @@ class Gate(Unary):
         for file in files:
             task.file = file.output or None
             task.place = (task.file or task.request.label).__str__
-            yield from self.from_piece(*read_files(task.store, [file]))
+            yield from self.from_piece(next(read_files(task.store, [file])), task)
 
-    def _remainder(self, rest: Iterator[Any], task: Task) -> Remainder | None:
-        splitter, began, spooled = task.splitter, task.link.clock(), None
-        if not (splitter and splitter.stopped):
+    def _remainder(self, rest: Iterator[Any], splitter: Splitter, task: Task) -> Remainder | None:
+        if not splitter.stopped:
             return None
-        if not (self.repeatable or splitter.stop):
-            spooled = self._spool(rest, task)
-            left = sum(file.rows for file in spooled)
+        start, began, spool = splitter.position, task.link.clock(), None
+        if splitter.share:
+            end, spool = splitter.share.stop, splitter.share.spool
+        elif self.repeatable:
+            end = start + self.count(rest)
         else:
-            left = splitter.stop - splitter.position if splitter.stop else self.count(rest)
-        cuts = splitter.cuts(splitter.position + left, task.link.clock() - began)
-        return Remainder(cuts=cuts, spooled=spooled, record_seconds=splitter.record_seconds)
+            spool = Spool(start, self._spool(rest, task))
+            end = start + sum(file.rows for file in spool.files)
+        splitter.pace.note_reading(task.link.clock() - began)
+        cuts, pace = splitter.cuts(end), splitter.pace.record_seconds
+        return Remainder(gate=splitter.gate, cuts=cuts, spool=spool, record_seconds=pace)
 
     def _spool(self, rest: Iterator[Any], task: Task) -> list[File]:
         """A piece's output is the file that its records came from."""

@@ -198,7 +198,7 @@ class ShuffleReader(Operator):
         own = [(t, won) for t, won in winners if t.first <= last and first < t.first + t.partitions]
         alone = slice.alone and bool(queue_count(len(measured.sizes)))
         which = f"partitions {first} to {last}" if first < last else f"partition {first}"
-        input = ShuffleInput(stage, slice._replace(alone=alone), own)
+        input = ShuffleInput(stage, slice._replace(alone=alone), own, task.id.job)
         return Part(
             (input, schemas), f"{'' if slice.alone else 'part of '}{which} of stage {stage + 1}"
         )

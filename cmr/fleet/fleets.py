@@ -11,7 +11,7 @@ from cmr.fleet.account import Account
 from cmr.fleet.demand import Demand
 from cmr.fleet.grants import require_grants
 from cmr.fleet.records import FleetRow, Kind, fleet_folder
-from cmr.protocol import jobs, presence
+from cmr.protocol import jobs, presence, resources
 from cmr.protocol.records import Environment, Graph, JobRow, Recipe, Resources, Stage
 from cmr.protocol.resources import lacking
 from cmr.protocol.view import JobView
@@ -84,7 +84,7 @@ class Fleets:
             return []
         standing = [fleet for fleet in self.live() if needs.beyond(rest, [fleet.has]) != rest]
         offered += [fleet.has for fleet in standing] + _local_offers(settings)
-        offered += self._access.call(needs.workers_offers, job)
+        offered += self._access.call(resources.workers_offers, job)
         if lacks := list(lacking(rest, offered)):
             raise UsageError(
                 f"No fleet was launched. {' '.join(lacks + unusable)} "
@@ -105,7 +105,7 @@ class Fleets:
         """What to tell the user, if neither those nor the live workers can run some stage."""
         if not (stages := needs.beyond(stages, expected)):
             return None
-        offered = expected + self._access.call(needs.workers_offers, job)
+        offered = expected + self._access.call(resources.workers_offers, job)
         if not (stages := needs.beyond(stages, offered)):
             return None
         advice = needs.advice(self.account, current_settings(), stages)
@@ -187,7 +187,7 @@ class Fleets:
             if all(job in worker.declined for worker in workers):
                 self._require_hope(job, fleets)
             opened = view()
-            stages = self._access.call(lambda _: needs.due_stages(opened))
+            stages = self._access.call(lambda _: resources.due_stages(opened))
             if needs.beyond(stages, [w.has for w in workers if job not in w.declined]):
                 self._require_hope_for(stages, job)
 

@@ -6,9 +6,8 @@ from contextlib import suppress
 from cmr.errors import AccessError
 from cmr.fleet import functions, hardware
 from cmr.fleet.account import Account
-from cmr.protocol import presence
 from cmr.protocol.records import Graph, Resources, Stage
-from cmr.protocol.resources import lacking, most_of
+from cmr.protocol.resources import due_stages, lacking, most_of, workers_offers
 from cmr.protocol.view import JobView
 from cmr.services.workspace import Workspace
 from cmr.settings import Settings
@@ -24,18 +23,6 @@ async def unfinished_stages(workspace: Workspace, job: str, graph: Graph) -> lis
     needy = {number: stage for number, stage in enumerate(graph.stages) if stage.needs}
     ready = await JobView(workspace, job, graph).ready_stages() if needy else {}
     return [stage for number, stage in needy.items() if ready.get(number) != []]
-
-
-async def due_stages(job: JobView) -> list[Stage]:
-    """Those that could run now. A job without needs gives none, which saves the reads."""
-    if not any(stage.needs for stage in job.graph.stages):
-        return []
-    return [job.graph.stages[n] for n, left in (await job.ready_stages()).items() if left]
-
-
-async def workers_offers(workspace: Workspace, job: str) -> list[Resources]:
-    workers = await presence.live_workers(workspace, job)
-    return [worker.has for worker in workers if job not in worker.declined]
 
 
 async def is_stranded(job: JobView, own: Resources) -> bool:

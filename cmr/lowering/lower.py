@@ -18,7 +18,7 @@ from cmr.execute.writing import FinalStage, PublishStage, WriteStage
 from cmr.formats.blocks import request_bytes
 from cmr.lowering.calls import gated
 from cmr.lowering.checks import check_for_damage
-from cmr.lowering.stages import Load, Pipeline, Stages, branches
+from cmr.lowering.stages import Flow, Load, Pipeline, Stages, branches
 from cmr.plan.nodes import Apply, Limit, Materialize, Node, Scan, Slice, Union, Write, inputs_first
 from cmr.plan.rewriting import Plan, count_readers
 from cmr.protocol.resources import most_of
@@ -26,6 +26,7 @@ from cmr.task.files import piece_bytes_within
 
 _MOST_FUSED_STEPS = 60  # Each is a frame on Python's stack.
 _LONGEST_TAIL = 10_000  # Up to this many rows are held in memory.
+_FLOWS = {"map": Flow.ONE_FOR_ONE, "filter": Flow.AT_MOST_ONE}
 _PASSING_NEEDS_ON = (Apply, Limit, Union, Write)
 """Before a `head` a step does not end its stage, and most steps would lose sight of its needs."""
 
@@ -112,11 +113,16 @@ def _scan(scan: Scan, builds: list[Pipeline], stages: Stages) -> Pipeline:
 @lower.register
 def _apply(node: Apply, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     step = partial(node.step, node.function) if node.function else node.step
-    rows, theirs = inputs[0], bool(node.function or node.runs_a_program)
-    if theirs:
+    (rows,), flow = inputs, _FLOWS.get(node.verb, Flow.ANY)
+    if node.function:
         rows = gated(rows, stages, node.options, node.batch_size)
-    repeatable = rows.repeatable and not theirs
-    rows = rows.row_by_row(str(node), step, tabular=False, repeatable=repeatable).unplaced()
+    if node.runs_a_program:  # What it prints may depend on which lines it is given together.
+        rows = rows.then(str(node), step, tabular=False).unplaced()
+    else:
+        repeatable = rows.repeatable and not node.function
+        rows = rows.row_by_row(
+            str(node), step, flow, tabular=False, repeatable=repeatable
+        ).unplaced()
     return stored(rows, stages) if node.ends_stage else rows
 
 
@@ -137,6 +143,7 @@ def _union(node: Union, inputs: list[Pipeline], stages: Stages) -> Pipeline:
         bounded=all(input.bounded for input in inputs),
         repeatable=all(input.repeatable for input in inputs),
         gates=tuple(gate for input in inputs for gate in input.gates),
+        since_gate=max((input.since_gate for input in inputs if input.gates), default=Flow.ANY),
         expensive=any(input.expensive for input in inputs),
         needs=most_of(input.needs for input in inputs),
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cmr.execute.writing import WriteStage
 from cmr.lowering.stages import Lowered
-from cmr.protocol.fingerprints import StageFingerprint
+from cmr.protocol.fingerprints import Fingerprint, StageFingerprint
 from cmr.words import listed_in_words
 
 Fingerprints = Sequence[StageFingerprint | None]
@@ -40,17 +40,12 @@ def match_stages(
             for n, theirs in enumerate(old.fingerprints)
             if theirs and n not in taken and list(theirs.reads) == reads
         }
-        # Of those that differ, the likeliest to be its former self comes first.
-        ranked = sorted(
-            (bool(own.own.changes_since(f)), f.steps != own.own.steps, n != number, n)
-            for n, f in rivals.items()
-        )
         if redone := [n for n in own.reads if not matches[n].finished]:
             matches.append(Match(why=f"it follows stage {min(redone) + 1}"))
-        elif not ranked:
+        elif not rivals:
             matches.append(Match(why="it is new"))
         else:
-            former = ranked[0][-1]
+            former = _former_self(number, own.own, rivals)
             changes = own.own.changes_since(rivals[former])
             why = f"of a change to {listed_in_words(changes)}" if changes else ""
             kept = not changes or (keep_done_tasks and own.own.but_for_code(rivals[former]))
@@ -60,6 +55,15 @@ def match_stages(
 
 def takes_output(lowered: Lowered) -> bool:
     return _adoption(lowered) == "exclusive"
+
+
+def _former_self(number: int, own: Fingerprint, rivals: Mapping[int, Fingerprint]) -> int:
+    """One that is the same, or else has the same steps, or else the same number."""
+
+    def distance(n: int) -> tuple[bool, ...]:
+        return bool(own.changes_since(rivals[n])), own.steps != rivals[n].steps, n != number
+
+    return min(rivals, key=distance)
 
 
 def _adopting(lowered: Lowered, former: int, old: OldJob, why: str) -> Match:

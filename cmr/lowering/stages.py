@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -38,6 +39,14 @@ class Load(NamedTuple):
         return cls(tasks, size_bytes, reads, tuple(n for load in loads for n in load.shuffles))
 
 
+class Flow(IntEnum):
+    """What some steps give for each record, at once."""
+
+    ONE_FOR_ONE = 0
+    AT_MOST_ONE = 1
+    ANY = 2
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """A node as lowered: an operator that no stage has been made of yet, and its properties."""
@@ -67,12 +76,17 @@ class Pipeline:
     """Every attempt at a part reads the same rows in the same order, with no user's code."""
     gates: tuple[int, ...] = ()
     """Those after which every step takes rows as they come, so that a task may stop there."""
+    since_gate: Flow = Flow.ANY
     expensive: bool = False
     needs: Resources | None = None
 
-    def row_by_row(self, line: str, step: Step, **changes: Any) -> "Pipeline":
+    def row_by_row(
+        self, line: str, step: Step, flow: Flow = Flow.ANY, **changes: Any
+    ) -> "Pipeline":
         """With a step that may as well be given a part's rows in several runs."""
-        return self.then(line, step, gates=self.gates, **changes)
+        return self.then(
+            line, step, gates=self.gates, since_gate=max(flow, self.since_gate), **changes
+        )
 
     def then(self, line: str, step: Step, **changes: Any) -> "Pipeline":
         """With a step fused into its tasks. An empty line is left out of `explain`."""
@@ -81,7 +95,7 @@ class Pipeline:
     def through(self, operator: Operator, line: str = "", **changes: Any) -> "Pipeline":
         lines = (*self.lines, line) if line else self.lines
         usual: dict[str, Any] = {"lines": lines, "depth": self.depth + 1, "gates": ()}
-        usual |= {"rereadable": False, "repeatable": False}
+        usual |= {"rereadable": False, "repeatable": False, "since_gate": Flow.ANY}
         return replace(self, operator=operator, **usual | changes)
 
     def as_table(self, line: str, step: Step, **changes: Any) -> "Pipeline":

@@ -1,7 +1,6 @@
 """Taking a fingerprint: of a plan, or of a stage's program."""
 
 from collections.abc import Iterable, Mapping
-from types import CodeType
 from typing import Any
 
 from cmr.connectors.interfaces import Reader
@@ -11,7 +10,8 @@ from cmr.protocol.fingerprints import CODE_OF, USED_BY, Fingerprint
 from cmr.protocol.records import StageNumber
 from cmr.shipping.capture import Captured
 from cmr.shipping.digests import Digester, Pickled, digest, unpickled
-from cmr.shipping.reach import ANYTHING, Code, words_in, words_of_code
+from cmr.shipping.mentions import ANYTHING, Mentions, words_in
+from cmr.shipping.reach import Code
 from cmr.task.sizing import Sizing
 
 
@@ -33,7 +33,7 @@ class Walk(Digester):
         return [text for function in self.functions for text in function.sources.values()]
 
     def fingerprint(self, steps: str, code: Code) -> Fingerprint:
-        reader, parts = _Mentions(), dict[str, str]()
+        reader, parts = Mentions(), dict[str, str]()
         for function in self.functions:
             try:
                 value = unpickled(function.data)
@@ -44,12 +44,12 @@ class Walk(Digester):
             _add(parts, USED_BY + function.name, reader.short([value, function.tokens]))
         # A record may be of a class from the user's own module.
         local = (name for found in self.imported if found[0] in code.globals for name in found)
-        words = reader.words.union(*map(words_in, local))
+        reader.words.update(*map(words_in, local))
         return Fingerprint(
             engine=f"cmr {code.environment.engine} on Python {code.environment.python}",
             steps=steps,
             inputs=self._inputs,
-            code=parts | (code.reached(words) if words else {}),
+            code=parts | (code.reached(reader) if reader.words else {}),
             max_bad_records=self._job.settings.max_bad_records,
         )
 
@@ -71,22 +71,6 @@ class Walk(Digester):
             scan = self._scans[id(value)]
             return [scan.declared, scan.parameters[1:], value.split_count == 1]
         return [] if isinstance(value, Sizing) else super().parts(value)
-
-
-class _Mentions(Digester):
-    """It also gathers the names by which the code that it digests could reach other code."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.words: set[str] = set()
-
-    def of(self, value: Any) -> bytes:
-        if isinstance(value, CodeType):
-            self.words.update(words_of_code(value))
-            return Digester().of(value)
-        if type(value) is str:
-            self.words.update(words_in(value))
-        return super().of(value)
 
 
 def _add(parts: dict[str, str], name: str, value: str) -> None:

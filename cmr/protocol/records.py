@@ -124,6 +124,19 @@ class Graph(VersionedModel):
     """Where its input lies outside the workspace, which cloud workers must be granted."""
 
 
+class Suspects(NamedTuple):
+    """The records that were in hand at a gate. The next attempt stops before them."""
+
+    gate: int
+    start: int
+    stop: int
+
+    @property
+    def are_blamed(self) -> bool:
+        """Otherwise it only marks how far the attempt got."""
+        return self.stop > self.start
+
+
 class Failure(Model):
     kind: Literal["error", "refusal", "crash", "memory", "timeout", "outage", "lost"]
     """A refusal is not retried. An outage is retried as a lost lease is, the rest as errors."""
@@ -132,8 +145,7 @@ class Failure(Model):
     place: str = ""
     record: str = ""
     task: TaskId | None = None
-    suspects: tuple[int, int] | None = None
-    """The range of records that were in hand. The next attempt stops before them."""
+    suspects: Suspects | None = None
     of_a_service: bool = False
     """It may take a while to pass."""
 
@@ -281,13 +293,20 @@ class Skipped(Model):
     record: str
 
 
-class Remainder(Model):
-    """The records that a task leaves to its children. They count from the start of its part."""
+class Spool(NamedTuple):
+    """Records that are kept since a second reading might give others, and the first's number."""
 
+    start: int
+    files: list[File]
+
+
+class Remainder(Model):
+    """The records that a task leaves to its children, by their numbers at one of its gates."""
+
+    gate: int
     cuts: tuple[int, ...]
     """Child i takes those from cut i to cut i + 1."""
-    spooled: list[File] | None = None
-    """The records themselves, if a second reading might give others."""
+    spool: Spool | None = None
     record_seconds: float = 0
     """What the task took for each of its own."""
 

@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from math import inf
 
+from cmr.protocol import presence
 from cmr.protocol.presence import WorkerRow
 from cmr.protocol.records import Resources, Stage
+from cmr.protocol.view import JobView
+from cmr.services.workspace import Workspace
 from cmr.words import size
 
 ROUNDING = 1e-6
@@ -38,6 +41,18 @@ def lacking(stages: Iterable[Stage], offered: Sequence[Resources]) -> Iterator[s
             best = max(offered, key=lambda has: [getattr(has, n) for n in asked], default=None)
             most = f" The best has {described(best, asked)}." if best else ""
             yield f"Stage {stage.name} needs {described(stage.needs)}, which no worker has.{most}"
+
+
+async def due_stages(job: JobView) -> list[Stage]:
+    """Those that could run now. A job without needs gives none, which saves the reads."""
+    if not any(stage.needs for stage in job.graph.stages):
+        return []
+    return [job.graph.stages[n] for n, left in (await job.ready_stages()).items() if left]
+
+
+async def workers_offers(workspace: Workspace, job: str) -> list[Resources]:
+    workers = await presence.live_workers(workspace, job)
+    return [worker.has for worker in workers if job not in worker.declined]
 
 
 def described(resources: Resources, names: Sequence[str] = ()) -> str:

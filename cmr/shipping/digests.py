@@ -7,9 +7,11 @@ ours says which of its contents count with a method `__cmr_digest__`.
 import io
 import marshal
 import pickle
+import re
 import types
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import fields
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from cmr.shipping.generators import global_generators
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 _CODE_PARTS = ("co_code", "co_consts", "co_names", "co_varnames", "co_exceptiontable")
+_DECLARED = ("__annotations__", "__pydantic_fields__")
 _CLASS_MAKERS = ("_make_skeleton_class", "_make_skeleton_enum")
 
 
@@ -100,7 +103,11 @@ def _function_parts(function: types.FunctionType) -> list[Any]:
     names = sorted(function.__globals__.keys() & _names_in(function.__code__))
     return [
         *(function.__code__, function.__defaults__, function.__kwdefaults__, function.__closure__),
-        *(function.__dict__, {name: function.__globals__[name] for name in names}),
+        *(
+            function.__name__,
+            function.__dict__,
+            {name: function.__globals__[name] for name in names},
+        ),
     ]
 
 
@@ -114,11 +121,16 @@ def _class_parts(kind: type) -> list[Any]:
     attributes = {
         name: value
         for name, value in sorted(vars(kind).items())
-        if name == "__pydantic_fields__"
-        or isinstance(value, types.FunctionType)
+        if name in _DECLARED
+        or isinstance(value, types.FunctionType | property)
+        or hasattr(value, "__wrapped__")  # A static, class or cached method.
         or not (name.endswith("__") or name == "_abc_impl")
     }
-    return [kind.__name__, kind.__bases__, attributes]
+    validators = getattr(kind, "__pydantic_decorators__", None)
+    groups = [getattr(validators, f.name) for f in fields(validators)] if validators else []
+    described = re.sub(r"0x[0-9a-f]+", "", kind.__doc__ or "")  # A model may be shown it.
+    applied = [(name, each.info) for group in groups for name, each in group.items()]
+    return [kind.__name__, kind.__bases__, attributes, described, applied]
 
 
 def unpickled(data: bytes) -> Any:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.protocol import segments
+from cmr.protocol.names import JobPaths
 from cmr.protocol.records import Spill
 from cmr.protocol.segments import Segment, SpillId
 from cmr.services.interfaces import Span
@@ -33,6 +34,8 @@ class ShuffleInput(NamedTuple):
     stage: int
     slice: Slice
     winners: list[tuple[Target, Shared[Winners]]]
+    job: str
+    """Its planner's, whose attempts the winners are. A later job may have adopted the plan."""
 
 
 class _Wanted(NamedTuple):
@@ -51,13 +54,14 @@ def read_slice(input: ShuffleInput, task: Task) -> Iterator[pl.DataFrame]:
     queued = _from_queues(input.stage, wanted, task) if alone and task.request.is_first else {}
     # An empty queue proves nothing: the list of winners says what there is.
     lacking = [w for w in wanted if w.spill not in queued]
-    indexed = _from_indexes(lacking, task)
+    paths = JobPaths(task.request.workspace, input.job)
+    indexed = _from_indexes(lacking, paths, task)
     count, from_store = (sum(len(w.partitions) for w in some) for some in (wanted, lacking))
     task.metrics.update(segments_from_queue=count - from_store, segments_from_store=from_store)
     found = (queued.get(w.spill) or next(indexed) for w in wanted)
     located, ahead = tee(segment for segment in found if segment.rows)
     fetched = task.store.get_all(
-        Span(task.paths.spill(*s.spill), s.start, s.stop) for s in ahead if not s.data
+        Span(paths.spill(*s.spill), s.start, s.stop) for s in ahead if not s.data
     )
     for segment in located:
         fan = input.winners[0][0].fan
@@ -99,10 +103,10 @@ def _from_queues(stage: int, wanted: Sequence[_Wanted], task: Task) -> dict[Spil
     return found
 
 
-def _from_indexes(wanted: Sequence[_Wanted], task: Task) -> Iterator[Segment]:
+def _from_indexes(wanted: Sequence[_Wanted], paths: JobPaths, task: Task) -> Iterator[Segment]:
     """Only as they are needed, or a fleet would ask for all at once as its stage begins."""
     indexes = task.store.get_all(
-        Span(task.paths.spill(*spill), ENTRY.size * entries.start, ENTRY.size * (entries.stop + 1))
+        Span(paths.spill(*spill), ENTRY.size * entries.start, ENTRY.size * (entries.stop + 1))
         for spill, _, entries in wanted
     )
     for (spill, partitions, entries), index in zip(wanted, indexes, strict=True):

@@ -66,9 +66,9 @@ class Task:
         self.skipped: list[Skipped] = []
         self.damaged_files: list[Skipped] = []
 
-        self.splitter: Splitter | None = None
-        self.remainder: Callable[[], Remainder | None] = lambda: None
-        """For when its program has ended."""
+        self.splitters: list[Splitter] = []
+        self.remainders: list[Callable[[], Remainder | None]] = []
+        """One for each of those, to call when its program has ended."""
 
         self.partitions = 0
         """A planner sets how many its stage shuffles into."""

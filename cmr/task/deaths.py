@@ -14,9 +14,9 @@ from cmr.task.context import Task
 def passes_over(record: Callable[[], object], task: Task) -> bool:
     """The last attempt at such a record does not run it, and so lives to name it or to skip it."""
     request, failure = task.request, task.request.earlier_failure
-    alone = request.share and request.share.stop - request.share.start == 1
-    fatal = failure and failure.is_death and failure.suspects
-    if not (alone and failure and fatal and request.failures == MAX_FAILURES - 1):
+    share, last_chance = request.share, request.failures == MAX_FAILURES - 1
+    alone = share and share.stop - share.start == 1
+    if not (share and alone and failure and failure.suspects == share[:3] and last_chance):
         return False
     failure = failure.changed(
         place=failures.clip(str(task.place())), record=failures.show(record())

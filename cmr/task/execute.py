@@ -37,7 +37,7 @@ def run(task: Task) -> Result:
             plan = _write_plan(program.plan(task), task)
         else:
             program.run(pickle.loads(task.request.part), task)
-            remainder = task.remainder()
+            remainder = next(filter(None, (find() for find in task.remainders)), None)
     return Result(
         files=task.files,
         shuffled=task.shuffled,

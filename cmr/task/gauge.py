@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-GAUGE_BYTES = 8 * 7
+GAUGE_BYTES = 8 * 10
 
 
 class _Reading:
@@ -23,19 +23,24 @@ class _Reading:
 
 
 class Gauge:
-    position = _Reading(0)
-    """The records before this one are done."""
-    horizon = _Reading(1)
-    """Those before this one have been begun."""
-    record_seconds = _Reading(2)
-    """Set while the task is worth splitting."""
-    loading = _Reading(3)
-    """A `per_process` loader is running, so a crash is no fault of the record."""
-    may_split = _Reading(4)
+    gate = _Reading(0)
+    position = _Reading(1)
+    horizon = _Reading(2)
+    """The records in hand are those at that gate from `position` up to this."""
+    may_split = _Reading(3)
     """It has done some work, and could stop."""
+    record_seconds = _Reading(4)
+    """Its pace, once it has shown itself to be worth splitting."""
+    loading = _Reading(5)
+    """A `per_process` loader is running, so a death is no fault of the record."""
+    met_an_outage = _Reading(6)
+    """It has waited for a service, so nor is running out of time."""
+    throttled_seconds = _Reading(7)
+    """Spent waiting for `calls_per_second`, which no time limit counts."""
 
-    idle_slots = _Reading(5)
-    must_stop = _Reading(6)
+    # The supervisor writes these.
+    idle_slots = _Reading(8)
+    must_stop = _Reading(9)
 
     def __init__(self, memory: memoryview | None = None) -> None:
         self.numbers: Any = memoryview(memory or bytearray(GAUGE_BYTES)).cast("d")

@@ -18,7 +18,7 @@ from cmr.task import forks
 from cmr.task.context import USER_ERRORS, Call, Task, in_a_call
 from cmr.task.options import MAX_CONCURRENCY, CallOptions, is_async
 from cmr.task.permits import Permits
-from cmr.task.retries import CallArguments, Copies, backoff_seconds, fresh_copies
+from cmr.task.retries import CallArguments, Copies, backoff_seconds, fresh_copies, note_outage
 from cmr.task.splitting import RESULTS_AHEAD
 
 
@@ -122,6 +122,7 @@ class Overlapping:
                 seconds = backoff_seconds(error, arguments, tries, retries, may_skip=may_skip)
                 if seconds is None:
                     return Outcome(arguments, None, error, place), call
+                note_outage(error, arguments, self._task)
             await asyncio.sleep(seconds)
             if self._permits:
                 await asyncio.wrap_future(_threads().submit(self._permits.wait))

@@ -25,7 +25,10 @@ class Permits:
             while True:
                 self._times = self._times or self._book(min(wanted, self._most))
                 due = self._times.popleft()
-                time.sleep(max(due - time.monotonic(), 0))
+                self._task.link.gauge.throttled_seconds += (
+                    seconds := max(due - time.monotonic(), 0)
+                )
+                time.sleep(seconds)
                 if time.monotonic() - due <= _LATEST_USE_SECONDS:
                     return
 

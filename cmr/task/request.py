@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from cmr.protocol.records import Environment, Failure, File, Resources, Result, TaskId
+from cmr.protocol.records import Environment, Failure, Resources, Result, Spool, TaskId
 from cmr.protocol.segments import Segment
 from cmr.services.cache import CachingReader
 from cmr.services.interfaces import Store
@@ -16,13 +16,13 @@ T = TypeVar("T")
 
 
 class Share(NamedTuple):
-    """A child task's records, of the part that was planned."""
+    """A child task's records, of its parent's remainder."""
 
+    gate: int
     start: int
     stop: int
-    record_seconds: float = 0
-    spooled: Sequence[File] | None = None
-    first_spooled: int = 0
+    record_seconds: float
+    spool: Spool | None
 
 
 class Grant(NamedTuple):

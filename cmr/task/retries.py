@@ -83,6 +83,11 @@ def backoff_seconds(
     )
 
 
+def note_outage(error: BaseException, arguments: CallArguments, task: Task) -> None:
+    if blame(error, arguments) is Blame.SERVICE:
+        task.link.gauge.met_an_outage = True
+
+
 def _retry_after(error: BaseException) -> float:
     """What an HTTP reply asked for, in seconds."""
     for holder in (error, getattr(error, "response", None)):
@@ -115,6 +120,7 @@ def retrying(
                 task.counters = Counter(counted)
                 if seconds is None or verdict not in repeated:
                     raise
+                note_outage(error, arguments, task)
                 time.sleep(seconds if verdict is Blame.SERVICE else _allowance.take(seconds))
         raise AssertionError("Copies never end.")
 

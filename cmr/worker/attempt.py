@@ -18,7 +18,16 @@ from cmr.protocol import (
     segments,
     stragglers,
 )
-from cmr.protocol.records import PLAN, Attempt, Failure, Result, StagePlan, TaskId, TaskRow
+from cmr.protocol.records import (
+    PLAN,
+    Attempt,
+    Failure,
+    Result,
+    StagePlan,
+    Suspects,
+    TaskId,
+    TaskRow,
+)
 from cmr.protocol.view import JobView
 from cmr.task import failures
 from cmr.task.gauge import Gauge
@@ -131,21 +140,22 @@ class RunningAttempt:
                 answer = answer.changed(suspects=self._suspects(answer))
                 skips = request.max_bad_records and task.number != PLAN
                 if skips and not (
-                    answer.is_death and answer.suspects and failed + 1 < attempts.MAX_FAILURES
+                    answer.suspects
+                    and answer.suspects.are_blamed
+                    and failed + 1 < attempts.MAX_FAILURES
                 ):
                     return failures.unskipped(answer, "the failure cannot be traced to one record")
         except Error as error:
             return failures.describe(error)
         return answer
 
-    def _suspects(self, failure: Failure) -> tuple[int, int] | None:
-        """An error names its record. Then this only spares dear ones from being done again."""
+    def _suspects(self, failure: Failure) -> Suspects | None:
         gauge = self._gauge
-        if failure.is_death:
-            narrows = gauge.horizon > gauge.position and not gauge.loading
-        else:
-            narrows = bool(gauge.record_seconds)
-        return (int(gauge.position), int(gauge.horizon)) if narrows else None
+        gate, start, stop = map(int, (gauge.gate, gauge.position, gauge.horizon))
+        excused = gauge.loading or (failure.kind == "timeout" and gauge.met_an_outage)
+        if failure.is_death and stop > start and not excused:
+            return Suspects(gate, start, stop)
+        return Suspects(gate, start, start) if gauge.record_seconds else None
 
     async def _with_offers(self, plan: StagePlan) -> StagePlan:
         workers = await presence.live_workers(self._workspace, self._job.id)
@@ -250,9 +260,7 @@ async def request_for(job: JobView, task: TaskId, attempt: str, budget_bytes: in
 
 
 async def _share_of(job: JobView, child: TaskId) -> Share:
-    elders = dict.fromkeys([child._replace(path=()), child.parent])
-    results = await job.results([await job.commit_of(task) for task in elders])
-    planned, parent, place = results[0].remainder, results[-1].remainder, child.path[-1]
-    assert planned and parent  # noqa: PT018
-    start, stop = parent.cuts[place : place + 2]
-    return Share(start, stop, parent.record_seconds, planned.spooled, planned.cuts[0])
+    (result,) = await job.results([await job.commit_of(child.parent)])
+    left, place = result.remainder, child.path[-1]
+    assert left
+    return Share(left.gate, left.cuts[place], left.cuts[place + 1], left.record_seconds, left.spool)

@@ -147,7 +147,8 @@ class TaskProcess:
         while not failure and self.alive:
             await asyncio.sleep(_CHECK_SECONDS)
             self._shared.pass_on_usage()
-            if seconds and time.monotonic() - started > seconds:
+            spent = time.monotonic() - started - self._shared.gauge.throttled_seconds
+            if seconds and spent > seconds:
                 message = f"The task passed its time limit of {seconds:g} s (task_seconds)."
                 failure = Failure(kind="timeout", message=message)
             elif budget and self.resident_bytes() > 2 * budget + _INTERPRETER_BYTES:

@@ -36,6 +36,11 @@ def origin(access: Access, name: str) -> str | None:
     return None if snapshot is None or snapshot.manifest.dropped else snapshot.manifest.origin
 
 
+def last_writer(access: Access, name: str) -> str | None:
+    snapshot = find(access, name)
+    return snapshot.manifest.writers[-1] if snapshot and snapshot.manifest.writers else None
+
+
 def no_table(access: Access, name: str) -> UsageError:
     return UsageError(f"There is no table {name!r} in {access.url}. `gridbatch tables` lists them.")
 

@@ -61,7 +61,8 @@ class TableWriter(Writer):
             job.checks.append(partial(change.check, existing.manifest if existing else None))
         job.updates.append(TablePaths(job.access.url, name).pin(""))
         replaced = isinstance(change, Save) and not change.read
-        job.outputs[output_name(name)] = Change(partial(catalog.origin, job.access, name), replaced)
+        origin, last = (partial(f, job.access, name) for f in (catalog.origin, catalog.last_writer))
+        job.outputs[output_name(name)] = Change(origin, replaced, last)
         return replace(self, change=change)
 
     def write(self, batches: Frames, attempt: str) -> list[File | _Written]:

@@ -102,7 +102,7 @@ class Runner:
 
     async def _read_shuffle(self, work, seconds, request, listener):
         """The requests of `read_slice`: lists of winners, the queue or the indexes, segments."""
-        stage, slice, winners = work.input
+        stage, slice, winners, _ = work.input
         ((target, shared),) = winners
         for url in filter(None, (work.schemas.url, shared.url)):  # At most, as above.
             meter_s3("S3 reads", url)

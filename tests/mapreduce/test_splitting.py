@@ -54,6 +54,9 @@ STEPS = {
     "map": lambda t, f: t.to_dataset().map(f),
     "overlapped": lambda t, f: t.to_dataset().map(f, concurrency=4),
     "batches": lambda t, f: t.to_dataset().map_batches(f, 4),
+    "a fan-out": lambda t, f: t.to_dataset().map_batches(list).flat_map(lambda r: [r]).map(f),
+    "filtered": lambda t, f: t.to_dataset().filter(bool).map(f, concurrency=4),
+    "a second map": lambda t, f: t.map(dict, schema={"n": pl.Int64}).map(f).to_dataset(),
     "rows": lambda t, f: t.map(f).to_dataset(),
     "frames": lambda t, f: t.map(f, batch=True).to_dataset(),
     "after a shuffle": lambda t, f: t.unique().sort("n").map(f).to_dataset(),
@@ -83,3 +86,13 @@ def test_no_record_is_skipped_for_a_model_that_crashes_as_it_loads():
     cmr.configure(max_bad_records=10)
     with pytest.raises(cmr.JobFailedError, match="SIGABRT"):
         cmr.from_items([1]).map(lambda _: model()).count()
+
+
+def test_waiting_for_the_rate_or_for_a_service_is_no_hang():
+    def refused(number):
+        raise ConnectionResetError
+
+    cmr.configure(task_seconds=0.3, max_bad_records=10)
+    assert cmr.from_items([1, 2]).map(abs, calls_per_second=2).collect() == [1, 2]
+    with pytest.raises(cmr.JobFailedError):
+        cmr.from_items([1]).map(refused, retries=20).collect()

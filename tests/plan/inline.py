@@ -16,6 +16,7 @@ from cmr.protocol.records import PLAN, Commit, Page, Result, TaskId
 from cmr.services.interfaces import Span
 from cmr.task.execute import execute
 from cmr.task.files import read_files
+from cmr.task.gauge import Gauge
 from cmr.task.request import Request
 
 
@@ -27,6 +28,7 @@ class Inline:
         self.job.sizing = replace(self.job.sizing, **sizing)
         self.url, self.store = self.job.access.url, self.job.access.store
         self.cache = SimpleNamespace(get_all=lambda spans, metrics: self.store.get_all(spans))
+        self.gauge = Gauge()
         self.table, self.commits, self.metrics, self.decisions = table, [], Counter(), []
 
     def collect(self, at_once=True):

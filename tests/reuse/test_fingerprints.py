@@ -17,6 +17,7 @@ from cmr.shipping.reach import Code
 FILES = {
     "job.py": """
         import os
+        import functools
         import helpers
         from helpers import Scale
         from package import tools
@@ -27,6 +28,7 @@ FILES = {
 
         class Model:
             weight = 2
+            @functools.cache
             def __call__(self, n):
                 return n * self.weight
 
@@ -44,12 +46,17 @@ FILES = {
     """,
     "helpers.py": """
         import deep
+        import json, time
+        from package import plugins
         OFFSET = 10
         PROMPT = open("prompt.txt").read()
+        SETTINGS = json.loads(open("settings.json").read())
+        STARTED = time.time()
+        LOAD_SECONDS = time.time() - STARTED
         TABLE = {}
         TABLE["x"] = 100
         def used(n):
-            return deep.deepest(n) + OFFSET + TABLE["x"] + len(PROMPT)
+            return deep.deepest(n) + OFFSET + TABLE["x"] + len(PROMPT) + SETTINGS["n"]
         def only_for_last(n):
             return n, "last"
         def in_polars(n):
@@ -58,16 +65,18 @@ FILES = {
             def of(self, n):
                 return n * 7
     """,
-    "deep.py": "def deepest(n):\n    return n - 4\ndef unused():\n    return 8\n",
+    "deep.py": "HOOKS = {}\ndef deepest(n):\n return HOOKS, n - 4\ndef unused():    return 8\n",
     "lazy.py": "LATE = 6\n",
     "package/__init__.py": "",
     "package/tools.py": "from .base import BASE\ndef tool():\n    return BASE\n",
     "package/base.py": "BASE = 9\n",
+    "package/plugins.py": "import deep\ndef hook():\n    return 5\ndeep.HOOKS['p'] = hook\n",
+    "settings.json": '{"n": 1}',
     "prompt.txt": "Label this",
     "in.txt": "a\n",
     "in.csv": "a\n1\n",
 }
-OWN = ("helpers", "deep", "lazy", "package", "package.tools", "package.base")
+OWN = ("helpers", "deep", "lazy", "package", "package.tools", "package.base", "package.plugins")
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +84,7 @@ def _files(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setenv("MODEL", "small")
-    monkeypatch.setenv("A_KEY", "old")
+    monkeypatch.setenv("A_KEY", "old" * 8)
     for module in (modules, reach):  # Or the tests themselves would count.
         monkeypatch.setattr(module, "local_modules", lambda: [n for n in OWN if n in sys.modules])
     for name, text in FILES.items():
@@ -117,7 +126,7 @@ def edit(name, old, new):
         ("job.py", "[3]", "[4]", "used by first"),
         ("job.py", '"c"', '"d"', "used by first"),
         ("job.py", "weight = 2", "weight = 3", "used by first"),
-        ("job.py", "LIMITS, ", "helpers.OFFSET = 11\nLIMITS, ", "the module helpers"),
+        ("job.py", "LIMITS, ", "helpers.OFFSET = 11\nLIMITS, ", "the value of helpers.OFFSET"),
         ("job.py", "lines.map(", "lines.filter(bool).map(", "its steps"),
         ("helpers.py", "OFFSET = 10", "OFFSET = 11", "the module helpers"),
         ("helpers.py", "= 100", "= 101", "the module helpers"),
@@ -126,7 +135,10 @@ def edit(name, old, new):
         ("deep.py", "n - 4", "n - 5", "the module deep"),
         ("lazy.py", "6", "7", "the module lazy"),
         ("package/base.py", "9", "8", "the module package.base"),
-        ("prompt.txt", "this", "that", "the module helpers"),
+        ("package/plugins.py", "5", "6", "the module package.plugins"),
+        ("prompt.txt", "this", "that", "the value of helpers.PROMPT"),
+        ("settings.json", "1", "2", "the value of helpers.SETTINGS"),
+        ("job.py", "n * self", "n + self", "used by first"),
         ("in.txt", "a", "ab", "the input (text from"),
         ("in.csv", "1", "12", "the input (CSV from"),
     ],
@@ -145,7 +157,7 @@ def test_what_a_stage_cannot_reach_is_no_change_but_a_variable_that_it_reads_is(
     edit("helpers.py", "import deep", '"""Words."""\nimport deep\nimport re\nNEW = 1')
     edit("helpers.py", '"last"', "NEW")
     edit("deep.py", "return 8", "return 9")
-    monkeypatch.setenv("A_KEY", "renewed")
+    monkeypatch.setenv("A_KEY", "new" * 8)
     cmr.configure(slots=7)
     assert fingerprint(monkeypatch).changes_since(before) == []
     monkeypatch.setenv("MODEL", "large")

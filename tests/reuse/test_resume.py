@@ -9,7 +9,7 @@ import pytest
 
 import cmr
 import gridbatch_ops as gb
-from tests.conftest import command, script
+from tests.conftest import command, python, script
 from tests.mapreduce.test_splitting import calls, noted
 
 SCRIPT = """
@@ -101,3 +101,25 @@ def test_a_job_that_is_not_there_is_refused():
     cmr.configure(resume="nothing")
     with pytest.raises(cmr.UsageError, match="no job 'nothing'"):
         cmr.from_items([1]).count()
+
+
+def test_a_reduce_stage_that_is_unchanged_goes_on_from_the_old_shuffle():
+    def total(key, values):
+        yield key, sum(values) + int(Path("service").read_text())
+
+    counts = cmr.from_items(["a", "b", "a"]).map_reduce(lambda word: [(word, 1)], total)
+    failed(counts.collect)
+    Path("service").write_text("0")
+    assert sorted(counts.collect()) == [("a", 2), ("b", 1)]
+
+
+def test_a_save_is_not_passed_over_once_something_has_been_appended():
+    def run(added, divisor):
+        return f"""
+            gb.from_frame(pl.DataFrame({{"n": [1]}})).save("t", overwrite=True)
+            gb.table("t").append(pl.DataFrame({{"n": [{added}]}}))
+            print(gb.table("t").to_dataset().map(lambda row: row["n"] // {divisor}).collect())
+        """
+
+    (job,) = re.findall(r"--resume (\S+)", python(script(run(2, 0)), check=False).stderr)
+    assert python(script(run(3, 1)), CMR_RESUME=job).stdout == "[1, 3]\n"

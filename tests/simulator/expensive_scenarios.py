@@ -93,6 +93,15 @@ async def splitting_a_shuffle(world):
     return check
 
 
+def three_of(number):
+    return dice.sample(range(3 * number, 3 * number + 3), 3)
+
+
+async def splitting_at_a_later_gate(world):
+    dataset = numbers(2).flat_map(three_of).map(slow_stamp)
+    return await stamped_once(world, await world.run(writing(dataset)), 6, sorted)
+
+
 async def spooling(world):
     """No two attempts would read the same records in the same order."""
     dataset = numbers(5).map_reduce(in_one_key, in_any_order, partitions=1).map(slow_stamp)
@@ -162,7 +171,10 @@ async def resumed_after_a_fix(world):
 
 async def resumed_halfway(world):
     """Its zombies may still commit, and its staged files are published by the new job."""
-    dataset, process = numbers(5, 2).map(slow_stamp), world.process("script")
+    dataset, process = numbers(5, 2), world.process("script")
+    if shuffles := world.random.random() < 0.5:
+        dataset = dataset.map_reduce(in_one_key, in_any_order, partitions=1)
+    dataset = dataset.map(slow_stamp)
     with suppress(CutOffError):
         await world.script(writing(dataset), process)
     await asyncio.sleep(world.weather.seconds(0.1, 60))
@@ -172,7 +184,7 @@ async def resumed_halfway(world):
         await asyncio.sleep(30)  # Its row may yet be written.
         await _finish_the_others(world)
         job = await world.run(writing(dataset))
-    return await stamped_once(world, job, 5)
+    return await stamped_once(world, job, 5, sorted if shuffles else list)
 
 
 async def checkpointed(world):

@@ -6,7 +6,7 @@ from random import Random
 from cmr.connectors import folder
 from cmr.protocol import attempts, names, view
 from cmr.shuffle import spills
-from cmr.task import execute, shared, splitting
+from cmr.task import execute, pace, shared
 from tests.simulator import expensive_scenarios, scenarios, table_scenarios
 from tests.simulator.process import URL
 from tests.simulator.world import simulate
@@ -33,6 +33,7 @@ SCENARIOS = {
     table_scenarios.snapshot_read: 3,
     expensive_scenarios.splitting: 8,
     expensive_scenarios.splitting_a_shuffle: 2,
+    expensive_scenarios.splitting_at_a_later_gate: 3,
     expensive_scenarios.spooling: 2,
     expensive_scenarios.splitting_a_table: 2,
     expensive_scenarios.splitting_into_a_queue: 1,
@@ -49,7 +50,7 @@ _SHRUNK_LIMITS = [
     (spills, "INLINE_SEGMENT_BYTES", 0),
     (shared, "INLINE_SHARED_BYTES", 0),
     (folder, "COPIES_PER_TASK", 1),
-    (splitting, "SLICE_SECONDS", 1),
+    (pace, "SLICE_SECONDS", 1),
 ]
 
 

@@ -96,7 +96,7 @@ async def test_an_adopted_job_cannot_be_resumed_and_gc_keeps_it_for_its_adopter(
 async def test_of_gc_and_an_adopter_only_one_gets_a_job(world, late):
     old = await failed_in_its_last_stage(world)
     caught, released = hold_at(world, "ledger swap", f"group='jobs', name='{old}'")
-    collecting = world.script(lambda: collect_garbage(0))
+    collecting = jobs.expire(world.process("gc").workspace, world.audit.jobs[old])
     adopting = start(world, rounds(flattened), old)
     held, other = (collecting, adopting) if late == "gc" else (adopting, collecting)
     held = asyncio.create_task(held)

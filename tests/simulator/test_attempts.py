@@ -13,7 +13,7 @@ from cmr.protocol.records import PLAN, TaskMessage
 from cmr.services.interfaces import INPUT_QUEUE
 from cmr.task.request import Declined
 from cmr.worker.supervisor import OUTAGE_SECONDS
-from tests.simulator import scenarios
+from tests.simulator import scenarios, table_scenarios
 from tests.simulator.process import URL, Runner
 from tests.simulator.stories import (
     act,
@@ -298,6 +298,32 @@ async def test_a_reducer_takes_from_the_spills_what_its_queue_has_lost(world):
     world.add_worker()
     (await scenarios.shuffle(world))()
     assert calls(world, "store get", "/spill-")
+
+
+@simulated
+async def test_values_keep_their_order_when_only_the_first_segment_is_lost(world):
+    async def send(queue, bodies, *options, send=world.queues.send):
+        if queue.startswith("r-") and not lost:
+            lost.append(bodies)
+        else:
+            await send(queue, bodies, *options)
+
+    lost = []
+    world.patch.setattr(world.queues, "send", send)
+    world.add_worker(slots=1)
+    in_one_key = cmr.from_items(range(3)).map_reduce(
+        lambda n: [(0, n)], scenarios.flattened, partitions=1
+    )
+    await world.run(scenarios.writing(in_one_key))
+    assert scenarios.records_in(world) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("pad", [1, 400])
+@simulated
+async def test_a_join_is_right_by_either_method(world, pad):
+    world.patch.setattr(scenarios.dice, "choice", lambda _: pad)
+    world.add_worker()
+    (await table_scenarios.measured_join(world))()
 
 
 @simulated

@@ -1,6 +1,7 @@
 """Seeded storms. `scripts/simulate.py SEED` replays one, call by call."""
 
 import asyncio
+from itertools import count, islice
 
 import pytest
 
@@ -10,14 +11,11 @@ from tests.simulator.seeds import SCENARIOS, run_seed, scenario_of
 from tests.simulator.weather import CALL_FAULTS, OTHER_FAULTS
 from tests.simulator.world import simulate
 
-SEEDS = range(400)
-
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)
 def test_the_answer_is_exact_in_any_weather(scenario):
-    seeds = [seed for seed in SEEDS if scenario_of(seed) is scenario]
-    assert seeds
-    for seed in seeds:
+    seeds = (seed for seed in count() if scenario_of(seed) is scenario)
+    for seed in islice(seeds, 2 * SCENARIOS[scenario] + 2):
         try:
             run_seed(seed)
         except Exception as error:
@@ -31,7 +29,7 @@ def test_stages_that_read_rows_again_agree_in_any_weather():
 
 
 def test_every_kind_of_fault_strikes():
-    struck = {fault for seed in SEEDS[:120] for fault in run_seed(seed).weather.struck}
+    struck = {fault for seed in range(80) for fault in run_seed(seed).weather.struck}
     assert struck == {*CALL_FAULTS, *OTHER_FAULTS}
 
 

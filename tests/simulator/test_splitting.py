@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from threading import Lock
 
 import pytest
 
@@ -9,7 +10,7 @@ import cmr
 from cmr.protocol import stragglers
 from cmr.protocol.records import Failure, TaskMessage
 from cmr.services.interfaces import INPUT_QUEUE
-from cmr.task import splitting
+from cmr.task import pace
 from cmr.task.context import this_task
 from tests.simulator import process
 from tests.simulator.expensive_scenarios import numbers, pause
@@ -63,6 +64,23 @@ async def test_idle_slots_share_one_task_and_no_record_is_paid_twice(world):
 
 
 @simulated
+async def test_the_records_that_an_earlier_step_makes_of_one_are_shared_out(world):
+    world.add_worker(slots=4)
+    job = await world.script(writing(cmr.from_items([20, 20]).flat_map(range).map(paid)))
+    assert await state_at_end(world, job.id) == "succeeded"
+    assert records_in(world) == [*range(20)] * 2
+    assert len(called) == 40
+    assert world.loop.time() < 15
+
+
+@simulated
+async def test_records_that_cannot_be_stored_are_not_split(world):
+    world.add_worker()
+    locked = cmr.from_items([5]).flat_map(lambda count: [(n, Lock()) for n in range(count)])
+    await finish(world, (await world.script(writing(locked.map(lambda r: paid(r[0]))))).id, 5)
+
+
+@simulated
 async def test_a_worker_that_joins_is_given_work_at_once(world):
     world.add_worker(slots=1)
     job = await start(world, 18)
@@ -88,7 +106,7 @@ async def test_a_busy_fleet_splits_only_by_time_slices_and_a_kill_wastes_one(wor
     first.kill()
     world.add_worker(slots=1)
     await finish(world, job, 100)
-    assert 0 < repeats() <= splitting.SLICE_SECONDS
+    assert 0 < repeats() <= pace.SLICE_SECONDS
     assert len({task for task, _ in world.runs if task.path}) <= 8
 
 
@@ -155,7 +173,7 @@ async def test_copies_of_a_parents_message_do_not_breed(world):
     await asyncio.sleep(1)
     sent = len(calls(world, "queue send"))
     world.add_worker(slots=1)
-    world.patch.setattr(splitting.Splitter, "_is_due", lambda *_: False)
+    world.patch.setattr(pace.Pace, "is_due", lambda *_: False)
     await world.queues.send(INPUT_QUEUE, [TaskMessage(job=job, stage=0, number=0).dump()] * 5)
     await asyncio.sleep(3)
     assert len(calls(world, "queue send")) == sent
