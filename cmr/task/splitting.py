@@ -15,8 +15,9 @@ RESULTS_AHEAD = 8
 """Results wait for a slow call before them, up to this many times the calls in flight."""
 _WAYS_TO_NARROW = 8
 _SINGLE_STEPS = 256
-_LONGEST_STRIDE = 64
-_QUICK_STRIDE_SECONDS = 0.002
+_LONGEST_STRIDE = 2048
+_UNTIMED_RECORDS = 64
+_QUICK_STRIDE_SECONDS = 0.01
 
 
 class Splitter:
@@ -74,12 +75,21 @@ class Splitter:
                 return
             self._stride = min(2 * self._stride, _LONGEST_STRIDE) if quick else 1
             ends = (end or self._stop, self._suspects.start if self._suspects else inf)
-            wanted = min(max(self._stride, self._unit), max(min(ends) - self.position, 1))
+            whole_units = -(-self._stride // self._unit) * self._unit
+            wanted = min(whole_units, max(min(ends) - self.position, 1))
             if not (count := self.admit(int(wanted), first)):
                 unread += first
                 return
             yield first
-            yield islice(records, count - 1)
+            step = self._unit * -(-_UNTIMED_RECORDS // self._unit)
+            clock, late = self._clock, self._stepped + _QUICK_STRIDE_SECONDS
+            runs, odd = divmod(count - 1, step)
+            yield islice(records, odd)
+            for left in range(runs * step, 0, -step):
+                if clock() > late:  # They have turned slow.
+                    self.position -= left
+                    break
+                yield islice(records, step)
 
     def read(self, items: Iterator[T], standing_for: int = 1) -> list[T]:
         """The next, if there is one. Its time stands for that of others, which are not timed."""
