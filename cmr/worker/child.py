@@ -40,13 +40,17 @@ T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
 _OUR_PACKAGES = ("cmr.", "gridbatch_ops.")
+_FOR_TASKS = (
+    *("cmr.connectors.folder", "cmr.connectors.text", "cmr.execute.chunks", "cmr.execute.gates"),
+    *("cmr.execute.records", "cmr.execute.scan", "cmr.execute.writing", "gridbatch_ops"),
+)
 # Slow to import, and known to be safe to fork once they are.
 _LIBRARIES = ("boto3", "numpy", "pandas", "polars_hash", "pyarrow")
 
 
 def packages_in_use() -> list[str]:
     """In a script: those of ours that its tasks will need too."""
-    return [name for name in ("cmr.mapreduce.dataset", "gridbatch_ops") if name in sys.modules]
+    return [name for name in _FOR_TASKS if name in sys.modules]
 
 
 class _OriginalsStore(RoutingStore):

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from contextlib import suppress
 from functools import partial
 
 import polars as pl
@@ -175,8 +174,10 @@ async def resumed_halfway(world):
     if shuffles := world.random.random() < 0.5:
         dataset = dataset.map_reduce(in_one_key, in_any_order, partitions=1)
     dataset = dataset.map(slow_stamp)
-    with suppress(CutOffError):
+    try:
         await world.script(writing(dataset), process)
+    except CutOffError:  # Perhaps before its first message.
+        world.nudges = True
     await asyncio.sleep(world.weather.seconds(0.1, 60))
     if process.job in world.audit.jobs:
         job = await resuming(world, process.job, dataset)
