@@ -27,8 +27,6 @@ from cmr.task.files import piece_bytes_within
 _MOST_FUSED_STEPS = 60  # Each is a frame on Python's stack.
 _LONGEST_TAIL = 10_000  # Up to this many rows are held in memory.
 _FLOWS = {"map": Flow.ONE_FOR_ONE, "filter": Flow.AT_MOST_ONE}
-_PASSING_NEEDS_ON = (Apply, Limit, Union, Write)
-"""Before a `head` a step does not end its stage, and most steps would lose sight of its needs."""
 
 
 def lower_plan(plan: Plan, job: Submission) -> Stages:
@@ -39,8 +37,7 @@ def lower_plan(plan: Plan, job: Submission) -> Stages:
         inputs = [pipelines[input] for input in node.inputs]
         if not (any(rows.displaced for rows in inputs) and node.takes_displaced):
             inputs = [in_order(rows, stages) for rows in inputs]
-        if not (node.row_by_row or isinstance(node, _PASSING_NEEDS_ON)):
-            inputs = [stored(rows, stages) if rows.needs else rows for rows in inputs]
+        inputs = [stored(rows, stages) if _must_end_before(node, rows) else rows for rows in inputs]
         pipeline = lower(node, inputs, stages)
         if (readers[node] > 1 and not pipeline.rereadable) or pipeline.depth > _MOST_FUSED_STEPS:
             pipeline = stored(in_order(pipeline, stages), stages)
@@ -48,6 +45,14 @@ def lower_plan(plan: Plan, job: Submission) -> Stages:
     for add_stages in [*stages.commits, *stages.finishes.values()]:
         add_stages()
     return stages
+
+
+def _must_end_before(node: Node, rows: Pipeline) -> bool:
+    if rows.single and rows.gates and node.reads_all:  # Or its one task could not split.
+        return True
+    # Before a `head` a step does not end its stage, and most steps would lose sight of its needs.
+    keeps_needs = node.row_by_row or isinstance(node, Apply | Limit | Union | Write)
+    return bool(rows.needs) and not keeps_needs
 
 
 def in_order(rows: Pipeline, stages: Stages) -> Pipeline:
