@@ -59,10 +59,11 @@ def read_jsonl(
     *,
     schema: Mapping[str, Any] | None = None,
     encoding: str = "utf-8",
+    compression: str | None = None,
     skip_damaged_files: bool = False,
 ) -> Table:
     """One row for each JSON object. `schema` may name only some of the columns."""
-    parser = JsonParser(checked_schema(schema), Encoding.checked(encoding))
+    parser = JsonParser(checked_schema(schema), Encoding.checked(encoding, compression=compression))
     return _table(JsonlReader, patterns(paths), parser, bool(skip_damaged_files))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Self
 
@@ -10,8 +11,8 @@ from cmr.connectors.interfaces import Pushdown, Reader
 from cmr.connectors.listing import list_files
 from cmr.connectors.submission import Submission
 from cmr.errors import DataError
-from cmr.formats.blocks import BlockReader
-from cmr.formats.compression import TYPICAL_RATIO, codec_of
+from cmr.formats.blocks import SAMPLE_BYTES, BlockReader, Framing
+from cmr.formats.compression import TYPICAL_RATIO
 from cmr.formats.damage import DamagedError
 from cmr.formats.encodings import Encoding
 from cmr.formats.splits import Extent, InputFile, Split, label, pack, work_bytes
@@ -21,12 +22,17 @@ from cmr.task.context import Part, Task, this_task
 
 MAX_FILE_BYTES = 2 << 30
 _CHECKED_AT_ONCE_BYTES = 1 << 20
+_MOST_FILES_SAMPLED = 1000
+_PLAIN_TEXT = re.compile(r"\.(txt|[ct]sv|jsonl|ndjson)$", re.IGNORECASE)
 
 
 class FileReader(Reader):
     """The script lists the files. The list may be long, so only planners load it."""
 
     kind: str
+    encoding = Encoding()
+    framing: Framing | None = None
+    is_text = False
     check_stage: int | None = None
     """The stage that finds its damaged files, once it is lowered."""
 
@@ -58,12 +64,15 @@ class FileReader(Reader):
 
     def extent_to_check(self, file: InputFile) -> Extent | None:
         """`None` for a file that has no container to be damaged."""
-        return Extent(1, file.size * TYPICAL_RATIO) if codec_of(file.name) else None
+        plain = _PLAIN_TEXT.search(file.name) and not self.encoding.compression
+        return None if plain else Extent(1, file.size * TYPICAL_RATIO)
 
     def damage_in(
         self, splits: list[Split], task: Task
     ) -> Iterator[tuple[InputFile, DamagedError]]:
-        return BlockReader(task.store, Encoding(), _CHECKED_AT_ONCE_BYTES).damage_in(splits, task)
+        return BlockReader(task.store, self.encoding, _CHECKED_AT_ONCE_BYTES).damage_in(
+            splits, task
+        )
 
     def version(self) -> object:
         return [f"{entry.url} {entry.version}" for entry in self.entries]
@@ -83,10 +92,27 @@ class FileReader(Reader):
             for entry, span in zip(reader.entries, job.reachable(reader.entries), strict=True)
         ]
         reader.split_bytes = job.sizing.split_bytes(work_bytes(extent for _, extent in files))
+        if reader.is_text:
+            files = reader._uncut_where_needed(files, job)
         reader.split_count, reader.file_count = len(pack(files, reader.split_bytes)), len(files)
         reader.file_bytes = sum(entry.size for entry in reader.entries)
         reader._files_url = job.attach(lambda: pickle.dumps(files))
         return reader
+
+    def _uncut_where_needed(
+        self, files: list[tuple[InputFile, Extent]], job: Submission
+    ) -> list[tuple[InputFile, Extent]]:
+        """A file may be compressed, or not made of lines, without its name saying so."""
+        large = [
+            number
+            for number, (_, extent) in enumerate(files)
+            if extent.units > 1 and extent.work_bytes > self.split_bytes
+        ][:_MOST_FILES_SAMPLED]
+        spans = (InputFile.of(self.entries[number]).span(0, SAMPLE_BYTES) for number in large)
+        blocks = BlockReader(job.access.store, self.encoding, SAMPLE_BYTES, self.framing)
+        samples = zip(large, job.access.store.get_all(spans), strict=True)
+        whole = {number for number, sample in samples if not blocks.can_cut(sample)}
+        return [(f, e._replace(units=1) if n in whole else e) for n, (f, e) in enumerate(files)]
 
     split_bytes: int
     _files_url: str

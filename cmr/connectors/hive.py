@@ -31,6 +31,9 @@ class Hive:
         for entry in listing.entries:
             for key, value in _pairs(listing.root, entry.url).items():
                 seen.setdefault(key, set()).update([] if value is None else [value])
+        for url in listing.siblings:
+            for key, value in _pairs(listing.root, url).items():
+                seen.get(key, set()).update([] if value is None else [value])
         types = {key: (stated or {}).get(key) or _type_of(values) for key, values in seen.items()}
         return cls(listing.root, pl.Schema(types))
 

@@ -14,7 +14,7 @@ from cmr.connectors.interfaces import check_required, pick
 from cmr.connectors.submission import Submission
 from cmr.connectors.table_files import TextTable
 from cmr.errors import DataError
-from cmr.formats import json_rows
+from cmr.formats import json_framing, json_rows
 from cmr.formats.blocks import BlockReader, table_block_bytes
 from cmr.formats.json_inference import (
     Found,
@@ -47,6 +47,7 @@ class _Table(NamedTuple):
 
 class JsonlReader(TextTable):
     kind = "JSON Lines"
+    framing = json_framing.ROWS
 
     def __init__(
         self, job: Submission, patterns: Sequence[str], parser: JsonParser, skip_damaged: bool

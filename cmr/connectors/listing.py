@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import TypeVar
 
 from cmr.connectors.globs import Search, Skips, is_hidden_in_hadoop
@@ -26,6 +26,7 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _WILDCARD = re.compile(r"[*?[]")
 _PROGRESS_SECONDS = 2
 _MANY_NEIGHBOURS = 20
+_MOST_SIBLINGS = 20_000
 _LISTED_IN_THE_TIME_OF_A_REQUEST = 100
 
 
@@ -46,6 +47,8 @@ class Listing:
     """In path order, each once."""
     root: str
     """The deepest folder that holds everything that the user named."""
+    siblings: Sequence[str] = ()
+    """Other files in `key=value` folders below it, which have a say in the types of those keys."""
 
 
 def list_files(
@@ -72,7 +75,29 @@ def list_files(
         job.before_start.append(partial(_say_once, f"cmr: {_passing_over(passed_over)}"))
     levels = zip(*(folder.split("/") for folder in set(folders)), strict=False)
     shared = takewhile(lambda names: len(set(names)) == 1, levels)
-    return Listing([found[url] for url in sorted(found)], "/".join(names[0] for names in shared))
+    root, siblings = "/".join(names[0] for names in shared), list[str]()
+    if root not in wanted and any(
+        "=" in url.removeprefix(root).rpartition("/")[0] for url in found
+    ):
+        siblings = _in_partitions(store, root)
+    return Listing([found[url] for url in sorted(found)], root, siblings)
+
+
+def _in_partitions(store: Store, root: str) -> list[str]:
+    """One file of each folder. A local root may be a whole home, so it is not all walked."""
+    if is_remote(root):
+        urls = [entry.url for entry in store.peek(root, _MOST_SIBLINGS)]
+    else:
+        tops = sorted(glob.iglob("*=*/", root_dir=root or "/"))
+        urls = [
+            e.url
+            for e in islice(
+                store.peek_all((f"{root}/{t[:-1]}" for t in tops), _MOST_SIBLINGS), _MOST_SIBLINGS
+            )
+        ]
+    by_folder = {url.rpartition("/")[0]: url for url in urls}
+    below = {url: folder.removeprefix(root).split("/")[1:] for folder, url in by_folder.items()}
+    return [url for url, names in below.items() if names and all("=" in name for name in names)]
 
 
 def _stands_for_a_folder(store: Store, entry: Entry) -> bool:

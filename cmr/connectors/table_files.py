@@ -113,6 +113,7 @@ class TableFiles(FileReader, InferringReader):
 
 
 class TextTable(TableFiles):
+    is_text = True
     _stated: Mapping[str, pl.DataType]
 
     def __init__(
@@ -125,7 +126,7 @@ class TextTable(TableFiles):
     ) -> None:
         super().__init__(job, patterns, skip_damaged=skip_damaged)
         self.encoding, self._stated = encoding, stated
-        blocks = BlockReader(job.access.store, encoding, _SAMPLE_BYTES)
+        blocks = BlockReader(job.access.store, encoding, _SAMPLE_BYTES, self.framing)
         ends = dict.fromkeys([] if self.skips_damaged else self.entries[:1] + self.entries[-1:])
         self.seen = {entry.url: self._names_in(InputFile.of(entry), blocks) for entry in ends}
         names = dict.fromkeys(name for some in self.seen.values() for name in some or ())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cmr.connectors.files import FileReader
 from cmr.connectors.submission import Submission
-from cmr.formats import jsonl
+from cmr.formats import json_framing, jsonl
 from cmr.formats.blocks import BlockReader, Places, line_extent
 from cmr.formats.encodings import Encoding
 from cmr.formats.splits import Extent, Split
@@ -19,16 +19,16 @@ _BLOCK_BYTES = 256 << 10  # Its lines stay in the processor's cache.
 
 class Lines(FileReader):
     kind = "text"
+    is_text = True
 
     def __init__(
         self,
         job: Submission,
         patterns: Sequence[str],
-        encoding: str,
-        errors: str,
+        encoding: Encoding,
         skip_damaged: bool,
     ) -> None:
-        self.encoding = Encoding.checked(encoding, errors)
+        self.encoding = encoding
         super().__init__(job, patterns, skip_damaged=skip_damaged)
         self.rereadable = not job.settings.max_bad_records  # Or a bad line would count twice.
 
@@ -39,7 +39,7 @@ class Lines(FileReader):
         return chain.from_iterable(self._batches(split, this_task()))
 
     def _batches(self, splits: list[Split], task: Task) -> Iterator[Iterator[str]]:
-        reader = BlockReader(task.store, self.encoding, _BLOCK_BYTES)
+        reader = BlockReader(task.store, self.encoding, _BLOCK_BYTES, self.framing)
         for split, blocks in reader.read(splits, task):
             task.file = split.file.name
             cursor = LineCursor(Places(split, task), self.encoding, task)
@@ -52,6 +52,7 @@ class Lines(FileReader):
 
 class JsonValues(Lines):
     kind = "JSON Lines"
+    framing = json_framing.RECORDS
 
     def read(self, split: list[Split]) -> Iterator[Any]:
         return jsonl.parsed(super().read(split), this_task())

@@ -6,21 +6,24 @@ A line ends as it does for Python's `open`: at LF, CRLF or CR.
 import codecs
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import NamedTuple
 
 from cmr.errors import DataError
-from cmr.formats.compression import TYPICAL_RATIO, codec_of, decompressed
+from cmr.formats import streams
+from cmr.formats.compression import TYPICAL_RATIO, codec_in, codec_of, decompressed, peeked
 from cmr.formats.damage import DamagedError, suggesting_a_skip_in
+from cmr.formats.decompressors import ZIP
 from cmr.formats.encodings import Encoding
 from cmr.formats.splits import Extent, InputFile, Split
 from cmr.services.interfaces import Entry, Span, Store, is_remote
 from cmr.task.context import Task
 
 MAX_LINE_BYTES = 64 << 20
+SAMPLE_BYTES = 16 << 10
 _LARGEST_REQUEST_BYTES = 16 << 20
 _LARGEST_TABLE_BLOCK_BYTES = 4 << 20
 _OVERSHOOT_BYTES = 16 << 10  # Nearly always enough to finish a split's last line.
@@ -29,7 +32,7 @@ _LINE_END = re.compile(rb"\r\n?|\n")
 
 
 def line_extent(entry: Entry, encoding: Encoding) -> Extent:
-    if codec_of(entry.url):
+    if codec_of(entry.url, encoding.compression):
         return Extent(1, entry.size * TYPICAL_RATIO)
     return Extent(entry.size if encoding.splittable else 1, entry.size)
 
@@ -42,6 +45,14 @@ def table_block_bytes(task: Task) -> int:
 def request_bytes(budget_bytes: int) -> int:
     """Requests to S3 are dear, and many are in flight at once."""
     return min(max(budget_bytes // 96, 64 << 10), _LARGEST_REQUEST_BYTES)
+
+
+class Framing(NamedTuple):
+    """For a format whose records need not be lines."""
+
+    is_needed: Callable[[bytes], bool]
+    """Given the file's first `SAMPLE_BYTES`."""
+    as_lines: Callable[[Iterator[bytes], str], Iterator[bytes]]
 
 
 class Block(NamedTuple):
@@ -95,6 +106,12 @@ class BlockReader:
     store: Store
     encoding: Encoding
     block_bytes: int
+    framing: Framing | None = None
+
+    def can_cut(self, sample: bytes) -> bool:
+        """Whether a file that begins so can be read from its middle."""
+        bare = sample.removeprefix(codecs.BOM_UTF8)
+        return not (codec_in(sample) or (self.framing and self.framing.is_needed(bare)))
 
     def read(self, splits: Sequence[Split], task: Task) -> Iterator[tuple[Split, Iterator[Block]]]:
         """Each split's blocks, to be used before the next split's. Fetching runs ahead of both."""
@@ -106,8 +123,7 @@ class BlockReader:
         """Those of the files that do not decompress to their end."""
         for (file, _, _), pieces in self._fetch(splits, task):
             try:
-                if codec := codec_of(file.name):
-                    deque(decompressed(pieces, codec, file.name), maxlen=0)
+                deque(self._decompressed(file, pieces)[1], maxlen=0)
             except DamagedError as error:
                 yield file, error
 
@@ -131,6 +147,8 @@ class BlockReader:
     def _spans(self, split: Split, budget_bytes: int) -> list[Span]:
         file, start, stop = split
         stop = file.size if stop is None else min(stop + _OVERSHOOT_BYTES, file.size)
+        if codec_of(file.name, self.encoding.compression) is ZIP:  # It is read by its directory.
+            stop = min(stop, _OVERSHOOT_BYTES)
         step = request_bytes(budget_bytes) if is_remote(file.source.url) else self.block_bytes
         starts = range(max(start - 1, 0), max(stop, 1), step)
         return [file.span(at, min(at + step, stop)) for at in starts]
@@ -141,12 +159,33 @@ class BlockReader:
             yield self.store.get(file.span(start, start + step))
             start, step = start + step, min(step * 4, _LARGEST_REQUEST_BYTES)
 
-    def _blocks(self, split: Split, pieces: Iterator[bytes]) -> Iterator[Block]:
+    def _decompressed(
+        self, file: InputFile, pieces: Iterator[bytes]
+    ) -> tuple[bool, Iterator[bytes]]:
+        open_file = partial(streams.opened, file, self.store)
+        return decompressed(pieces, file.name, self.encoding.compression, open_file)
+
+    def _as_lines(self, split: Split, pieces: Iterator[bytes]) -> Iterator[bytes]:
+        """For a split that begins its file."""
         name = split.file.name
-        if codec := codec_of(name):
-            pieces = suggesting_a_skip_in(decompressed(pieces, codec, name))
+        changed, pieces = self._decompressed(split.file, pieces)
         if not self.encoding.splittable:
             pieces = self.encoding.transcoded(pieces, name)
+        if self.framing:
+            sample, pieces = peeked(pieces, SAMPLE_BYTES)
+            if self.framing.is_needed(sample.removeprefix(codecs.BOM_UTF8)):
+                first = next(pieces).removeprefix(codecs.BOM_UTF8)
+                changed, pieces = True, self.framing.as_lines(chain([first], pieces), name)
+        if changed and split.stop is not None and split.file.cut:
+            raise DataError(
+                f"{name} cannot be read from its middle, which its name does not show. Pass "
+                "compression= if it is compressed, or else a split_bytes of more than its size."
+            )
+        yield from pieces
+
+    def _blocks(self, split: Split, pieces: Iterator[bytes]) -> Iterator[Block]:
+        if not split.start:
+            pieces = suggesting_a_skip_in(self._as_lines(split, pieces))
         for data, offset in _whole_lines(_steps(pieces, self.block_bytes), split):
             if not offset and self.encoding.of_blocks == "utf-8":
                 bare = data.removeprefix(codecs.BOM_UTF8)

@@ -1,103 +1,109 @@
-"""Compressed files, known by their suffix."""
+"""Which compression a file has: what its first bytes show, or else its user or its suffix says."""
 
-import bz2
-import gzip
-import lzma
-import sys
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import IO
 
 from cmr.errors import DataError, UsageError
 from cmr.formats.damage import DamagedError
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from cmr.formats.decompressors import CODECS, ERRORS, ZIP, Codec, Pieces, UndoneError, unzipped
 
 TYPICAL_RATIO = 5
-_STEP_BYTES = 256 << 10
-_LARGEST_XZ_WINDOW_BYTES = 256 << 20
+HEAD_BYTES = 512
+"""Enough to tell a file's kind."""
+_MOST_LAYERS = 4
+_BY_SUFFIX = {suffix: codec for codec in CODECS for suffix in codec.suffixes}
+_BY_NAME = {codec.name: codec for codec in CODECS}
+_NO_TEXT = {
+    "a tar archive": rb".{257}ustar(\x0000|  \x00)",
+    "a 7z archive": rb"7z\xbc\xaf\x27\x1c",
+    "a RAR archive": rb"Rar!\x1a\x07",
+    "compressed by lzop": rb"\x89LZO\x00",
+    "compressed by Unix compress": rb"\x1f\x9d",
+    "Parquet": rb"PAR1\x15",
+    "Avro": rb"Obj\x01",
+    "ORC": rb"ORC.{0,8}[\x00-\x08]",
+    "a Hadoop SequenceFile": rb"SEQ[\x04-\x06]",
+}
 
 
-class _Gunzip:
-    """zlib's decompressor, with the interface that the other three share."""
-
-    def __init__(self) -> None:
-        self._zlib = zlib.decompressobj(wbits=31)
-        self.needs_input, self.eof, self.unused_data = True, False, b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        plain = self._zlib.decompress(self._zlib.unconsumed_tail + data, max_length)
-        self.needs_input = len(plain) < max_length
-        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
-        return plain
+def check_compression(name: str | None) -> None:
+    """For a reader."""
+    if name is not None and name not in _BY_NAME:
+        raise UsageError(f"compression is one of {_listed(_BY_NAME)} or None, not {name!r}.")
 
 
-class Codec(NamedTuple):
-    name: str
-    suffixes: tuple[str, ...]
-    compress: Callable[[bytes], bytes]
-    decompressor: Callable[[], Any]
+def codec_of(path: str, stated: str | None = None) -> Codec | None:
+    """Before the file has been looked at."""
+    return _BY_NAME[stated] if stated else _BY_SUFFIX.get(path[path.rfind(".") :].lower())
 
 
-_CODECS = (
-    Codec("gzip", (".gz", ".gzip"), partial(gzip.compress, compresslevel=4, mtime=0), _Gunzip),
-    Codec("bzip2", (".bz2",), bz2.compress, bz2.BZ2Decompressor),
-    Codec(
-        "xz",
-        (".xz",),
-        partial(lzma.compress, preset=2),
-        partial(lzma.LZMADecompressor, memlimit=_LARGEST_XZ_WINDOW_BYTES),
-    ),
-    Codec("zstd", (".zst", ".zstd"), zstd.compress, zstd.ZstdDecompressor),
-)
-_BY_SUFFIX = {suffix: codec for codec in _CODECS for suffix in codec.suffixes}
-
-
-def codec_of(path: str) -> Codec | None:
-    return _BY_SUFFIX.get(path[path.rfind(".") :].lower())
+def codec_in(head: bytes) -> Codec | None:
+    return next((c for c in CODECS if c.magic and re.match(c.magic, head, re.DOTALL)), None)
 
 
 def suffix_of(compression: str | None) -> str:
+    """For a writer."""
     if compression is None:
         return ""
-    for codec in _CODECS:
-        if compression == codec.name or f".{compression}" in codec.suffixes:
-            return codec.suffixes[0]
-    names = ", ".join(repr(codec.name) for codec in _CODECS)
-    raise UsageError(f"compression is one of {names} or None, not {compression!r}.")
+    written = {codec.name: codec.suffixes for codec in CODECS if codec.compress}
+    for name, suffixes in written.items():
+        if compression == name or f".{compression}" in suffixes:
+            return suffixes[0]
+    raise UsageError(f"compression is one of {_listed(written)} or None, not {compression!r}.")
 
 
 def compressed(data: bytes, suffix: str) -> bytes:
     codec = codec_of(suffix)
-    return codec.compress(data) if codec else data
+    return codec.compress(data) if codec and codec.compress else data
 
 
-def decompressed(pieces: Iterable[bytes], codec: Codec, path: str) -> Iterator[bytes]:
-    """Every member, a bounded step at a time.
+def decompressed(
+    pieces: Pieces, path: str, stated: str | None, open_file: Callable[[], IO[bytes]]
+) -> tuple[bool, Pieces]:
+    """Whether the file is compressed, and its plain bytes. Firehose may put gzip inside gzip."""
+    expected = codec_of(path, stated)
+    for layer in range(_MOST_LAYERS):
+        head, pieces = peeked(pieces, HEAD_BYTES)
+        codec = codec_in(head) or (None if layer or not head else expected)
+        if codec is None or (codec is ZIP and layer):
+            _refuse_unless_text(head, path)
+            return bool(layer), pieces
+        plain = unzipped(open_file(), path) if codec is ZIP else codec.decompress(pieces)
+        pieces = _naming_faults(plain, codec, path)
+    raise DataError(f"{path} is compressed more than {_MOST_LAYERS - 1} times over.")
 
-    `bz2.open` and `lzma.open` would take a damaged later member for padding, and drop it.
-    """
-    member: Any = None
-    padding = b""  # Zeros may follow a member. A file of nothing else has lost its data.
-    steps = (p[at : at + _STEP_BYTES] for p in pieces for at in range(0, len(p), _STEP_BYTES))
-    for data in steps:
-        while data or (member and not member.needs_input):
-            if member is None:
-                if not (data := data.lstrip(padding)):
-                    break
-                member, padding = codec.decompressor(), b"\0"
-            try:
-                plain, data = member.decompress(data, _STEP_BYTES), b""
-            except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-                if "memory" in str(error).lower():  # A sound file may have too large a window.
-                    raise DataError(f"{path} takes too much to decompress: {error}.") from None
-                raise DamagedError(f"{path} is damaged, or is not {codec.name}: {error}.") from None
-            if member.eof:
-                data, member = member.unused_data, None
-            yield plain
-    if member:
-        raise DamagedError(f"{path} is cut short: it ends in the middle of its {codec.name} data.")
+
+def peeked(pieces: Pieces, least_bytes: int) -> tuple[bytes, Pieces]:
+    """The first bytes, and all the pieces still."""
+    seen: list[bytes] = []
+    while sum(map(len, seen)) < least_bytes and (piece := next(pieces, None)) is not None:
+        seen += [piece] * bool(piece)
+    head = b"".join(piece[:least_bytes] for piece in seen)[:least_bytes]
+    return head, chain(iter(seen), pieces)
+
+
+def _refuse_unless_text(head: bytes, path: str) -> None:
+    for kind, magic in (_NO_TEXT | {"a zip archive inside another": ZIP.magic or b""}).items():
+        if re.match(magic, head, re.DOTALL):
+            reader = "gb.read_parquet" if kind == "Parquet" else "cmr.read_files"
+            raise DataError(f"{path} is {kind}, and not text. Read it with {reader}.")
+
+
+def _naming_faults(plain: Pieces, codec: Codec, path: str) -> Pieces:
+    try:
+        yield from plain
+    except EOFError:
+        how = f"is cut short: it ends in the middle of its {codec.name} data"
+        raise DamagedError(f"{path} {how}.") from None
+    except (*ERRORS, UndoneError) as error:
+        if isinstance(error, OSError) and error.errno:  # The fault is this machine's.
+            raise
+        if "memory" in str(error).lower():  # A sound file may have too large a window.
+            raise DataError(f"{path} takes too much to decompress: {error}.") from None
+        raise DamagedError(f"{path} is damaged, or is not {codec.name}: {error}.") from None
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names))

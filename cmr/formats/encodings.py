@@ -1,4 +1,4 @@
-"""The encoding that a user stated. It is never guessed."""
+"""What a user has stated of how a file's bytes stand for text. An encoding is never guessed."""
 
 import codecs
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from cmr.errors import DataError, UsageError
+from cmr.formats.compression import check_compression
 
 _ONE_BYTE = re.compile(r"ascii|iso8859-\d+|cp125\d|cp437|cp85\d|koi8-.|mac-roman")
 
@@ -14,15 +15,19 @@ _ONE_BYTE = re.compile(r"ascii|iso8859-\d+|cp125\d|cp437|cp85\d|koi8-.|mac-roman
 class Encoding:
     name: str = "utf-8"
     errors: str = "strict"
+    compression: str | None = None
 
     @classmethod
-    def checked(cls, name: str, errors: str = "strict") -> "Encoding":
+    def checked(
+        cls, name: str, errors: str = "strict", compression: str | None = None
+    ) -> "Encoding":
+        check_compression(compression)
         try:
             "".encode(name)
             codecs.lookup_error(errors)
         except (LookupError, TypeError) as error:
             raise UsageError(f"encoding={name!r}, errors={errors!r}: {error}.") from None
-        return cls(codecs.lookup(name).name.removesuffix("-sig"), errors)
+        return cls(codecs.lookup(name).name.removesuffix("-sig"), errors, compression)
 
     @property
     def splittable(self) -> bool:

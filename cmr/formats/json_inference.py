@@ -10,7 +10,7 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.errors import DataError
-from cmr.formats import json_rows
+from cmr.formats import json_framing, json_rows
 from cmr.formats.blocks import BlockReader, Places, count_lines, table_block_bytes
 from cmr.formats.encodings import Encoding
 from cmr.formats.json_rows import MAX_FIELDS, Reject, Row, as_written
@@ -40,7 +40,8 @@ class JsonParser:
         self, splits: list[Split], block_bytes: int, task: Task
     ) -> Iterator[tuple[bytes, int, Places]]:
         """Each with the number of its first line."""
-        for split, blocks in BlockReader(task.store, self.encoding, block_bytes).read(splits, task):
+        reader = BlockReader(task.store, self.encoding, block_bytes, json_framing.ROWS)
+        for split, blocks in reader.read(splits, task):
             places, line = Places(split, task), 0
             for block in blocks:
                 yield block.data, line, places
@@ -60,7 +61,7 @@ class JsonParser:
             for number, line in lines:
                 try:
                     if (text := line.decode(self.encoding.of_blocks)).strip():
-                        yield Row(json_rows.record_of(text, as_text), text, number)
+                        yield from json_rows.rows_in(text, number, as_text)
                 except UnicodeDecodeError:
                     reject(line, self.encoding.refusal("The line"), number)
                 except DataError as error:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from cmr.errors import DataError
-from cmr.formats import jsonl
+from cmr.formats import json_framing, jsonl
 from cmr.formats.stated_types import from_text
 from cmr.frames.framing import blank_rows
 from cmr.frames.nesting import items_of, lists_of
@@ -34,21 +34,25 @@ def _finite(text: str) -> float:
     return number
 
 
-def _first_wins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """As in Polars, so that the two paths agree on a repeated key."""
-    record = dict(pairs)
-    return record if len(record) == len(pairs) else record | dict(reversed(pairs))
+_DECODER = json.JSONDecoder(parse_float=_finite)
+_EXACT_DECODER = json.JSONDecoder(parse_float=Decimal)
 
 
-_DECODER = json.JSONDecoder(parse_float=_finite, object_pairs_hook=_first_wins)
-_EXACT_DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_first_wins)
+def rows_in(line: str, number: int, as_text: Sequence[str]) -> list[Row]:
+    """A line holds one object, or several that are run together or in an array."""
+    try:
+        return [Row(_record_of(line, as_text), line, number)]
+    except DataError:
+        if not (texts := json_framing.values_in(line, unwrap=True)) and line.strip() != "[]":
+            raise
+    return [Row(_record_of(text, as_text), text, number) for text in texts]
 
 
-def record_of(line: str, as_text: Sequence[str]) -> dict[str, Any]:
+def _record_of(line: str, as_text: Sequence[str]) -> dict[str, Any]:
     """In the fields wanted as text, any other value becomes its JSON."""
     record = jsonl.parse(line, _DECODER)
     if not isinstance(record, dict):
-        raise DataError("A row of a table is a JSON object, with one to a line.")
+        raise DataError("A row of a table is a JSON object.")
     for name in as_text:
         value = record.get(name)
         if isinstance(value, float):

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import polars as pl
 
-from cmr.frames.nesting import Path
+from cmr.frames.nesting import Path, nested_types
 
 _LONGEST_PATTERN = 40_000
 _SPACE = "[ \\t]*"
@@ -36,23 +36,48 @@ class JsonShape:
 
     def __init__(self, schema: pl.Schema, unsigned: Set[Path] = frozenset()) -> None:
         self.schema, self.unsigned = schema, unsigned
-        line = f"{_SPACE}(?:{_object(schema, (), unsigned)}{_SPACE})?\\r?"
-        self._line = line if len(line) <= _LONGEST_PATTERN else None
+        objects = (_object(schema, (), unsigned, ordered) for ordered in (True, False))
+        self._in_order, self._in_any_order = (
+            rf"\A(?:{_SPACE}(?:{each}{_SPACE})?\r?(?:\n|\z))*\z" for each in objects
+        )
+        self._repeats = _repeated_key(schema)
 
     def admits(self, text: pl.Series) -> pl.Series:
         """For each text, whether all of its lines are safe. Commas are left to the parser."""
-        if self._line:
+        safe = text.is_null()
+        if len(self._in_any_order) <= _LONGEST_PATTERN:
             with suppress(pl.exceptions.ComputeError):  # The pattern is too large to compile.
-                return text.str.contains(f"\\A(?:{self._line}(?:\\n|\\z))*\\z")
-        return text.is_null()
+                if not (safe := text.str.contains(self._in_order)).all():
+                    safe |= text.str.contains(self._in_any_order) & ~text.str.contains(
+                        self._repeats
+                    )
+        return safe
 
 
-def _object(fields: pl.Schema, path: Path, unsigned: Set[Path]) -> str:
+def _repeated_key(schema: pl.Schema) -> str:
+    """Polars would keep the first value, and Python keeps the last."""
+    paths = [path for path, _ in nested_types(pl.Struct(schema))]
+    between = flat = r'"(?:[^"\\\n]|\\.)*"|[^{}"\n]'
+    for _ in range(max(sum(step is not None for step in path) for path in paths) - 1):
+        between = rf"{flat}|\{{(?:{between})*\}}"
+    keys = (
+        f"{_key(name)}{_SPACE}:"
+        for name in {path[-1] for path in paths if path}
+        if name is not None
+    )
+    return "|".join(sorted(f"{key}(?:{between})*{key}" for key in keys)) or "[^\\s\\S]"
+
+
+def _object(fields: pl.Schema, path: Path, unsigned: Set[Path], ordered: bool) -> str:
+    """Keys that keep their order cannot be repeated."""
     members = [
-        f"{_key(name)}{_SPACE}:{_SPACE}{_value(dtype, (*path, name), unsigned)}"
+        f"{_key(name)}{_SPACE}:{_SPACE}{_value(dtype, (*path, name), unsigned, ordered)}"
         for name, dtype in fields.items()
     ]
-    inside = f"(?:(?:{'|'.join(members)}){_SPACE}(?:,{_SPACE})?)*" if members else ""
+    comma = f"{_SPACE}(?:,{_SPACE})?"
+    inside = "".join(f"(?:{member}{comma})?" for member in members)
+    if members and not ordered:
+        inside = f"(?:(?:{'|'.join(members)}){comma})*"
     return rf"\{{{_SPACE}{inside}\}}"
 
 
@@ -61,12 +86,14 @@ def _key(name: str) -> str:
     return f"(?:{'|'.join(pl.escape_regex(form) for form in sorted(forms))})"
 
 
-def _value(dtype: pl.DataType | pl.datatypes.DataTypeClass, path: Path, unsigned: Set[Path]) -> str:
+def _value(
+    dtype: pl.DataType | pl.datatypes.DataTypeClass, path: Path, unsigned: Set[Path], ordered: bool
+) -> str:
     if path in unsigned:
         return f"(?:null|{_NATURAL})"
     if isinstance(dtype, pl.Struct):
-        return f"(?:null|{_object(pl.Schema(dtype.to_schema()), path, unsigned)})"
+        return f"(?:null|{_object(pl.Schema(dtype.to_schema()), path, unsigned, ordered)})"
     if isinstance(dtype, pl.List):
-        item = _value(dtype.inner, (*path, None), unsigned)
+        item = _value(dtype.inner, (*path, None), unsigned, ordered)
         return rf"(?:null|\[{_SPACE}(?:{item}{_SPACE}(?:,{_SPACE})?)*\])"
     return "|".join(["(?:null", *(p for kind, p in _SCALARS.items() if kind == dtype)]) + ")"

@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from cmr.errors import DataError
+from cmr.formats import json_framing
 from cmr.task.context import Task
 
 MAX_NESTING = 200
@@ -19,8 +20,13 @@ def parsed(lines: Iterator[str], task: Task) -> Iterator[Any]:
         try:
             value = parse(line)
         except DataError as error:
-            if line.strip():
+            try:
+                values = list(map(parse, json_framing.values_in(line, unwrap=False)))
+            except DataError:
+                values = []
+            if line.strip() and not values:
                 task.reject(line, error)
+            yield from values
         else:
             yield value
 

@@ -15,6 +15,8 @@ class InputFile(NamedTuple):
     source: Span
     """Where a worker finds it, at the version that was listed."""
     size: int
+    cut: bool = False
+    """Several tasks share it."""
 
     @classmethod
     def of(cls, entry: Entry) -> "InputFile":
@@ -62,6 +64,7 @@ def pack(files: Iterable[tuple[InputFile, Extent]], split_bytes: int) -> list[li
 
 def _cut(file: InputFile, extent: Extent, split_bytes: int) -> Iterator[tuple[Split, int]]:
     count = max(1, min(extent.units, -(-extent.work_bytes // split_bytes)))
+    file = file._replace(cut=count > 1)
     starts = [extent.units * number // count for number in range(count)]
     for start, stop in zip(starts, [*starts[1:], None], strict=True):
         yield Split(file, start, stop), extent.work_bytes // count

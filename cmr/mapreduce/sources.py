@@ -10,6 +10,7 @@ from cmr.connectors.items import ItemReader, Items
 from cmr.connectors.listing import Paths, patterns
 from cmr.connectors.queue import QueueInput, QueueReader, check_name
 from cmr.connectors.text import JsonValues, Lines
+from cmr.formats.encodings import Encoding
 from cmr.mapreduce.dataset import Dataset
 from cmr.plan.nodes import Read
 
@@ -21,10 +22,12 @@ def read_text(
     encoding: str = "utf-8",
     errors: str = "strict",
     *,
+    compression: str | None = None,
     skip_damaged_files: bool = False,
 ) -> Dataset[str]:
     """One string for each line, without its ending."""
-    return _dataset(Lines, patterns(paths), encoding, errors, bool(skip_damaged_files))
+    stated = Encoding.checked(encoding, errors, compression)
+    return _dataset(Lines, patterns(paths), stated, bool(skip_damaged_files))
 
 
 @overload
@@ -37,10 +40,15 @@ def read_files(paths: Paths, stream: bool = False) -> Dataset[Any]:
 
 
 def read_jsonl(
-    paths: Paths, encoding: str = "utf-8", *, skip_damaged_files: bool = False
+    paths: Paths,
+    encoding: str = "utf-8",
+    *,
+    compression: str | None = None,
+    skip_damaged_files: bool = False,
 ) -> Dataset[Any]:
     """One JSON value for each line."""
-    return _dataset(JsonValues, patterns(paths), encoding, "strict", bool(skip_damaged_files))
+    stated = Encoding.checked(encoding, compression=compression)
+    return _dataset(JsonValues, patterns(paths), stated, bool(skip_damaged_files))
 
 
 def from_items(items: Iterable[T]) -> Dataset[T]:

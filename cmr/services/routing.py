@@ -1,9 +1,11 @@
 """One store over local paths and S3, since a job may read from one and write to the other."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, groupby
+from urllib.parse import unquote
 
 from cmr.errors import UsageError
 from cmr.services.embedded.folder import FolderStore
@@ -13,7 +15,9 @@ from cmr.services.interfaces import Entry, Span, Store, is_remote
 
 def absolute(location: str | os.PathLike[str]) -> str:
     """A user's path as the store names it."""
-    path = os.fspath(location)
+    path = re.sub("^s3[an]://", "s3://", os.fspath(location))  # As Hadoop and Spark write it.
+    if local := re.fullmatch("file:(?://(?:localhost)?)?(/(?!/).*)", path, re.DOTALL):
+        path = unquote(local[1])
     if is_remote(path):
         return path.rstrip("/")
     if "://" in path or not path:

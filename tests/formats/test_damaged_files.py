@@ -165,7 +165,7 @@ def test_without_the_option_the_error_names_it(read, name, data):
 def test_a_stage_is_added_only_where_there_may_be_damage_and_is_shared():
     put("a.gz", compressed(b"1\n", ".gz"))
     assert "damaged" not in cmr.read_text("a.gz").explain()
-    assert "damaged" not in cmr.read_text(put("b", "1\n"), **SKIP).explain()
+    assert "damaged" not in cmr.read_text(put("b.txt", "1\n"), **SKIP).explain()
     table = gb.read_parquet(put("c", parquet(n=[1], m=[2])), **SKIP)
     assert table.select("n").join(table, on="n").explain().count("find the damaged files") == 1
 

@@ -60,8 +60,8 @@ def test_broken_punctuation_is_bad_even_in_a_column_that_is_not_read(line):
 
 
 def test_uniform_rows_are_left_to_polars(root, monkeypatch):
-    parsed, record_of = [], json_rows.record_of
-    monkeypatch.setattr(json_rows, "record_of", lambda *a: parsed.append(1) or record_of(*a))
+    parsed, record_of = [], json_rows.rows_in
+    monkeypatch.setattr(json_rows, "rows_in", lambda *a: parsed.append(1) or record_of(*a))
     put(f"{root}/k=1/a.jsonl", '{"a": 1, "b": null}\r\n \r\n' * 5000 + '{"c": [1], "a": 0.5}')
     frame = Direct().jsonl(root)
     assert frame.rows() == [(1.0, None, None, 1)] * 5000 + [(0.5, None, [1], 1)]
@@ -89,7 +89,7 @@ def test_bad_lines_are_each_named_once():
     bad = [b"[1]", b"{", b'{"a":"\xff"}', b'{"a":1e999}', b'{"s":"\\ud800"}', deep.encode()]
     direct = Direct(40, max_bad_records=9)
     frame = direct.jsonl(put("a.jsonl", b"\n".join([b'{"a":1}', *bad, b'{"a":2,"a":3}'])))
-    assert frame.rows() == [(1,), (2,)]
+    assert frame.rows() == [(1,), (3,)]
     assert direct.skipped_lines == [2, 3, 4, 5, 6, 7]
 
 

@@ -71,4 +71,4 @@ def test_parents_are_probed_once_and_may_refuse(aws_bucket, monkeypatch):
 
     monkeypatch.setattr(S3Store, "walk", only_the_days)
     assert len(names(aws_bucket, *days)) == 5
-    assert len(refused) == 6
+    assert len(refused) == 7  # One is for the days beside them.
