@@ -1,6 +1,7 @@
 """Where tables begin. Nothing is listed or read until a job runs."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import EllipsisType
 from typing import Any
 
 from cmr.connectors.csv import CsvReader
@@ -27,6 +28,9 @@ def read_csv(
     schema: Mapping[str, Any] | None = None,
     null_values: str | Sequence[str] | None = None,
     separator: str | None = None,
+    quote_char: str | EllipsisType | None = ...,
+    escape_char: str | None = None,
+    comment_prefix: str | None = None,
     has_header: bool = True,
     skip_rows: int = 0,
     encoding: str = "utf-8",
@@ -44,6 +48,9 @@ def read_csv(
         schema=schema,
         null_values=null_values,
         separator=separator,
+        quote_char=quote_char,
+        escape_char=escape_char,
+        comment_prefix=comment_prefix,
         has_header=has_header,
         skip_rows=skip_rows,
         encoding=encoding,

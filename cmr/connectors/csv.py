@@ -1,6 +1,10 @@
-"""CSV and TSV files as a table."""
+"""CSV and TSV files as a table.
+
+Where `schema=` names every column of the first and last files, they are read with no stage before.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -12,19 +16,29 @@ from cmr.connectors.interfaces import Pushdown, check_required, pick
 from cmr.connectors.submission import Submission
 from cmr.connectors.table_files import TextTable
 from cmr.errors import DataError, UsageError
-from cmr.formats.blocks import BlockReader, Places, table_block_bytes
+from cmr.formats.blocks import Block, BlockReader, Places, table_block_bytes
+from cmr.formats.csv_frames import plain_patterns, typed
 from cmr.formats.csv_header import Header, read_header
-from cmr.formats.csv_inference import Findings, Stretch, TypeFinder
+from cmr.formats.csv_inference import (
+    Findings,
+    Stretch,
+    TypeFinder,
+    first_candidates,
+    lines_beyond,
+    with_header,
+)
 from cmr.formats.csv_options import CsvOptions
-from cmr.formats.csv_rows import Cutter, Rows, parse
-from cmr.formats.csv_types import CsvColumn, decide
+from cmr.formats.csv_rows import Cutter
+from cmr.formats.csv_seams import TRUSTED_BYTES, between_seams
+from cmr.formats.csv_types import Candidates, CsvColumn, decide, foresee
 from cmr.formats.splits import InputFile, Split
+from cmr.formats.text_formats import INTEGER
 from cmr.frames.framing import at_least_one
-from cmr.frames.schemas import conform
 from cmr.task.context import Part, Task, this_task
-from cmr.task.shared import Shared, share
+from cmr.task.shared import share
 
 _GROWTH_IN_MEMORY = 2
+_PEEK_BYTES = 64 << 10
 
 
 class _Table(NamedTuple):
@@ -39,16 +53,43 @@ class CsvReader(TextTable):
     def __init__(
         self, job: Submission, patterns: Sequence[str], options: CsvOptions, skip_damaged: bool
     ) -> None:
-        self.options, self._unnamed, self._share = options, False, 1.0
+        self.options, self._share = options, 1.0
+        self._headers: dict[str, Header] = {}
         super().__init__(job, patterns, options.schema, options.encoding, skip_damaged)
-        self.sampled_columns = (
-            all(self.seen.values()) and not self._unnamed and not self.skips_damaged
-        )
+        unnamed = any(header.unnamed for header in self._headers.values())
+        self.sampled_columns = all(self.seen.values()) and not unnamed and not self.skips_damaged
+        self._first: dict[str, Candidates | None] = {}
+        if self.sampled_columns and self.seen and options.schema and not options.table:
+            with suppress(DataError):  # All the values may settle what the first do not.
+                self._foresee(InputFile.of(self.entries[0]), job)
+
+    def _foresee(self, file: InputFile, job: Submission) -> None:
+        options, header = self.options, self._headers[file.name]
+        names = {name for seen in self.seen.values() for name in seen or ()}
+        if not names == set(header.names) == set(options.schema) - set(self.hive.schema):
+            return
+        blocks = BlockReader(job.access.store, self.encoding, _PEEK_BYTES)
+        self._first = first_candidates(file, header, blocks, options)
+        for name, first in self._first.items():
+            column = foresee(name, first, options, header)
+            unmarked = not first or INTEGER in first.fitting
+            if "." in column.unsure_marks and unmarked and not column.dtype.is_integer():
+                return  # Its decimal mark is still to come.
+        self._own_schema = pl.Schema({name: options.schema[name] for name in header.names})
+        self.infers_schema = False
+
+    def schema(self) -> pl.Schema | None:
+        return None if self.infers_schema else pl.Schema(self._own_schema | self.hive.schema)
 
     def names_in(self, file: InputFile, blocks: BlockReader) -> Iterable[str]:
         header = read_header(file.name, blocks.blocks(Split(file)), self.options)
-        self._unnamed |= bool(header and header.unnamed)
-        return [name for name in header.names if name not in header.unnamed] if header else ()
+        if not header:
+            return ()
+        self._headers[file.name] = header
+        return [name for name in header.names if name not in header.unnamed]
+
+    def needs_samples(self) -> bool:
+        return self.infers_schema and super().needs_samples()
 
     def size_bytes(self) -> int:
         return int(super().size_bytes() * self._share * _GROWTH_IN_MEMORY)
@@ -56,7 +97,7 @@ class CsvReader(TextTable):
     def narrowed(self, job: Submission, pushdown: Pushdown) -> None:
         super().narrowed(job, pushdown)
         self._share = 1 if pushdown.columns is None else self.share_of(pushdown.columns)
-        blocks = BlockReader(job.access.store, self.encoding, 64 << 10)
+        blocks = BlockReader(job.access.store, self.encoding, _PEEK_BYTES)
         for entry in self.entries[:1]:  # Its faults come to light before any job.
             if self.seen.get(entry.url) is None and not self.skips_damaged:
                 self.names_in(InputFile.of(entry), blocks)
@@ -67,6 +108,14 @@ class CsvReader(TextTable):
         return TypeFinder(self.options, self.columns)(splits, this_task())
 
     def splits(self, columns: Collection[str] | None, predicate: Any, limit: Any) -> list[Part]:
+        return self._inferred_parts(predicate) if self.infers_schema else self._parts(predicate)
+
+    def _parts(self, predicate: Any) -> list[Part]:
+        parts = self.parts()
+        passed = self.hive.passes([s.file.name for part in parts for s in part.detail], predicate)
+        return [p._replace(detail=[s for s in p.detail if s.file.name in passed]) for p in parts]
+
+    def _inferred_parts(self, predicate: Any) -> list[Part]:
         task, parts, whole = this_task(), self.parts(), Findings()
         finder = TypeFinder(self.options, self.columns)
         own = list(finder.confirmed([part.detail for part in parts], self.findings, task))
@@ -84,72 +133,134 @@ class CsvReader(TextTable):
         shared = share(table, task)
         return [p._replace(detail=(some, shared)) for p, some in zip(parts, wanted, strict=True)]
 
-    def read(self, split: tuple[list[Stretch], Shared[_Table]]) -> Iterator[pl.DataFrame]:
-        table = split[1].load(task := this_task())
-        return at_least_one(self._frames(split[0], table, task), table.schema)
+    def read(self, split: Any) -> Iterator[pl.DataFrame]:
+        task = this_task()
+        reader = BlockReader(task.store, self.encoding, table_block_bytes(task))
+        if whole := self.schema():
+            schema = pl.Schema({name: whole[name] for name in pick(whole, self.columns)})
+            return at_least_one(self._unseen_frames(split, schema, reader, task), schema)
+        table = split[1].load(task)
+        return at_least_one(self._seen_frames(split[0], table, reader, task), table.schema)
 
     def _table(self, found: Findings) -> _Table:
         options = self.options
+        _check_headers(found.headers, self.columns)
         names = _column_names(found) if found.headers else options.schema.names()
         hive = self.hive_beside(names if found.headers else ()).without(names)
         every = [*names, *hive.schema]
         if unknown := [name for name in options.schema if name not in every]:
             if not self.skips_folders:
-                raise UsageError(f"schema names {unknown[0]!r}, but the columns are {every}.")
+                source = f"The table {options.table} has" if options.table else "schema names"
+                raise UsageError(f"{source} {unknown[0]!r}, but the files' columns are {every}.")
             names, every = names + unknown, [*names, *unknown, *hive.schema]
         check_required(self.required, every, self.paths)
         picked = pick(every, self.columns)
-        columns = {n: decide(n, found.candidates.get(n), options) for n in picked if n in names}
+        groups = any(header.groups_by_spaces for header in found.headers)
+        columns = {
+            n: decide(n, found.candidates.get(n), options, groups) for n in picked if n in names
+        }
         types = hive.schema | {name: column.dtype for name, column in columns.items()}
         return _Table(columns, hive, pl.Schema({name: types[name] for name in picked}))
 
-    def _frames(
-        self, stretches: list[Stretch], table: _Table, task: Task
+    def _seen_frames(
+        self, stretches: list[Stretch], table: _Table, reader: BlockReader, task: Task
     ) -> Iterator[pl.DataFrame]:
-        options = self.options
-        reader = BlockReader(task.store, options.encoding, table_block_bytes(task))
         opened = reader.read([stretch.split for stretch in stretches], task)
         for (_, header, all_regular), (split, blocks) in zip(stretches, opened, strict=True):
-            task.file, places = split.file.name, Places(split, task)
-            cutter = Cutter(task.file, header, options, places.reject, all_regular)
-            for rows in cutter.cut(
-                blocks, max(split.start, header.rows_offset), lambda _: iter(())
-            ):
-                task.place = partial(places.from_line, rows.marks[0][1])
-                frame = self._typed(rows, header, table.columns, places)
-                task.metrics["input_records"] += frame.height
-                yield table.hive.complete(frame, split.file.name, table.schema.names())
+            places = Places(split, task)
+            cutter = Cutter(split.file.name, header, self.options, places.reject, all_regular)
+            yield from self._frames(cutter, blocks, table, places, reader)
 
-    def _typed(
-        self, rows: Rows, header: Header, columns: dict[str, CsvColumn], places: Places
-    ) -> pl.DataFrame:
-        types = {name: c.dtype if c.native else pl.String() for name, c in columns.items()}
-        frame = parse(rows.data, header, types, self.options.null_values)
-        problems: dict[int, DataError] = {}
-        for name, column in columns.items():
-            if not column.native and name in header.names:
-                text = frame[name]
-                values, unfit = column.parse(text)
-                frame = frame.with_columns(values)
-                for row in unfit.arg_true().head(places.task.request.max_bad_records + 1):
-                    problems.setdefault(row, _unfit(name, text[row], column.dtype))
-        bad = sorted(problems)
-        for row, (record, line) in zip(bad, rows.located(bad), strict=True):
-            places.reject(record, problems[row], line)
-        if bad:
-            frame = frame.filter(~pl.int_range(pl.len()).is_in(bad))
-        return conform(frame, {n: c.dtype for n, c in columns.items()}) if columns else frame
+    def _unseen_frames(
+        self, splits: list[Split], schema: pl.Schema, reader: BlockReader, task: Task
+    ) -> Iterator[pl.DataFrame]:
+        options, peeker = self.options, BlockReader(task.store, self.encoding, _PEEK_BYTES)
+        headers: dict[str, Header] = {}  # Those of files that are cut.
+        exact = []
+        for split in splits:
+            file = split.file
+            if split == Split(file):
+                exact.append(split)
+            elif header := read_header(file.name, peeker.blocks(Split(file)), options):
+                headers[file.name], split = header, between_seams(split, header, peeker)
+                if split.stop is not None and split.start > split.stop:
+                    raise _lost_seam(split)
+                if split.start < (file.size if split.stop is None else split.stop):
+                    exact.append(split)
+        tables: dict[Header, _Table] = {}
+        for split, blocks in reader.read(exact, task):
+            path, places = split.file.name, Places(split, task)
+            if not (header := headers.get(path)):
+                header, blocks = with_header(split, blocks, reader, options)
+            if not header:
+                continue
+            table = tables[header] = tables.get(header) or self._foreseen(header, path, schema)
+            cutter = Cutter(path, header, options, places.reject)
+            cutter.expected = plain_patterns(header, table.columns, options.null_values)
+            yield from self._frames(cutter, blocks, table, places, reader)
+            if split.stop not in (None, cutter.position):
+                raise _lost_seam(split)
+
+    def _foreseen(self, header: Header, path: str, schema: pl.Schema) -> _Table:
+        """How to read a file whose header the script may not have seen."""
+        first_path, first = next(iter(self._headers.items()))
+        _check_headers({first: first_path, header: path}, self.columns)
+        more = [name for name in header.names if name not in self._own_schema]
+        for name in more:
+            if name in schema or (self.columns is None and name not in header.unnamed):
+                raise _unforeseen(path, name)
+        columns = {
+            name: foresee(name, self._first.get(name), self.options, header)
+            for name in schema
+            if name in self._own_schema
+        }
+        if self.columns is None:  # Those with no heading are read to see that they are empty.
+            columns |= dict.fromkeys(more, CsvColumn(pl.String(), native=True))
+        return _Table(columns, self.hive, schema)
+
+    def _frames(
+        self,
+        cutter: Cutter,
+        blocks: Iterator[Block],
+        table: _Table,
+        places: Places,
+        reader: BlockReader,
+    ) -> Iterator[pl.DataFrame]:
+        task, split, header = places.task, places.split, cutter.header
+        task.file, start = split.file.name, max(split.start, header.rows_offset)
+        for rows in cutter.cut(blocks, start, partial(lines_beyond, split, reader)):
+            task.place = partial(places.from_line, rows.marks[0][1])
+            frame = typed(rows, header, table.columns, self.options.null_values, places)
+            for name in table.columns.keys() - table.schema.keys():
+                if frame[name].str.strip_chars(" ").str.len_bytes().sum():
+                    raise _unforeseen(split.file.name, name)
+            task.metrics["input_records"] += frame.height
+            yield table.hive.complete(frame, split.file.name, table.schema.names())
+
+
+def _check_headers(headers: dict[Header, str], wanted: Collection[str] | None) -> None:
+    """Refuse files whose columns would not line up as their writers meant."""
+    spelt: dict[str, tuple[str, Header]] = {}
+    for header, path in headers.items():
+        for name in header.names:
+            other, its = spelt.setdefault(name.casefold(), (name, header))
+            used = wanted is None or name in wanted or other in wanted
+            if other != name and used and other not in header.names and name not in its.names:
+                raise DataError(
+                    f"{path} has the column {name!r}, and {headers[its]} has {other!r}, which "
+                    "differs only in case. Read them apart and rename one, then use gb.concat."
+                )
+        if set(header.names).isdisjoint((first := next(iter(headers))).names):
+            raise DataError(
+                f"{path} has the columns {list(header.names)}, and none of those of "
+                f"{headers[first]}. Read them apart, or pass has_header=False if they have no "
+                "headers."
+            )
 
 
 def _column_names(found: Findings) -> list[str]:
-    first, first_path = next(iter(found.headers.items()))
     names: dict[str, None] = {}
-    for header, path in found.headers.items():
-        if set(header.names).isdisjoint(first.names):
-            raise DataError(
-                f"{path} has the columns {list(header.names)}, and none of those of {first_path}. "
-                "Read them apart, or pass has_header=False if they have no headers."
-            )
+    for header in found.headers:
         for name in header.names:
             candidates = found.candidates.get(name)
             if name not in header.unnamed or (candidates and candidates.example):
@@ -157,9 +268,16 @@ def _column_names(found: Findings) -> list[str]:
     return list(names)
 
 
-def _unfit(name: str, value: str, dtype: pl.DataType) -> DataError:
-    option = "date_format=" if dtype.is_temporal() else "decimal_comma="
+def _unforeseen(path: str, name: str) -> DataError:
     return DataError(
-        f"Column {name!r} is {dtype}, which cannot hold {value[:100]!r}. "
-        f"See null_values= and {option} for other spellings."
+        f"{path} has a column {name!r}, which the first and last files lack. "
+        "Add it to schema=, select the others, or read those files apart."
+    )
+
+
+def _lost_seam(split: Split) -> DataError:
+    return DataError(
+        f"{split.file.name} cannot be cut near byte {split.stop:,}, where a quoted field holds "
+        f"over {TRUSTED_BYTES >> 10} KiB of lines that look like rows. Leave a column out of "
+        "schema=, so that a first pass finds where records start."
     )

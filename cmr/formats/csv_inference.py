@@ -14,17 +14,17 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.errors import DataError
-from cmr.formats import text_formats
 from cmr.formats.blocks import Block, BlockReader, Places, table_block_bytes
 from cmr.formats.csv_header import Header, read_header
 from cmr.formats.csv_options import CsvOptions
 from cmr.formats.csv_rows import Cutter, parse
-from cmr.formats.csv_types import Candidates, narrow
-from cmr.formats.splits import Split
+from cmr.formats.csv_types import Candidates, formats_for, narrow
+from cmr.formats.splits import InputFile, Split
 from cmr.frames.schemas import is_text
 from cmr.task.context import Task
 
 _SMALL_BYTES = 16 << 10
+_FIRST_BYTES = 64 << 10
 
 
 class Stretch(NamedTuple):
@@ -79,6 +79,38 @@ class TypeFinder:
             yield found
 
 
+def first_candidates(
+    file: InputFile, header: Header, reader: BlockReader, options: CsvOptions
+) -> dict[str, Candidates | None]:
+    """From the file's first rows, which the script can afford to read."""
+    stop = header.rows_offset + _FIRST_BYTES
+    blocks = reader.blocks(Split(file, 0, stop))
+    cutter = Cutter(file.name, header, options, lambda record, error, line: None)
+    rows = cutter.cut(blocks, header.rows_offset, lambda at: iter(()))
+    types: dict[str, pl.DataType] = dict.fromkeys(header.names, pl.String())
+    frame = parse(b"".join(some.data for some in rows), header, types, options.null_values)
+    formats = formats_for(header, options)
+    return {
+        text.name: narrow(text, formats, header.semicolons, file.name)
+        for text in frame.rechunk()
+        if not is_text(options.schema[text.name])
+    }
+
+
+def with_header(
+    split: Split, blocks: Iterator[Block], reader: BlockReader, options: CsvOptions
+) -> tuple[Header | None, Iterator[Block]]:
+    """A whole file is fetched only once."""
+    opening = reader.blocks(Split(split.file))
+    if split == Split(split.file):
+        opening, blocks = _peeking(blocks)
+    return read_header(split.file.name, opening, options), blocks
+
+
+def lines_beyond(split: Split, reader: BlockReader, offset: int) -> Iterator[Block]:
+    return iter(()) if split.stop is None else reader.blocks(Split(split.file, offset))
+
+
 class _Pass:
     def __init__(self, finder: TypeFinder, task: Task) -> None:
         self._options, self._columns, self._task = finder.options, finder.columns, task
@@ -90,11 +122,7 @@ class _Pass:
 
     def over(self, splits: list[Split], guessing: bool) -> Findings:
         for split, blocks in self._reader.read(splits, self._task):
-            opening = self._reader.blocks(Split(split.file))
-            if split == Split(split.file):
-                opening, blocks = _peeking(blocks)
-            header = read_header(split.file.name, opening, self._options)
-            del opening
+            header, blocks = with_header(split, blocks, self._reader, self._options)
             if header:
                 self._found.headers.setdefault(header._replace(rows_offset=0), split.file.name)
                 self._infer(split, header, blocks, guessing and bool(split.start))
@@ -112,7 +140,8 @@ class _Pass:
         if guessing:
             start = cutter.guess_start(first) if start > header.rows_offset else start
             self._found.guess = start
-        for rows in cutter.cut(chain([first], blocks), start, partial(self._beyond, split)):
+        beyond = partial(lines_beyond, split, self._reader)
+        for rows in cutter.cut(chain([first], blocks), start, beyond):
             if rows.as_expected:
                 settled = {header.names[number] for number in rows.as_expected}
                 self._narrow_by_rows(rows.data, header, split.file.name, settled)
@@ -129,11 +158,7 @@ class _Pass:
     def _expected(self, header: Header) -> dict[int, str]:
         known = (self._found.candidates.get(name) for name in header.names)
         patterns = [candidates and candidates.safe_pattern for candidates in known]
-        clear = header.separator not in ".-"
-        return {number: pattern for number, pattern in enumerate(patterns) if pattern and clear}
-
-    def _beyond(self, split: Split, offset: int) -> Iterator[Block]:
-        return iter(()) if split.stop is None else self._reader.blocks(Split(split.file, offset))
+        return {number: pattern for number, pattern in enumerate(patterns) if pattern}
 
     def _rejecter(self, split: Split, guessing: bool) -> Callable[[object, DataError, int], None]:
         """Fail early where that is sure to be the outcome. Skips are counted by the second pass."""
@@ -169,10 +194,8 @@ class _Pass:
 
     def _narrow(self, text: pl.Series, header: Header, path: str) -> None:
         known = self._found.candidates.get(text.name)
-        usual = text_formats.AS_WE_WRITE if header.ours else text_formats.EVERY
-        formats = known.fitting if known else (*self._options.stated_datetimes, *usual)
-        semicolons = header.separator == ";" and not header.ours
-        if candidates := narrow(text, formats, semicolons, path):
+        formats = known.fitting if known else formats_for(header, self._options)
+        if candidates := narrow(text, formats, header.semicolons, path):
             self._found.add(text.name, candidates)
 
 

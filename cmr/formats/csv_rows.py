@@ -1,5 +1,6 @@
 """Blocks of lines into regular CSV records: odd ones are mended, and bad ones reported."""
 
+import codecs
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,8 +9,8 @@ from itertools import islice, takewhile
 import polars as pl
 
 from cmr.errors import DataError
-from cmr.formats.blocks import MAX_LINE_BYTES, Block, count_lines, line_at
-from cmr.formats.csv_grammar import Regular, grammar_of, is_blank, regular_of
+from cmr.formats.blocks import MAX_LINE_BYTES, Block, count_lines
+from cmr.formats.csv_grammar import Regular, grammar_of, regular_of
 from cmr.formats.csv_header import Header
 from cmr.formats.csv_options import CsvOptions
 
@@ -55,6 +56,7 @@ def parse(
         columns=numbers,
         schema=schema,
         separator=header.separator,
+        quote_char=header.dialect.regular.quote or None,
         null_values=list(null_values) or None,
     )
     frame.columns = [header.names[number] for number in numbers]
@@ -79,14 +81,16 @@ class Cutter:
     _line: int = field(init=False, default=0)
 
     def __post_init__(self) -> None:
-        self._grammar = grammar_of(self.header.separator)
+        dialect, width = self.header.dialect, len(self.header.names)
+        self._grammar = grammar_of(dialect)
         self._keep_blank = self.header.ours or self.options.keep_blank_rows
-        self._regular = regular_of(self.header.separator, len(self.header.names), self._keep_blank)
+        self._regular = regular_of(dialect, width, self._keep_blank, self.header.heading)
+        self._mended = regular_of(dialect.regular, width, True, b"")
 
     def guess_start(self, block: Block) -> int:
         """Where the first record starts, if the block may open inside a quoted field."""
-        sample = block.data[:_GUESS_BYTES]
-        inside = self._grammar.record(b'"' + sample, 0)
+        sample, quote = block.data[:_GUESS_BYTES], self.header.dialect.quote.encode()
+        inside = self._grammar.record(quote + sample, 0) if quote else None
         starts = (
             [0, inside.end - 1] if inside and inside.fields and inside.end < len(sample) else [0]
         )
@@ -143,11 +147,14 @@ class Cutter:
 
     def _take(self, data: bytes, limit: int, final: bool) -> Iterator[Rows]:
         """The whole records that start before the limit."""
-        end = _balanced_end(data, limit)
-        whole = self._utf8(data[:end]) if self.trusted or end >= _WORTH_POLARS_BYTES else None
+        end = _balanced_end(data, limit, self.header.dialect.quote.encode())
+        hopeful = self.trusted or (
+            end >= _WORTH_POLARS_BYTES and not self._regular.has_odd_start(data)
+        )
+        whole = self._utf8(self._grammar.unspaced(data[:end])) if hopeful else None
         proven = {} if self.trusted or not whole else self._regular.prove(whole, self.expected)
         if whole and proven is not None:
-            yield Rows(whole, self._regular, [(0, self._line)], proven)
+            yield Rows(whole, self._mended, [(0, self._line)], proven)
             self._pass(data[:end])
             data, limit = data[end:], limit - end
         if limit and (rows := self._take_slowly(data, limit, final)).data:
@@ -158,7 +165,7 @@ class Cutter:
         taken, marks, at = bytearray(), [], 0
         while at < limit:
             if decodes and (run := self._regular.run.match(data, at, limit)):
-                end, made = run.end(), self._utf8(run[0]) or b""
+                end, made = run.end(), self._utf8(self._grammar.unspaced(run[0])) or b""
             elif odd := self._odd_record(data, at, final):
                 end, made = odd
             else:
@@ -168,32 +175,48 @@ class Cutter:
                 taken += made
             self._pass(data[at:end])
             at = end
-        return Rows(bytes(taken), self._regular, marks)
+        return Rows(bytes(taken), self._mended, marks)
 
     def _odd_record(self, data: bytes, at: int, final: bool) -> tuple[int, bytes] | None:
         """Where it ends and its regular form, if it has one. `None` if more data may close it."""
-        record = self._grammar.record(data, at)
-        if record is None and not final:
+        grammar, width = self._grammar, len(self.header.names)
+        if (record := grammar.record(data, at, final)) is None:
             return None
         self.all_regular = False
-        if record is None or record.fields is None:
-            # Only its first line, since the quote may have swallowed good rows.
-            end = at + len(line_at(data, at))
+        (fields, end), text = record, data[at : record.end]
+        if fields is None:
             problem = "A quoted field is never closed, or has text after its closing quote."
-            return self._bad(data[at:end], DataError(problem), end)
-        fields, width = record.fields, len(self.header.names)
-        if all(map(is_blank, fields)) and not (self._keep_blank and len(fields) == width):
-            return record.end, b""
+            return self._bad(text, DataError(problem + grammar.advice(text)), end)
+        if all(map(grammar.is_blank, fields)) and not (self._keep_blank and len(fields) == width):
+            return end, b""
+        if text.rstrip(b"\r\n").removeprefix(codecs.BOM_UTF8) == (self.header.heading or None):
+            problem = "The header is repeated, as where files were joined into one."
+            return self._bad(text, DataError(problem), end)
+        if self.header.dialect.doubts_quotes:
+            self._refuse_swallowing(text)
         spare = takewhile(self.header.unnamed.__contains__, reversed(self.header.names))
         if len(fields) < width - len(list(spare)) or any(fields[width:]):
             problem = f"{len(fields)} field{'s' * (len(fields) > 1)} where the header has {width}."
-            return self._bad(data[at : record.end], DataError(problem), record.end)
-        fields = [*map(_requoted, fields[:width]), *[b""] * (width - len(fields))]
-        made = self._utf8(self._grammar.separator.join(fields) + b"\n")
+            return self._bad(text, DataError(problem + grammar.advice(text)), end)
+        fields = [*map(grammar.regular, fields[:width]), *[b""] * (width - len(fields))]
+        made = self._utf8(grammar.separator.join(fields) + b"\n")
         if made is None:
-            refusal = self.options.encoding.refusal("The row")
-            return self._bad(data[at : record.end], refusal, record.end)
-        return record.end, made
+            return self._bad(text, self.options.encoding.refusal("The row"), end)
+        return end, made
+
+    def _refuse_swallowing(self, record: bytes) -> None:
+        """It is no bad record, since to skip it would lose rows too."""
+        grammar, separators = self._grammar, len(self.header.names) - 1
+        for quoted in grammar.quoted.findall(record) if separators else ():
+            if grammar.separator in quoted and count_lines(quoted) > 1:
+                rows = sum(n.count(grammar.separator) == separators for n in record.splitlines())
+                if rows > 1:
+                    raise DataError(
+                        f"{self.path}: the quotes in the record at byte {self.position:,} enclose "
+                        f"lines that look like rows: {record[:100].decode(errors='replace')!r}. "
+                        "Pass quote_char=None if quotes are ordinary characters, or "
+                        "quote_char='\"' if that is one record."
+                    )
 
     def _bad(self, record: bytes, error: DataError, end: int) -> tuple[int, bytes]:
         text = record.decode(self.options.encoding.of_blocks, "backslashreplace")
@@ -215,18 +238,13 @@ class Cutter:
         return data if encoding == "utf-8" else text.encode()
 
 
-def _requoted(field: bytes) -> bytes:
-    stray = b'"' in field and not field.startswith(b'"')
-    return b'"%b"' % field.replace(b'"', b'""') if stray else field
-
-
-def _balanced_end(data: bytes, limit: int) -> int:
+def _balanced_end(data: bytes, limit: int, quote: bytes) -> int:
     """The last line end with an even number of quotes before it, if that is near. Or else 0."""
     end = data.rfind(b"\n", 0, limit) + 1
-    quotes = data.count(b'"', 0, end) if b'"' in data else 0
+    quotes = data.count(quote, 0, end) if quote and quote in data else 0
     for _ in range(_MOST_STEPS_BACK):
         if quotes % 2 == 0:
             return end
-        earlier = data.rfind(b"\n", 0, data.rfind(b'"', 0, end)) + 1
-        quotes, end = quotes - data.count(b'"', earlier, end), earlier
+        earlier = data.rfind(b"\n", 0, data.rfind(quote, 0, end)) + 1
+        quotes, end = quotes - data.count(quote, earlier, end), earlier
     return 0

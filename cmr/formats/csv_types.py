@@ -1,13 +1,14 @@
-"""A CSV column'f type: the first format that fits every one of its values, or else text."""
+"""A CSV column's type: the first format that fits every one of its values, or else text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import polars as pl
 
 from cmr.errors import DataError
 from cmr.formats import text_formats
+from cmr.formats.csv_header import Header
 from cmr.formats.csv_options import CsvOptions
 from cmr.formats.stated_types import from_text, stripped
 from cmr.formats.text_formats import (
@@ -20,7 +21,7 @@ from cmr.formats.text_formats import (
     TextFormat,
 )
 
-_POINT_OR_THOUSANDS = r"^ *-?[1-9][0-9]{0,2}\.[0-9]{3} *$"
+_DIGITS_OF_A_TELEPHONE = 9  # Its number looks like one that is grouped by spaces.
 
 
 class Candidates(NamedTuple):
@@ -29,7 +30,6 @@ class Candidates(NamedTuple):
     fitting: tuple[TextFormat, ...]
     padded: bool
     semicolons: bool
-    """Where semicolons separate, a comma is likely to be the decimal mark."""
     example: str
     path: str
 
@@ -53,6 +53,11 @@ class Candidates(NamedTuple):
         if all(f in text_formats.WITH_POINT and f.dtype.is_float() for f in self.fitting):
             return "-?(?:0|[1-9][0-9]{0,8})(?:[.][0-9]{1,6})?"
         return None
+
+
+def formats_for(header: Header, options: CsvOptions) -> tuple[TextFormat, ...]:
+    usual = text_formats.AS_WE_WRITE if header.ours else text_formats.EVERY
+    return (*options.stated_datetimes, *usual)
 
 
 def narrow(
@@ -99,21 +104,34 @@ class CsvColumn:
     """Whether Polars' own CSV parser gives exactly its values."""
     number: NumberFormat = FLOAT
     datetimes: Sequence[DatetimeFormat] = ()
-    unsure_of_point: bool = False
+    unsure_marks: str = ""
+    """Those that may be a decimal mark or a grouping, in a value such as 1.234."""
 
     def parse(self, text: pl.Series) -> tuple[pl.Series, pl.Series]:
         values, unfit = from_text(text, self.dtype, self.number, self.datetimes)
-        if self.unsure_of_point:
-            unfit |= text.alias("").str.contains(_POINT_OR_THOUSANDS).fill_null(False)
+        if self.unsure_marks:
+            unsure = f"^ *-?[1-9][0-9]{{0,2}}[{self.unsure_marks}][0-9]{{3}} *$"
+            unfit |= text.alias("").str.contains(unsure).fill_null(False)
         return values, unfit
 
+    @property
+    def plain_pattern(self) -> str | None:
+        """Values that Polars' own parser reads as `parse` does, unless they overflow."""
+        if self.dtype.is_float() and self.number.point == "." and "." not in self.unsure_marks:
+            return "-?[0-9]+(?:[.][0-9]+)?(?:[eE][+-]?[0-9]+)?"
+        if self.dtype.is_integer():
+            return "0|-?[1-9][0-9]*" if self.dtype.is_signed_integer() else "[0-9]+"
+        return "true|false" if self.dtype == pl.Boolean else None
 
-def decide(name: str, candidates: Candidates | None, options: CsvOptions) -> CsvColumn:
+
+def decide(
+    name: str, candidates: Candidates | None, options: CsvOptions, groups_by_spaces: bool = False
+) -> CsvColumn:
     stated = options.schema.get(name)
     format: TextFormat | None = None
     if candidates and candidates.example:
         if stated is None or stated.is_numeric():
-            format = _number(name, candidates, options)
+            format = _number(name, candidates, options, groups_by_spaces)
         if stated is None or stated.is_temporal():
             format = _datetime(name, candidates, options, numeric=bool(format)) or format
         if text_formats.BOOLEAN in candidates.fitting:
@@ -129,12 +147,33 @@ def decide(name: str, candidates: Candidates | None, options: CsvOptions) -> Csv
     number = text_formats.WITH_COMMA[0] if options.decimal_comma else FLOAT
     datetimes = (*options.stated_datetimes, *text_formats.UNAMBIGUOUS_DATETIMES)
     unsure = dtype.is_numeric() and options.decimal_comma is None
-    return CsvColumn(
-        dtype, False, number, datetimes, unsure and bool(candidates and candidates.semicolons)
-    )
+    unsure = unsure and bool(candidates and candidates.semicolons)
+    return CsvColumn(dtype, False, number, datetimes, "." * unsure)
 
 
-def _number(name: str, candidates: Candidates, options: CsvOptions) -> NumberFormat | None:
+def foresee(name: str, first: Candidates | None, options: CsvOptions, header: Header) -> CsvColumn:
+    """How to read a stated column of which only the first values were seen.
+
+    A later value may have any spelling that those leave open, if it has only one meaning.
+    """
+    column = decide(name, first, options)
+    if column.dtype == pl.String:
+        return column
+    datetimes = (*column.datetimes, *options.stated_datetimes, *text_formats.UNAMBIGUOUS_DATETIMES)
+    column = replace(column, native=False, datetimes=tuple(dict.fromkeys(datetimes)))
+    if not column.dtype.is_numeric():
+        return column
+    point, unsure = column.number.point, column.unsure_marks
+    if not (first and first.fitting) or INTEGER in first.fitting:  # No mark has been seen.
+        point = "," if options.decimal_comma else "."
+        unsure = ("," + "." * header.semicolons) * (options.decimal_comma is None)
+    number = replace(FLOAT, point=point, grouping=SPACES + ",.".replace(point, ""))
+    return replace(column, number=number, unsure_marks=unsure)
+
+
+def _number(
+    name: str, candidates: Candidates, options: CsvOptions, groups_by_spaces: bool
+) -> NumberFormat | None:
     point, comma = (
         next((format for format in family if format in candidates.fitting), None)
         for family in (text_formats.WITH_POINT, text_formats.WITH_COMMA)
@@ -142,7 +181,8 @@ def _number(name: str, candidates: Candidates, options: CsvOptions) -> NumberFor
     if point == INTEGER:
         return point
     if point and point.grouping == SPACES and point.dtype.is_integer():
-        return point if name in options.schema else None  # Telephone numbers look the same.
+        short = sum(map(str.isdigit, candidates.example)) < _DIGITS_OF_A_TELEPHONE
+        return point if name in options.schema or (groups_by_spaces and short) else None
     if options.decimal_comma is not None:
         return (comma if options.decimal_comma else None) or point
     if comma is None or (point == FLOAT and not candidates.semicolons):

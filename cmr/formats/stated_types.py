@@ -62,10 +62,11 @@ def stripped(text: pl.Series) -> pl.Series:
 
 
 def _numbers(text: pl.Series, dtype: pl.DataType, number: NumberFormat) -> pl.Series:
-    if number.grouping:  # A mark in the wrong place is not a grouping, and must not be dropped.
-        marks = f"[{number.grouping}]"
+    marks = f"[{number.grouping}]"
+    if number.grouping and text.str.contains(marks).any():
+        # A mark in the wrong place is not a grouping, and must not be dropped.
         grouped = text.str.contains(
-            f"^[+-]?[0-9]{{1,3}}(?:{marks}[0-9]{{3}})+(?:[{number.point}].*)?$"
+            f"^[+-]?[1-9][0-9]{{0,2}}(?:{marks}[0-9]{{3}})+(?:[{number.point}].*)?$"
         )
         text = only(text, grouped | ~text.str.contains(marks))
     text = number.plain(text)

@@ -6,12 +6,14 @@ from functools import cached_property, partial
 
 import polars as pl
 
+from cmr.connectors.csv import CsvReader
+from cmr.formats.csv_options import CsvOptions
 from cmr.frames.batches import Frames
 from cmr.frames.checks import require
 from cmr.lowering.lower import lower, write
 from cmr.lowering.shuffles import distributed, is_laid_out, with_chunks
 from cmr.lowering.stages import Pipeline, Stages
-from cmr.plan.nodes import Node, Write, inputs_first, node
+from cmr.plan.nodes import Node, Read, Write, inputs_first, node
 from cmr.plan.tables import Repartition
 from cmr.shuffle.index import Index, require_placeable
 from cmr.task.context import Task
@@ -56,7 +58,16 @@ def saves(tables: Mapping[str, Node], overwrite: bool) -> list[Write]:
 def append(rows: Node, snapshot: Snapshot, token: str | None) -> Write:
     index, schema = snapshot.manifest.index, snapshot.manifest.polars_schema
     writer = TableWriter(Append(snapshot.paths.name, index, token))
+    rows = _parsed_as(rows, snapshot.paths.name, schema)
     return WriteTable((rows,), writer, index, tuple(schema.items()))
+
+
+def _parsed_as(rows: Node, name: str, schema: pl.Schema) -> Node:
+    """CSV has no types of its own. But a step in between was written for those that it is given."""
+    if not isinstance(rows, Read) or rows.reader is not CsvReader:
+        return rows
+    typed = (a.for_table(name, schema) if isinstance(a, CsvOptions) else a for a in rows.arguments)
+    return replace(rows, arguments=tuple(typed))
 
 
 @lower.register
