@@ -17,7 +17,7 @@ from cmr.connectors.submission import Submission
 from cmr.connectors.table_files import TextTable
 from cmr.errors import DataError, UsageError
 from cmr.formats.blocks import Block, BlockReader, Places, table_block_bytes
-from cmr.formats.csv_frames import plain_patterns, typed
+from cmr.formats.csv_frames import typed
 from cmr.formats.csv_header import Header, read_header
 from cmr.formats.csv_inference import (
     Findings,
@@ -196,7 +196,6 @@ class CsvReader(TextTable):
                 continue
             table = tables[header] = tables.get(header) or self._foreseen(header, path, schema)
             cutter = Cutter(path, header, options, places.reject)
-            cutter.expected = plain_patterns(header, table.columns, options.null_values)
             yield from self._frames(cutter, blocks, table, places, reader)
             if split.stop not in (None, cutter.position):
                 raise _lost_seam(split)

@@ -12,27 +12,16 @@ from cmr.formats.csv_types import CsvColumn
 from cmr.frames.schemas import conform
 
 
-def plain_patterns(
-    header: Header, columns: dict[str, CsvColumn], null_values: list[str]
-) -> dict[int, str]:
-    nulls = [null for null in null_values if null.isalnum()]
-    found = (
-        (n, columns[name].plain_pattern) for n, name in enumerate(header.names) if name in columns
-    )
-    return {number: "|".join([pattern, *nulls]) for number, pattern in found if pattern}
-
-
 def _parsed(
     rows: Rows, header: Header, columns: dict[str, CsvColumn], nulls: list[str]
 ) -> pl.DataFrame:
     """Polars parses the columns that it is sure to get right. The others are text."""
     types = {name: c.dtype if c.native else pl.String() for name, c in columns.items()}
-    if plain := {n: columns[n].dtype for n in (header.names[at] for at in rows.as_expected)}:
-        with suppress(pl.exceptions.ComputeError):
-            frame = parse(rows.data, header, types | plain, nulls)
-            if not any(frame[n].is_infinite().any() for n in plain if plain[n].is_float()):
-                return frame
-    return parse(rows.data, header, types, nulls)
+    with suppress(pl.exceptions.ComputeError):
+        frame = parse(rows.data, header, types, nulls)
+        if not any(column.is_infinite().any() for column in frame if column.dtype.is_float()):
+            return frame
+    return parse(rows.data, header, dict.fromkeys(types, pl.String()), nulls)
 
 
 def typed(
@@ -41,7 +30,7 @@ def typed(
     frame = _parsed(rows, header, columns, nulls)
     problems: dict[int, DataError] = {}
     for name, column in columns.items():
-        if not column.native and name in header.names and frame[name].dtype == pl.String:
+        if name in header.names and frame[name].dtype != column.dtype:
             text = frame[name]
             values, unfit = column.parse(text)
             frame = frame.with_columns(values)

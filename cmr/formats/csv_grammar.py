@@ -52,7 +52,7 @@ class Grammar:
         self._regular_quote = dialect.regular.quote.encode()
         sign, quote, escape = map(_signs, dialect[:3])
         self.padding = "" if dialect.separator == " " else " *"
-        escaped = f"|{escape}(?:\\r\\n|[\\s\\S]|\\Z)" if escape else ""
+        escaped = f"|{escape}(?:[\\s\\S]|\\Z)" if escape else ""
         inside = f"(?:[^{quote}{escape}]++|{quote}{quote}{escaped})*+"
         quoted = f"{quote}{inside}{quote}" if quote else "(?!)"
         bare = f"(?!{quote or '(?!)'})((?:[^{sign}{escape}\\r\\n]++{escaped})*+)"
@@ -131,7 +131,7 @@ class Regular:
     def __init__(self, dialect: Dialect, width: int, keep_blank: bool, heading: bytes) -> None:
         sign, quote, escape = map(_signs, dialect[:3])
         self._sign, self._width = sign, width
-        self._signs_in_numbers = not set("+-.").isdisjoint("".join(dialect[:3]))
+        self._signs_in_numbers = not set("-.").isdisjoint("".join(dialect[:3]))
         self._plain = plain = f"[^{sign}{_signs(dialect.regular.quote)}{escape}\\r\\n]"
         inner = f"[^{quote}{escape}{sign * dialect.doubts_quotes}]"
         quotes = bool(quote) and not dialect.spaced
@@ -140,6 +140,11 @@ class Regular:
         nothing = f"(?:{quote * 2}|{grammar_of(dialect).padding})"
         blank = f"{nothing}(?:{sign}{nothing})*\\r?\\n"
         self._blank = None if keep_blank else f"(?m)^{blank}"
+        self._blank_start = f"\\n[{sign} \\r\\n]"
+        self._separators = dialect.separator.encode() * (width - 1)
+        self._quote = dialect.regular.quote.encode()
+        signs = f"{dialect.separator}{dialect.escape}\r\n".encode()
+        self._ordinary = bytes(set(range(256)).difference(signs))
         self._comment, self._heading = dialect.comment.encode(), heading
         starts = (self._comment, heading, heading and codecs.BOM_UTF8 + heading)
         self._odd_starts = [start for start in starts if start]
@@ -156,6 +161,22 @@ class Regular:
             return False
         return any(data.startswith(start) or b"\n" + start in data for start in self._odd_starts)
 
+    def count_unquoted(self, utf8: bytes) -> int:
+        """The quickest proof, by the signs alone. 0 unless all records are regular and unquoted."""
+        if self._quote and self._quote in utf8:
+            return 0
+        signs, crlf = utf8.translate(None, self._ordinary), utf8.endswith(b"\r\n")
+        record = self._separators + (b"\r\n" if crlf else b"\n")
+        count = len(signs) // len(record)
+        if signs != record * count or (crlf and utf8.count(b"\r\n") != count):
+            return 0
+        if self._blank:
+            text = _as_series(utf8)
+            suspect = utf8[0] in record + b" " or text.str.contains(self._blank_start).item()
+            if suspect and text.str.contains(self._blank).item():
+                return 0
+        return count
+
     def prove(self, utf8: bytes, expected: Mapping[int, str]) -> Mapping[int, str] | None:
         """Several times as quick as `run`. `None` unless every record is surely regular.
 
@@ -163,7 +184,7 @@ class Regular:
         """
         if self._width > _WIDEST_FOR_POLARS:
             return None
-        text = pl.Series([utf8], dtype=pl.Binary).cast(pl.String)
+        text = _as_series(utf8)
         plain, expected = self._plain, {} if self._signs_in_numbers else expected
         anything = f"{self._quoted}{plain}*"
         fields = [f"{expected[n]}|" if n in expected else anything for n in range(self._width)]
@@ -178,6 +199,10 @@ class Regular:
     def _all(self, text: pl.Series, fields: list[str]) -> bool:
         record = self._sign.join(f"(?:{field})" for field in fields)
         return bool(text.str.contains(f"\\A(?:{record}\\r?\\n)*\\z").item())
+
+
+def _as_series(utf8: bytes) -> pl.Series:
+    return pl.Series([utf8], dtype=pl.Binary).cast(pl.String)
 
 
 regular_of = lru_cache(maxsize=64)(Regular)

@@ -152,10 +152,14 @@ class Cutter:
             end >= _WORTH_POLARS_BYTES and not self._regular.has_odd_start(data)
         )
         whole = self._utf8(self._grammar.unspaced(data[:end])) if hopeful else None
-        proven = {} if self.trusted or not whole else self._regular.prove(whole, self.expected)
+        lines = 0
+        proven: Collection[int] | None = ()
+        if whole and not self.trusted:
+            lines = 0 if self.expected else self._regular.count_unquoted(whole)
+            proven = () if lines else self._regular.prove(whole, self.expected)
         if whole and proven is not None:
             yield Rows(whole, self._mended, [(0, self._line)], proven)
-            self._pass(data[:end])
+            self._pass(data[:end], lines)
             data, limit = data[end:], limit - end
         if limit and (rows := self._take_slowly(data, limit, final)).data:
             yield rows
@@ -223,9 +227,9 @@ class Cutter:
         self.reject(text.rstrip("\r\n"), error, self._line)
         return end, b""
 
-    def _pass(self, data: bytes) -> None:
+    def _pass(self, data: bytes, lines: int = 0) -> None:
         self.position += len(data)
-        self._line += count_lines(data)
+        self._line += lines or count_lines(data)
 
     def _utf8(self, data: bytes) -> bytes | None:
         encoding = self.options.encoding.of_blocks

@@ -43,7 +43,7 @@ def _ever_more(blocks: Iterator[Block]) -> Iterator[tuple[Block, bool]]:
     for block in blocks:
         start = start if data else block.offset
         data += block.data
-        if len(data) > min(2 * tried, MAX_LINE_BYTES):
+        if len(data) > min(2 * tried, TRUSTED_BYTES if tried <= TRUSTED_BYTES else MAX_LINE_BYTES):
             yield Block(bytes(data), start), False
             if (tried := len(data)) > MAX_LINE_BYTES:
                 return

@@ -101,7 +101,7 @@ class CsvColumn:
 
     dtype: pl.DataType
     native: bool = False
-    """Whether Polars' own CSV parser gives exactly its values."""
+    """Whether Polars' own CSV parser gives exactly its values, unless it fails or overflows."""
     number: NumberFormat = FLOAT
     datetimes: Sequence[DatetimeFormat] = ()
     unsure_marks: str = ""
@@ -113,15 +113,6 @@ class CsvColumn:
             unsure = f"^ *-?[1-9][0-9]{{0,2}}[{self.unsure_marks}][0-9]{{3}} *$"
             unfit |= text.alias("").str.contains(unsure).fill_null(False)
         return values, unfit
-
-    @property
-    def plain_pattern(self) -> str | None:
-        """Values that Polars' own parser reads as `parse` does, unless they overflow."""
-        if self.dtype.is_float() and self.number.point == "." and "." not in self.unsure_marks:
-            return "-?[0-9]+(?:[.][0-9]+)?(?:[eE][+-]?[0-9]+)?"
-        if self.dtype.is_integer():
-            return "0|-?[1-9][0-9]*" if self.dtype.is_signed_integer() else "[0-9]+"
-        return "true|false" if self.dtype == pl.Boolean else None
 
 
 def decide(
@@ -157,18 +148,24 @@ def foresee(name: str, first: Candidates | None, options: CsvOptions, header: He
     A later value may have any spelling that those leave open, if it has only one meaning.
     """
     column = decide(name, first, options)
-    if column.dtype == pl.String:
-        return column
-    datetimes = (*column.datetimes, *options.stated_datetimes, *text_formats.UNAMBIGUOUS_DATETIMES)
-    column = replace(column, native=False, datetimes=tuple(dict.fromkeys(datetimes)))
-    if not column.dtype.is_numeric():
+    dtype = column.dtype
+    if dtype.is_temporal():
+        formats = (
+            *column.datetimes,
+            *options.stated_datetimes,
+            *text_formats.UNAMBIGUOUS_DATETIMES,
+        )
+        return replace(column, datetimes=tuple(dict.fromkeys(formats)))
+    if not dtype.is_numeric():
         return column
     point, unsure = column.number.point, column.unsure_marks
     if not (first and first.fitting) or INTEGER in first.fitting:  # No mark has been seen.
         point = "," if options.decimal_comma else "."
         unsure = ("," + "." * header.semicolons) * (options.decimal_comma is None)
     number = replace(FLOAT, point=point, grouping=SPACES + ",.".replace(point, ""))
-    return replace(column, number=number, unsure_marks=unsure)
+    plain = dtype.is_integer() or (dtype.is_float() and point == "." and "." not in unsure)
+    native = plain and not (first and first.fitting and FLOAT not in first.fitting)
+    return CsvColumn(dtype, native, number, unsure_marks=unsure)
 
 
 def _number(

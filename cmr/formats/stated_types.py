@@ -41,7 +41,7 @@ def from_text(
     if is_text(dtype):
         values = text.cast(dtype, strict=False)
     else:
-        text = stripped(text)
+        text = stripped(text, " \t")  # As Polars' CSV parser does.
         if dtype.is_numeric():
             values = _numbers(text, dtype, number)
         elif dtype == pl.Boolean:
@@ -55,9 +55,9 @@ def from_text(
     return values.alias(name), values.is_null() & text.is_not_null()
 
 
-def stripped(text: pl.Series) -> pl.Series:
+def stripped(text: pl.Series, padding: str = " ") -> pl.Series:
     """Without padding, and null where that is all there was."""
-    text = text.str.strip_chars(" ")
+    text = text.str.strip_chars(padding)
     return only(text, text != "")
 
 
