@@ -145,11 +145,11 @@ def _badly_quoted(data: bytes, at: int, dialect: Dialect) -> bytes:
 
 
 def _with_its_space(data: bytes, start: int, dialect: Dialect) -> str:
-    """The separator, and a space if one follows it everywhere in the first rows."""
+    """The separator, and a space if one follows it everywhere in the first rows but at a quote."""
     spaced, sign = dialect._replace(spaced=True), dialect.separator.encode()
     rows = _first_rows(data, start, spaced) if sign + b" " in data else []
-    bare = [grammar_of(spaced).quoted.sub(b"x", data[row.start : row.end]) for row in rows]
-    tight = re.compile(re.escape(sign) + rb"[^ \r\n]")
+    bare = [grammar_of(spaced).quoted.sub(b'"', data[row.start : row.end]) for row in rows]
+    tight = re.compile(re.escape(sign) + rb'[^ "\r\n]')
     everywhere = bool(bare) and sign + b" " in bare[0] and not any(map(tight.search, bare))
     return dialect.separator + " " * everywhere
 

@@ -123,8 +123,8 @@ def test_a_repeated_header_is_named(mark):
 
 
 def test_a_space_after_every_separator():
-    content = 'n, s\n1, Leeds\n2, "a, b"\n3,\n'
-    assert read(content).rows() == [(1, "Leeds"), (2, "a, b"), (3, None)]
+    content = 'n, s\n1, Leeds\n2, "a, b"\n3,\n4,"c"\n'
+    assert read(content).rows() == [(1, "Leeds"), (2, "a, b"), (3, None), (4, "c")]
     assert read("n, s\n1, a\n", separator=",").rows() == [(1, " a")]
     assert read("n,s\n1, a\n").rows() == [(1, " a")]
 
