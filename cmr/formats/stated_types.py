@@ -41,7 +41,7 @@ def from_text(
     if is_text(dtype):
         values = text.cast(dtype, strict=False)
     else:
-        text = stripped(text)
+        text = stripped(text, " \t")  # As Polars' CSV parser does.
         if dtype.is_numeric():
             values = _numbers(text, dtype, number)
         elif dtype == pl.Boolean:
@@ -55,17 +55,18 @@ def from_text(
     return values.alias(name), values.is_null() & text.is_not_null()
 
 
-def stripped(text: pl.Series) -> pl.Series:
+def stripped(text: pl.Series, padding: str = " ") -> pl.Series:
     """Without padding, and null where that is all there was."""
-    text = text.str.strip_chars(" ")
+    text = text.str.strip_chars(padding)
     return only(text, text != "")
 
 
 def _numbers(text: pl.Series, dtype: pl.DataType, number: NumberFormat) -> pl.Series:
-    if number.grouping:  # A mark in the wrong place is not a grouping, and must not be dropped.
-        marks = f"[{number.grouping}]"
+    marks = f"[{number.grouping}]"
+    if number.grouping and text.str.contains(marks).any():
+        # A mark in the wrong place is not a grouping, and must not be dropped.
         grouped = text.str.contains(
-            f"^[+-]?[0-9]{{1,3}}(?:{marks}[0-9]{{3}})+(?:[{number.point}].*)?$"
+            f"^[+-]?[1-9][0-9]{{0,2}}(?:{marks}[0-9]{{3}})+(?:[{number.point}].*)?$"
         )
         text = only(text, grouped | ~text.str.contains(marks))
     text = number.plain(text)
