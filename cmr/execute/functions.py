@@ -110,7 +110,8 @@ class Caller:
 
     def _frames_in(self, result: Any) -> Iterator[Named]:
         for output, item in map(self._split, self._items(result)):
-            if (frame := from_format(item, format := self.function.batch_format)) is None:
+            format, stated = self.function.batch_format, self.function.schemas.get(output)
+            if (frame := from_format(item, format, stated)) is None:
                 raise self._wrong_kind(item, _FRAME_KINDS[format])
             yield output, frame
 

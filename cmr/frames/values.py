@@ -15,6 +15,17 @@ class MapValue(dict[Any, Any]):
     __slots__ = ()
 
 
+class _StructKey(dict[str, Any]):
+    __slots__ = ()
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(map(_hashable, self.values())))
+
+
+def holds_maps(dtype: pl.DataType | None) -> bool:
+    return dtype is not None and any(isinstance(t, pl.Map) for _, t in nested_types(dtype))
+
+
 def values_of(column: pl.Series) -> list[Any]:
     dtype = column.dtype
     if not any(isinstance(t, pl.Map) or _in_nanoseconds(t) for _, t in nested_types(dtype)):
@@ -30,11 +41,19 @@ def values_of(column: pl.Series) -> list[Any]:
         inside, lengths = items_of(column)
         kind: Any = list
         if isinstance(dtype, pl.Map):
-            kind, items = MapValue, zip(*map(values_of, inside.struct.unnest()), strict=True)
+            keys, values = map(values_of, inside.struct.unnest())
+            keys = list(map(_hashable, keys)) if dtype.key.is_nested() else keys
+            kind, items = MapValue, zip(keys, values, strict=True)
         else:
             items = iter(values_of(inside))  # type: ignore[assignment]
         return [None if n is None else kind(islice(items, n)) for n in lengths.to_list()]
     return _times(column.alias(""))
+
+
+def _hashable(key: Any) -> Any:
+    if isinstance(key, list):
+        return tuple(map(_hashable, key))
+    return _StructKey(key) if isinstance(key, dict) else key
 
 
 def _in_nanoseconds(dtype: pl.DataType) -> bool:

@@ -17,6 +17,7 @@ from typing import Any
 import polars as pl
 
 from cmr.errors import UsageError
+from cmr.frames.nesting import item_type, retyped
 from cmr.frames.schemas import is_text
 
 HASH_VERSION = 1
@@ -108,8 +109,15 @@ def _plain(column: pl.Series) -> pl.Series:
     ):
         return narrow
     if dtype.is_numeric() or dtype.is_nested():
-        return pl.Series(map(_cell_bytes, column.to_list()), dtype=pl.Binary)
+        cells = column.cast(retyped(dtype, _fit_for_python)).to_list()
+        return pl.Series(map(_cell_bytes, cells), dtype=pl.Binary)
     raise UsageError(f"Column {name!r} is {dtype}, which cannot be a key. Use plain columns.")
+
+
+def _fit_for_python(path: object, dtype: pl.DataType) -> pl.DataType:
+    """A dict cannot have lists or dicts as its keys."""
+    nested_keys = isinstance(dtype, pl.Map) and dtype.key.is_nested()
+    return pl.List(item_type(dtype)) if nested_keys else dtype
 
 
 def _cell_bytes(cell: Any) -> bytes:
