@@ -20,6 +20,7 @@ from cmr.formats.parquet_footer import parsing
 from cmr.formats.parquet_reading import GetAll, RowGroupReader, metered, open_files, sampled_schema
 from cmr.formats.splits import Extent, InputFile, Split, label, pack
 from cmr.frames.framing import at_least_one
+from cmr.frames.nesting import nested_types
 from cmr.frames.schemas import unify
 from cmr.services.interfaces import Entry
 from cmr.task.context import Part, Task, this_task
@@ -159,17 +160,35 @@ def _read_footers(
                     decoded_bytes[column.name] += column.decoded_bytes
                     stored_bytes += column.stop - column.start
             # Spark has no nanoseconds. Of other writers, only the values can tell.
-            unknown = footer.int96.keys() - sampled and not footer.is_from_spark
+            unknown = footer.types.int96.keys() - sampled and not footer.is_from_spark
             if unknown and footer.group_count and footer.group(0).rows:
                 its_schema = sampled_schema(file, opened, get_all)
-                sampled.update(footer.int96)
+                sampled.update(footer.types.int96)
         schema = _widened(schema, its_schema, file.name)
     growth.update({name: size / max(stored_bytes, 1) for name, size in decoded_bytes.items()})
     return _Footers(schema, counts)
 
 
 def _widened(schema: pl.Schema, other: pl.Schema, path: str) -> pl.Schema:
+    if other == schema:
+        return schema
     try:
-        return schema if other == schema else unify([schema, other])
+        _require_one_spelling(schema, other)
+        return unify([schema, other])
     except DataError as error:
         raise DataError(f"{path} differs from the files before it. {error}") from None
+
+
+def _require_one_spelling(schema: pl.Schema, other: pl.Schema) -> None:
+    """Spark and Hive take `ID` and `id` for one column. As two, each would be partly null."""
+    old, new = (
+        {".".join(filter(None, path)) for path, _ in nested_types(pl.Struct(fields))}
+        for fields in (schema, other)
+    )
+    missing = {name.lower(): name for name in sorted(old - new)}
+    for name in sorted(new - old):
+        if name.lower() in missing:
+            raise DataError(
+                f"Columns {missing[name.lower()]!r} and {name!r} differ only in case. "
+                "Read the files apart, and rename one."
+            )

@@ -5,10 +5,11 @@ The steps are of a fixed size, so that the verdict is the same under any memory 
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 
 import polars as pl
 
-from cmr.formats.parquet_footer import RowGroup, parsing
+from cmr.formats.parquet_footer import RowGroup, UnsupportedError, parsing
 from cmr.formats.parquet_reading import SMALL_FILE_BYTES, GetAll, Opened, excerpt_of, open_files
 from cmr.formats.splits import InputFile, Split
 
@@ -27,21 +28,21 @@ def check(split: Split, get_all: GetAll) -> None:
     (opened,) = open_files([file], get_all, SMALL_FILE_BYTES)
     footer, units = opened.footer, units_in(file)
     with parsing(file.name):
-        groups = [footer.group(number) for number in range(footer.group_count)]
-        names = footer.schema.names()
+        groups, columns = footer.groups, footer.types.columns
         first, end = (len(groups) * unit // units for unit in (start, stop or units))
-        shares = [[group] for group in groups[first:end]]
-        if opened.whole and len(groups) > 1:  # A reader may then go by the file's own footer.
-            shares.append(groups)
-        for share in shares:
-            for some, size_bytes in _few_at_a_time(names, share):
-                _decode(file, opened, share, some, size_bytes, get_all)
+        for group in groups[first:end]:
+            unsupported = group.unsupported
+            names = [name for name in columns if name not in unsupported]
+            for some, size_bytes in _few_at_a_time(names, group):
+                # What is not supported is no damage, and matters only if the job reads it.
+                with suppress(UnsupportedError), parsing(file.name):
+                    _decode(file, opened, group, some, size_bytes, get_all)
 
 
-def _few_at_a_time(names: list[str], groups: list[RowGroup]) -> Iterator[tuple[list[str], int]]:
+def _few_at_a_time(names: list[str], group: RowGroup) -> Iterator[tuple[list[str], int]]:
     """Some of the columns, and their bytes once decoded."""
     sizes: Counter[str] = Counter()
-    for column in (column for group in groups for column in group.columns):
+    for column in group.columns:
         sizes[column.name] += column.decoded_bytes
     some, held_bytes = list[str](), 0
     for name in names:
@@ -57,15 +58,14 @@ def _few_at_a_time(names: list[str], groups: list[RowGroup]) -> Iterator[tuple[l
 def _decode(
     file: InputFile,
     opened: Opened,
-    groups: list[RowGroup],
+    group: RowGroup,
     names: list[str],
     size_bytes: int,
     get_all: GetAll,
 ) -> None:
-    rows = sum(group.rows for group in groups)
-    if not rows:
+    if not (rows := group.rows):
         return
-    data = excerpt_of(file, opened, groups, names, get_all)
+    data = excerpt_of(file, opened, [group], names, get_all)
     scan = pl.scan_parquet(data).select(pl.selectors.by_name(names))
     step = max(rows * _DECODED_AT_ONCE_BYTES // max(size_bytes, 1), 1)
     for start in range(0, max(rows, 1), step):

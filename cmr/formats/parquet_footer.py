@@ -3,8 +3,11 @@
 Field numbers are those of parquet.thrift in Apache's parquet-format.
 """
 
+import json
+import re
+import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,17 +16,23 @@ import polars as pl
 from cmr.errors import DataError
 from cmr.formats import thrift
 from cmr.formats.damage import DamagedError
-from cmr.formats.parquet_int96 import in_microseconds
+from cmr.formats.parquet_types import (
+    ARROW_KEY,
+    MAGIC,
+    POLARS_ERRORS,
+    FeatureError,
+    Leaf,
+    Types,
+    types_of,
+)
 from cmr.formats.thrift import BINARY, I32, I64, LIST, STRUCT, integer, sequence
 
-MAGIC = b"PAR1"
-PLACEHOLDER = "__cmr_no_columns"
-"""The only column of an empty file of ours whose table had none."""
+_ENCRYPTED_MAGIC = b"PARE"
 _MAX_FOOTER_BYTES = 256 << 20
-_SCHEMA, _ROWS, _ROW_GROUPS = 2, 3, 4
-_INT96, _FIXED_LENGTH_BYTES = 3, 7
+_SCHEMA, _ROW_GROUPS = 2, 4
+_LZO, _LAST_KNOWN_CODEC, _LAST_KNOWN_ENCODING = 3, 7, 9
 _DECODED_BYTES = {0: 1, 1: 4, 2: 8, 3: 8, 4: 4, 5: 8}  # By physical type. The rest take 16.
-_TIME_UNITS = {1: "ms", 2: "us", 3: "ns"}
+_POLARS_LACKS_IT = re.compile("not (yet )?(supported|implemented)", re.IGNORECASE)
 
 
 class ColumnChunk(NamedTuple):
@@ -35,6 +44,8 @@ class ColumnChunk(NamedTuple):
     stop: int
     decoded_bytes: int
     metadata: thrift.Struct
+    unsupported: str | None = None
+    """What keeps us from reading it, though it is sound."""
 
     @property
     def bounds(self) -> tuple[bytes | None, bytes | None]:
@@ -46,26 +57,51 @@ class RowGroup(NamedTuple):
     rows: int
     columns: list[ColumnChunk]
 
+    @property
+    def unsupported(self) -> set[str]:
+        return {column.name for column in self.columns if column.unsupported}
+
+
+class PandasIndex(NamedTuple):
+    """Evenly spaced integers, of which pandas stores only the ends and the step."""
+
+    name: str
+    values: range
+
+
+class UnsupportedError(DataError):
+    """The file may well be sound, so it is never skipped."""
+
+    @classmethod
+    def of(cls, path: str, feature: str) -> "UnsupportedError":
+        return cls(f"{path} has {feature}, which is not supported.")
+
 
 @contextmanager
 def parsing(path: str) -> Iterator[None]:
     try:
         yield
+    except FeatureError as error:
+        raise UnsupportedError.of(path, str(error)) from None
     except (
-        *(pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError),
+        *(*POLARS_ERRORS, OSError, struct.error),
         *(LookupError, ValueError, TypeError, AttributeError, OverflowError, RecursionError),
     ) as error:
         reason = str(error).partition("\n")[0]
-        raise DamagedError(
-            f"{path} is damaged, or is Parquet that cannot be read: {reason}"
-        ) from None
+        if isinstance(error, POLARS_ERRORS) and _POLARS_LACKS_IT.search(reason):
+            raise UnsupportedError.of(
+                path, f"something that Polars cannot decode ({reason})"
+            ) from None
+        raise DamagedError(f"{path} is damaged: {reason}") from None
 
 
 def footer_length(tail: bytes, size: int, path: str) -> int:
     """How many of the file's last bytes are its footer."""
     length = int.from_bytes(tail[-8:-4], "little") + 8
+    if tail.endswith(_ENCRYPTED_MAGIC) and length <= size:
+        raise UnsupportedError.of(path, "an encrypted footer")
     if not tail.endswith(MAGIC) or length > size:
-        raise DamagedError(f"{path} is not a Parquet file, or is cut short or encrypted.")
+        raise DamagedError(f"{path} is not a Parquet file, or is cut short.")
     if length > _MAX_FOOTER_BYTES:
         raise DataError(f"{path} has a footer past the limit of {_MAX_FOOTER_BYTES >> 20} MiB.")
     return length
@@ -76,115 +112,97 @@ class Footer:
 
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self._fields: dict[int, tuple[int, bytes]] = {}
-        self._elements: list[thrift.Struct] = []
         self._groups: list[RowGroup] = []
-        self.group_count, _, self._at = thrift.read_list_header(data, self._read_fields(0, 0))
+        at = number = 0
+        while number != _ROW_GROUPS:
+            number, kind, at = thrift.read_field_header(data, at, number)
+            if number != _ROW_GROUPS:
+                start, (_, at) = at, thrift.read_value(data, at, kind)
+                if number == _SCHEMA:
+                    self._schema = data[start:at]
+        self.group_count, _, self._at = thrift.read_list_header(data, at)
+
+    @cached_property
+    def types(self) -> Types:
+        return types_of(self._schema, self._noted(ARROW_KEY, b"/////"))
 
     @cached_property
     def schema(self) -> pl.Schema:
-        """With INT96 in microseconds, which reach every year."""
-        columns = self.polars_schema | self.int96
-        return pl.Schema() if list(columns) == [PLACEHOLDER] else pl.Schema(columns)
+        columns = self.types.columns
+        return pl.Schema(columns | {self.index.name: pl.Int64()}) if self.index else columns
 
     @cached_property
-    def polars_schema(self) -> pl.Schema:
-        """With INT96 in nanoseconds."""
-        return pl.Schema(pl.read_parquet_schema(MAGIC + self._data))
-
-    @cached_property
-    def int96(self) -> dict[str, pl.DataType]:
-        """The columns that hold INT96 at any depth, which an excerpt gives as bytes."""
-        if not self._hides_int96:
-            return {}
-        raw = pl.read_parquet_schema(MAGIC + self._footer_of([], {}))
-        usual = self.polars_schema
-        return {n: in_microseconds(usual[n], raw[n]) for n in usual if usual[n] != raw[n]}
+    def index(self) -> PandasIndex | None:
+        """One without a name is only row numbers."""
+        found = None
+        with suppress(LookupError, TypeError, ValueError):  # The stored columns need no note.
+            (noted,) = json.loads(self._noted(b"pandas", b"{") or "")["index_columns"]
+            if noted["name"] is not None:
+                values = range(noted["start"], noted["stop"], noted["step"])
+                found = PandasIndex(str(noted["name"]), values)
+        if not found or found.name in self.types.columns:
+            return None
+        # A file that holds part of a frame may carry the note of the whole. pandas ignores it too.
+        return found if len(found.values) == sum(group.rows for group in self.groups) else None
 
     @property
     def is_from_spark(self) -> bool:
         return b"org.apache.spark.sql.parquet.row.metadata" in self._data
 
-    @cached_property
-    def _hides_int96(self) -> bool:
-        """Arrow records the unit that the values had, and then Polars reads them exactly."""
-        found = any(element.get(1) == _INT96 for element in self._elements)
-        return found and b"ARROW:schema" not in self._data
+    @property
+    def groups(self) -> list[RowGroup]:
+        return [self.group(number) for number in range(self.group_count)]
 
     def group(self, number: int) -> RowGroup:
         while len(self._groups) <= number:
             group, self._at = thrift.read_struct(self._data, self._at)
-            self._groups.append(RowGroup(group[3], [_column(chunk[3]) for chunk in group[1]]))
-            if len(self._groups) == self.group_count:
-                self._read_fields(self._at, _ROW_GROUPS)
+            chunks = zip(self.types.leaves, group[1], strict=True)
+            self._groups.append(RowGroup(group[3], [_column(*pair) for pair in chunks]))
+            if len(self._groups) == self.group_count:  # Damage in the rest could hide a type.
+                thrift.read_struct(self._data, self._at)
         return self._groups[number]
-
-    def time_unit(self, name: str) -> str | None:
-        """That of a timestamp's statistics, which need not be that of the column as it is read."""
-        return self._time_units.get(name)
-
-    @cached_property
-    def _time_units(self) -> dict[str, str]:
-        units, nested = {}, 0
-        for element in self._elements[1:]:  # Depth first, from the root.
-            if not nested:
-                unit = element.get(10, {}).get(8, {}).get(2, {})
-                units[element[4].decode()] = _TIME_UNITS.get(next(iter(unit), 0), "")
-            nested = max(nested - 1, 0) + element.get(5, 0)
-        return units
 
     def excerpt(self, groups: Sequence[RowGroup], moved_to: dict[int, int]) -> bytes:
         """The footer of a file that holds only some columns of these groups, at new offsets."""
-        self.group(self.group_count - 1)  # Polars' own types are named after the last group.
-        return self._footer_of(groups, moved_to)
+        rows = sum(group.rows for group in groups)
+        return self.types.footer(rows, [_moved(group, moved_to) for group in groups])
 
-    def _footer_of(self, groups: Sequence[RowGroup], moved_to: dict[int, int]) -> bytes:
-        fields = self._fields | {
-            _ROWS: (I64, integer(sum(group.rows for group in groups))),
-            _ROW_GROUPS: (LIST, sequence(STRUCT, [_moved(group, moved_to) for group in groups])),
-        }
-        if self._hides_int96:
-            fields[_SCHEMA] = LIST, _int96_as_bytes(fields[_SCHEMA][1])
-        footer = thrift.struct((n, kind, value) for n, (kind, value) in sorted(fields.items()))
-        return footer + len(footer).to_bytes(4, "little") + MAGIC
+    def _noted(self, key: bytes, opening: bytes) -> bytes | None:
+        """A value of the file's metadata. It is searched for, since it follows all the row groups.
 
-    def _read_fields(self, at: int, number: int) -> int:
-        """Keep the fields as they are, up to the row groups or the end."""
-        while self._data[at]:
-            number, kind, start = thrift.read_field_header(self._data, at, number)
-            if number == _ROW_GROUPS:
-                return start
-            value, at = thrift.read_value(self._data, start, kind)
-            if number == _SCHEMA:
-                self._elements = value
-            self._fields[number] = kind, self._data[start:at]
-        return at
+        How it opens tells it from the statistics of a column that holds the key as text.
+        """
+        marker, at = thrift.binary(key), len(self._data)
+        while (at := self._data.rfind(marker, 0, at)) >= 0:
+            number, kind, start = thrift.read_field_header(self._data, at + len(marker), 1)
+            if (number, kind) == (2, BINARY):
+                value: bytes = thrift.read_value(self._data, start, kind)[0]
+                if value.startswith(opening):
+                    return value
+        return None
 
 
-def _int96_as_bytes(schema: bytes) -> bytes:
-    """The two types are stored alike, so only the schema's elements need to change."""
-    count, _, at = thrift.read_list_header(schema, 0)
-    elements = []
-    for _ in range(count):
-        start = at
-        element, at = thrift.read_struct(schema, start)
-        if element.get(1) == _INT96:
-            numbers = {1: _FIXED_LENGTH_BYTES, 2: 12, 3: element[3]}
-            fields = [(number, I32, integer(value)) for number, value in numbers.items()]
-            elements.append(thrift.struct([*fields, (4, BINARY, thrift.binary(element[4]))]))
-        else:
-            elements.append(schema[start:at])
-    return sequence(STRUCT, elements)
-
-
-def _column(metadata: thrift.Struct) -> ColumnChunk:
+def _column(leaf: Leaf, chunk: thrift.Struct) -> ColumnChunk:
+    if 8 in chunk:
+        return ColumnChunk(leaf.name, -1, -1, 0, {}, "encryption")
+    metadata = chunk[3]
     dictionary, first_page = metadata.get(11), metadata[9]
     # Some writers put 0 for a dictionary that is not there.
     start = dictionary if dictionary and (dictionary < first_page or not first_page) else first_page
     decoded_bytes = metadata[5] * _DECODED_BYTES.get(metadata[1], 16)
     if metadata[1] not in _DECODED_BYTES:
         decoded_bytes += metadata[6]
-    return ColumnChunk(metadata[3][0].decode(), start, start + metadata[7], decoded_bytes, metadata)
+    column = ColumnChunk(leaf.name, start, start + metadata[7], decoded_bytes, metadata)
+    return column._replace(unsupported=lack) if (lack := _lacking(leaf, column)) else column
+
+
+def _lacking(leaf: Leaf, column: ColumnChunk) -> str | None:
+    if leaf.day_length and int.from_bytes(column.bounds[1] or b"", "little") == leaf.day_length:
+        return "the time 24:00:00"  # Polars would make a null of it.
+    codec, encoding = column.metadata[4], max(column.metadata[2], default=0)
+    if codec == _LZO or codec > _LAST_KNOWN_CODEC:
+        return "LZO compression" if codec == _LZO else f"compression number {codec}"
+    return f"encoding number {encoding}" if encoding > _LAST_KNOWN_ENCODING else None
 
 
 def _moved(group: RowGroup, moved_to: dict[int, int]) -> bytes:

@@ -12,7 +12,15 @@ from cmr.errors import DataError
 from cmr.expressions.expression import Expression
 from cmr.formats import parquet_int96
 from cmr.formats.damage import DamagedError
-from cmr.formats.parquet_footer import MAGIC, Footer, RowGroup, footer_length, parsing
+from cmr.formats.parquet_footer import (
+    ColumnChunk,
+    Footer,
+    RowGroup,
+    UnsupportedError,
+    footer_length,
+    parsing,
+)
+from cmr.formats.parquet_types import MAGIC, FeatureError
 from cmr.formats.pruning import groups_to_read
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.batches import batch_bytes, slices
@@ -49,6 +57,10 @@ def open_files(files: Sequence[InputFile], get_all: GetAll, small_bytes: int) ->
             (tail,) = get_all([file.span(file.size - length, file.size)])
         with parsing(file.name):
             footer = _footer(tail[-length:])
+            if file.size == len(MAGIC) + length and any(
+                g.rows and g.columns for g in footer.groups
+            ):
+                raise FeatureError("its rows in other files, as a summary does")
         yield Opened(footer, tail if len(tail) == file.size else None)
 
 
@@ -104,13 +116,14 @@ class RowGroupReader:
     def _batches(self, split: Split, opened: Opened) -> list[_Batch]:
         footer, batches = opened.footer, list[_Batch]()
         with parsing(split.file.name):
-            groups = [footer.group(number) for number in range(footer.group_count)]
-            names = [name for name in self.schema if name in footer.schema]
+            groups = footer.groups
+            names = [name for name in self.schema if name in footer.types.columns]
             wanted = groups_to_read(footer, groups, self.schema, self._conditions)
+        index_bytes = 8 if footer.index and footer.index.name in self.schema else 0
         row = end_row = 0
         for number, group in enumerate(groups[: split.stop]):
             if number >= split.start and wanted[number] and group.rows:
-                size = decoded_bytes(group, set(names))
+                size = decoded_bytes(group, set(names)) + index_bytes * group.rows
                 last = batches[-1] if batches and end_row == row else None
                 if last and last.decoded_bytes + size <= batch_bytes(self.task) // 4:
                     last.groups.append(group)
@@ -122,6 +135,10 @@ class RowGroupReader:
         return [batch._replace(spans=self._spans(batch)) for batch in batches]
 
     def _spans(self, batch: _Batch) -> list[Span]:
+        for column in _chunks(batch):
+            if column.unsupported:
+                feature = f"{column.unsupported} in column {column.name!r}"
+                raise UnsupportedError.of(batch.file.name, feature)
         if batch.opened.whole:
             return []
         gap_bytes = _GAP_WORTH_A_REQUEST_BYTES if is_remote(batch.file.source.url) else 0
@@ -149,26 +166,42 @@ class RowGroupReader:
                 else:
                     frame = blank_rows(min(step, rows - start))
             try:
-                if int96 := batch.opened.footer.int96:
-                    frame = side_by_side(
-                        _timestamps(c, self.schema[c.name]) if c.name in int96 else c for c in frame
-                    )
+                frame = self._restored(frame, batch.opened.footer, batch.first_row + start)
                 frame = conform(frame, self.schema) if self.schema else frame
             except DataError as error:
                 raise DataError(f"{batch.file.name}: {error}") from None
             yield from slices(frame, batch_bytes(self.task))
 
+    def _restored(self, frame: pl.DataFrame, footer: Footer, first_row: int) -> pl.DataFrame:
+        """The file's columns, from those that Polars decoded."""
+        types, index = footer.types, footer.index
+        if not (types.int96 or types.padded or index):
+            return frame
+        columns = [
+            _timestamps(c, self.schema[c.name]) if c.name in types.int96 else c for c in frame
+        ]
+        columns = [
+            c.cast(types.padded[c.name], strict=False) if c.name in types.padded else c
+            for c in columns
+        ]
+        if index and index.name in self.schema:
+            values = index.values[first_row : first_row + frame.height]
+            columns.append(pl.Series(index.name, values, pl.Int64))
+        return side_by_side(columns) if columns else frame
+
 
 def sampled_schema(file: InputFile, opened: Opened, get_all: GetAll) -> pl.Schema:
     """The file's schema, with nanoseconds for each INT96 column whose first rows have any."""
     footer, schema = opened.footer, pl.Schema(opened.footer.schema)
-    for name, dtype in footer.int96.items():
+    for name, dtype in footer.types.int96.items():
+        if name in footer.group(0).unsupported:
+            continue
         scan = pl.scan_parquet(excerpt_of(file, opened, [footer.group(0)], [name], get_all))
         column = scan.select(pl.selectors.by_name(name)).head(_SAMPLED_ROWS).collect().to_series()
         try:
             _timestamps(column, dtype)
         except parquet_int96.NanosecondsError:
-            schema[name] = footer.polars_schema[name]
+            schema[name] = footer.types.in_nanoseconds[name]
     return schema
 
 
@@ -190,9 +223,13 @@ def decoded_bytes(group: RowGroup, names: set[str]) -> int:
     return sum(column.decoded_bytes for column in group.columns if column.name in names)
 
 
-def _columns(batch: _Batch) -> list[tuple[int, int]]:
+def _chunks(batch: _Batch) -> list[ColumnChunk]:
     names = set(batch.names)
-    return sorted((c.start, c.stop) for g in batch.groups for c in g.columns if c.name in names)
+    return [column for group in batch.groups for column in group.columns if column.name in names]
+
+
+def _columns(batch: _Batch) -> list[tuple[int, int]]:
+    return sorted((column.start, column.stop) for column in _chunks(batch))
 
 
 def _ranges(batch: _Batch, gap_bytes: int) -> list[tuple[int, int]]:
@@ -209,8 +246,6 @@ def _ranges(batch: _Batch, gap_bytes: int) -> list[tuple[int, int]]:
 def _excerpt(batch: _Batch, fetched: Iterator[bytes]) -> bytes:
     """A Parquet file of its own, made of the batch's bytes and a new footer."""
     footer, whole = batch.opened
-    if whole and len(batch.groups) == footer.group_count and not footer.int96:
-        return whole
     pieces = [whole] if whole else list(islice(fetched, len(batch.spans)))
     starts = [0] if whole else [span.start for span in batch.spans]
     moved_to, number, position = {}, 0, len(MAGIC)

@@ -4,6 +4,7 @@ import operator
 import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate, pairwise
 from typing import Any
 
 import polars as pl
@@ -71,11 +72,17 @@ def _legible_bounds(footer: Footer, groups: Sequence[RowGroup], name: str) -> li
 
 def _bounds(footer: Footer, groups: Sequence[RowGroup], name: str) -> list[pl.Series]:
     dtype = footer.schema[name]
-    timestamps = isinstance(dtype, pl.Datetime) and footer.time_unit(name) == dtype.time_unit
+    timestamps = isinstance(dtype, pl.Datetime) and footer.types.time_units[name] == dtype.time_unit
     if not (timestamps or dtype in (*_SIGNED, pl.String, pl.Float64)):
         return []
-    pairs = [c.bounds for group in groups for c in group.columns if c.name == name]
-    least, most = ([_value(pair[side], dtype) for pair in pairs] for side in (0, 1))
+    if footer.index and footer.index.name == name:
+        edges = pairwise(accumulate((group.rows for group in groups), initial=0))
+        runs = (footer.index.values[start:stop] or [0] for start, stop in edges)
+        pairs: list[Any] = [sorted((run[0], run[-1])) for run in runs]
+    else:
+        chunks = (c for group in groups for c in group.columns if c.name == name)
+        pairs = [[_value(bound, dtype) for bound in chunk.bounds] for chunk in chunks]
+    least, most = ([pair[side] for pair in pairs] for side in (0, 1))
     if dtype == pl.Float64:  # Statistics leave out NaN, which Polars puts above every number.
         most = [None] * len(pairs)
     stored = pl.Int64 if dtype.is_temporal() else dtype

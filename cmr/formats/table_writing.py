@@ -10,6 +10,7 @@ import polars as pl
 from cmr.errors import DataError, UsageError
 from cmr.formats.compression import compressed, suffix_of
 from cmr.formats.csv_options import check_separator
+from cmr.formats.parquet_types import padded
 from cmr.formats.writing import Format
 from cmr.frames.batches import rebatch, size_of
 from cmr.frames.nesting import item_type, leaves, retyped
@@ -55,6 +56,8 @@ def _pieces(
 
 
 def parquet_bytes(frame: pl.DataFrame, compression: Any = "zstd") -> bytes:
+    if any(padded(dtype) != dtype for dtype in frame.dtypes):
+        frame = side_by_side(c.cast(padded(c.dtype), strict=False) for c in frame)
     rows = max(frame.height * _ROW_GROUP_BYTES // max(size_of(frame), 1), 1)
     level = 1 if compression == "zstd" else None
     write = partial(frame.write_parquet, compression=compression, compression_level=level)

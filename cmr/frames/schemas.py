@@ -119,6 +119,9 @@ def convert(column: pl.Series, dtype: pl.DataType, name: str | None = None) -> p
         converted = _convert_struct(values, pl.Schema(dtype.to_schema()), name)
     elif isinstance(values.dtype, SEQUENCES) and isinstance(dtype, SEQUENCES):
         converted = _convert_items(values, dtype, name)
+    elif isinstance(dtype, pl.Extension) and not isinstance(values.dtype, pl.Extension):
+        storage: Any = dtype.ext_storage()  # Parquet is read without extension types.
+        converted = convert(values, storage, name).ext.to(dtype)
     elif values.dtype == pl.Struct({}) and isinstance(dtype, pl.Map):
         converted = pl.Series(
             [{} if present else None for present in values.is_not_null()], dtype=dtype

@@ -1,0 +1,125 @@
+"""A Parquet file's schema, reworded so that Polars can read every column of it.
+
+Polars refuses a whole file for one type that it lacks. So such a column loses its annotation, and
+comes as what is stored. Field numbers are those of parquet.thrift in Apache's parquet-format.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from cmr.formats import thrift
+from cmr.formats.thrift import BINARY, I32, STRUCT, integer
+
+TYPE, LENGTH, REPETITION, NAME, CHILDREN, CONVERTED, SCALE, PRECISION, _ID, LOGICAL = range(1, 11)
+INT32, INT96, BYTES, FIXED_BYTES = 1, 3, 6, 7
+_MOST_DIGITS, _MOST_DECIMAL_BYTES = 38, 16
+_DECIMAL = 5  # As a converted type, and as a logical one.
+_CONVERTED_UTF8, _CONVERTED_MAPS, _CONVERTED_LIST, _CONVERTED_INTERVAL = 0, (1, 2), 3, 21
+_CONVERTED_TEXTS, _LOGICAL_TEXTS = (4, 19), (4, 12)  # Enum and JSON, which Polars gives as bytes.
+_LOGICAL_MAP, _LOGICAL_TIME, _LOGICAL_TIMESTAMP, _LOGICAL_NULL = 2, 7, 8, 11
+_LAST_KNOWN_LOGICAL = 15
+_CONVERTED_TIMES = {7: 1, 8: 2}  # With the numbers of their units.
+_TIME_UNITS = {1: "ms", 2: "us", 3: "ns"}
+
+
+class Node(NamedTuple):
+    """A column, or a group of them."""
+
+    element: thrift.Struct
+    encoded: bytes
+    children: list["Node"]
+
+    @property
+    def name(self) -> str:
+        return str(self.element[NAME].decode())
+
+    @property
+    def time_unit(self) -> str | None:
+        unit = self.element.get(LOGICAL, {}).get(_LOGICAL_TIMESTAMP, {}).get(2, {})
+        return _TIME_UNITS.get(next(iter(unit), 0))
+
+    def leaves(self) -> Iterator[thrift.Struct]:
+        if not self.children and TYPE in self.element:
+            yield self.element
+        for child in self.children:
+            yield from child.leaves()
+
+
+def day_length(element: thrift.Struct) -> int | None:
+    """For a time of day, in its unit."""
+    unit = element.get(LOGICAL, {}).get(_LOGICAL_TIME, {}).get(2, {})
+    number = next(iter(unit), 0) or _CONVERTED_TIMES.get(element.get(CONVERTED, 0))
+    return 86_400 * 1000**number if number in _TIME_UNITS else None
+
+
+def tree_of(schema: bytes) -> Node:
+    nodes = _nodes(schema)
+    root = next(_subtrees(nodes), None)
+    if root is None or next(nodes, None):
+        raise ValueError("its schema is not one tree")
+    return root
+
+
+def _nodes(schema: bytes) -> Iterator[Node]:
+    count, _, at = thrift.read_list_header(schema, 0)
+    for _ in range(count):
+        element, end = thrift.read_struct(schema, at)
+        yield Node(element, schema[at:end], [])
+        at = end
+
+
+def _subtrees(nodes: Iterator[Node]) -> Iterator[Node]:
+    for node in nodes:
+        node.children.extend(islice(_subtrees(nodes), count := node.element.get(CHILDREN, 0)))
+        if len(node.children) != count:
+            raise ValueError("its schema is cut short")
+        yield node
+
+
+def reworded(root: Node, *, int96_as_bytes: bool) -> bytes:
+    return thrift.sequence(STRUCT, list(_elements(root, int96_as_bytes)))
+
+
+def _elements(node: Node, int96_as_bytes: bool) -> Iterator[bytes]:
+    element = node.element
+    converted, logical = element.get(CONVERTED), next(iter(element.get(LOGICAL, {})), 0)
+    if int96_as_bytes and element.get(TYPE) == INT96:  # The two types are stored alike.
+        yield _bare(element | {TYPE: FIXED_BYTES, LENGTH: 12})
+    elif logical == _LOGICAL_NULL:  # It has no values, and Polars takes it only as an INT32.
+        null = thrift.struct([(_LOGICAL_NULL, STRUCT, thrift.struct([]))])
+        yield _bare(element | {TYPE: INT32}, (LOGICAL, STRUCT, null))
+    elif converted in _CONVERTED_TEXTS or logical in _LOGICAL_TEXTS:
+        yield _bare(element, (CONVERTED, I32, integer(_CONVERTED_UTF8)))
+    elif (converted in _CONVERTED_MAPS or logical == _LOGICAL_MAP) and _has_only_keys(node):
+        yield _bare(element, (CONVERTED, I32, integer(_CONVERTED_LIST)))
+        (entries,) = node.children
+        yield _bare(entries.element | {NAME: b"list"})
+        node = entries
+    else:
+        yield _bare(element) if is_foreign(element) else node.encoded
+    for child in node.children:
+        yield from _elements(child, int96_as_bytes)
+
+
+def is_foreign(element: thrift.Struct) -> bool:
+    """Whether Polars has no type for it."""
+    converted, logical = element.get(CONVERTED, 0), element.get(LOGICAL, {})
+    if converted == _DECIMAL or _DECIMAL in logical:
+        digits = logical.get(_DECIMAL, {}).get(2) or element.get(PRECISION, 0)
+        too_long = element[TYPE] == FIXED_BYTES and element[LENGTH] > _MOST_DECIMAL_BYTES
+        return bool(digits > _MOST_DIGITS or too_long)
+    return bool(converted >= _CONVERTED_INTERVAL or max(logical, default=0) > _LAST_KNOWN_LOGICAL)
+
+
+def _has_only_keys(node: Node) -> bool:
+    return [len(child.children) for child in node.children] == [1] and node.element[REPETITION] < 2
+
+
+def _bare(element: thrift.Struct, *annotation: tuple[int, int, bytes]) -> bytes:
+    """With no annotation but that one."""
+    numbers = (n for n in (TYPE, LENGTH, REPETITION, CHILDREN) if n in element)
+    fields = [(number, I32, integer(element[number])) for number in numbers]
+    return thrift.struct(
+        sorted([*fields, (NAME, BINARY, thrift.binary(element[NAME])), *annotation])
+    )
