@@ -81,7 +81,8 @@ NOT_KEPT = {
     "csv": {*_NO_STANDARD_TEXT, "list", "array", "struct", "map", "nested"},
     "jsonl": _NO_STANDARD_TEXT,
     ("pandas", "csv"): {"empty_text"},  # It is written as a null is.
-    ("pandas", "jsonl"): {"infinity", "date", "date64", *_TIMESTAMPS},  # As null, and as integers.
+    # It writes a null, a list of pairs, and integers.
+    ("pandas", "jsonl"): {"infinity", "map", "date", "date64", *_TIMESTAMPS},
 }
 
 
