@@ -43,6 +43,7 @@ class CsvOptions:
         has_header: bool = True,
         skip_rows: int = 0,
         encoding: str = "utf-8",
+        compression: str | None = None,
         decimal_comma: bool | None = None,
         date_format: str | None = None,
         keep_blank_rows: bool = False,
@@ -66,7 +67,8 @@ class CsvOptions:
         escape_char = None if escape_char == quote else escape_char  # Doubling is always read.
         _check_signs(separator, quote, escape_char, comment_prefix)
         options = cls(
-            *(types, list(nulls), separator, has_header, skip_rows, Encoding.checked(encoding)),
+            *(types, list(nulls), separator, has_header, skip_rows),
+            Encoding.checked(encoding, compression=compression),
             *(decimal_comma, date_format, keep_blank_rows, quote_char, escape_char, comment_prefix),
         )
         try:

@@ -12,7 +12,7 @@ from cmr.errors import DataError
 from cmr.formats import json_framing, jsonl
 from cmr.formats.stated_types import from_text
 from cmr.frames.framing import blank_rows
-from cmr.frames.nesting import items_of, lists_of
+from cmr.frames.nesting import item_type, items_of, lists_of
 from cmr.frames.rows import frame_of
 from cmr.frames.schemas import convert
 
@@ -107,8 +107,23 @@ def as_written(dtype: Any) -> pl.DataType:
     return pl.Boolean() if dtype == pl.Boolean else pl.String()
 
 
+def _as_map(texts: pl.Series, dtype: Any) -> pl.Series:
+    """Its objects were kept as text, since their keys are data."""
+
+    def entries(text: str) -> list[dict[str, Any]]:
+        if not (text.startswith("{") and isinstance(found := jsonl.parse(text, _DECODER), dict)):
+            raise DataError(f"Column {texts.name!r} is {dtype}, which cannot hold {text[:100]}.")
+        quoted = as_written(dtype.key) == pl.String
+        return [{"key": k if quoted else jsonl.parse(k), "value": v} for k, v in found.items()]
+
+    lists = frame_of([{texts.name: None if text is None else entries(text)} for text in texts])
+    return as_stated(lists.to_series(), pl.List(item_type(dtype))).cast(dtype)
+
+
 def as_stated(column: pl.Series, dtype: Any) -> pl.Series:
     """Dates and decimals are parsed from their text. Anything else must already fit."""
+    if column.dtype == pl.String and isinstance(dtype, pl.Map):
+        return _as_map(column, dtype)
     if column.dtype == pl.String and dtype != pl.String and as_written(dtype) == pl.String:
         values, unfit = from_text(column, dtype)
         if unfit.any():

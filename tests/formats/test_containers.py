@@ -1,5 +1,6 @@
 """Compression and JSON as other systems write them, and paths as they spell them."""
 
+import datetime as dt
 import gzip
 import io
 import json
@@ -155,3 +156,11 @@ def test_other_spellings_of_a_path():
     assert absolute("file:///a%20b") == absolute("file:/a b") == "/a b"
     with pytest.raises(cmr.UsageError):
         absolute("file://elsewhere/a")
+
+
+def test_an_object_whose_keys_are_data_can_be_a_map():
+    schema = {"m": pl.Map(pl.Int32, pl.Date)}
+    path = put("a.jsonl", '{"m": {"1": "2024-01-31"}}\n{"m": {}}\n{}\n{"m": 5}\n')
+    frame = (direct := Direct(max_bad_records=1)).jsonl(path, schema=schema)
+    assert frame["m"].to_list() == [{1: dt.date(2024, 1, 31)}, {}, None]
+    assert direct.skipped_lines == [4]
