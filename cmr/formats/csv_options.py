@@ -66,9 +66,9 @@ class CsvOptions:
         quote = '"' if quote_char is ... else quote_char
         escape_char = None if escape_char == quote else escape_char  # Doubling is always read.
         _check_signs(separator, quote, escape_char, comment_prefix)
+        decoding = Encoding.checked(encoding, compression=compression)
         options = cls(
-            *(types, list(nulls), separator, has_header, skip_rows),
-            Encoding.checked(encoding, compression=compression),
+            *(types, list(nulls), separator, has_header, skip_rows, decoding),
             *(decimal_comma, date_format, keep_blank_rows, quote_char, escape_char, comment_prefix),
         )
         try:
