@@ -64,14 +64,7 @@ def describe_environment(
 
 def code_digest(environment: Environment, archive: bytes | None) -> str:
     """Of the local modules and included files, and of the versions of the packages they import."""
-    from importlib import metadata
-
-    owners = metadata.packages_distributions()
-    packages = sorted({name for module in environment.imports for name in owners.get(module, ())})
-    parts: list[object] = [
-        environment.engine,
-        [(name, metadata.version(name)) for name in packages],
-    ]
+    parts: list[object] = [environment.engine, list(map(versions_of, environment.imports))]
     with zipfile.ZipFile(io.BytesIO(archive or _zip({}))) as files:
         for name in files.namelist():
             data = files.read(name)
@@ -79,12 +72,23 @@ def code_digest(environment: Environment, archive: bytes | None) -> str:
     return digest(parts)
 
 
+@lru_cache(maxsize=1024)  # Each job of a named run asks again.
 def without_layout(source: bytes) -> str | bytes:
     """The same, whatever its comments and line numbers."""
     try:
         return ast.dump(ast.parse(source))
     except (SyntaxError, ValueError, RecursionError):
         return source
+
+
+@cache
+def versions_of(module: str) -> list[str]:
+    from importlib import metadata
+
+    try:
+        return [metadata.version(module)]
+    except metadata.PackageNotFoundError:  # To find a package of another name is slow.
+        return sorted(map(metadata.version, metadata.packages_distributions().get(module, ())))
 
 
 def main_script() -> Path | None:

@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from types import ModuleType
 from typing import Self
 
@@ -21,7 +21,7 @@ from cmr.settings import Settings
 from cmr.shipping.digests import digest
 from cmr.shipping.mentions import ANYTHING, Mentions, Statement, statements_of
 from cmr.shipping.module_globals import Changes, changed_globals
-from cmr.shipping.modules import describe_environment, local_modules
+from cmr.shipping.modules import describe_environment, local_modules, versions_of
 
 _FINDS_MODULES = {"__import__", "import_module", "iter_modules", "run_module", "exec()", ANYTHING}
 _FINDS_NAMES = {"getattr()", "attrgetter", "getmembers", "globals()", "vars()", "__dict__"}
@@ -88,7 +88,7 @@ class Code:
     def _surroundings(self, words: set[str]) -> Iterator[tuple[str, object]]:
         for module in self.environment.imports:
             if module in words or words & _FINDS_MODULES:
-                yield f"the version of {module}", _versions(module)
+                yield f"the version of {module}", versions_of(module)
         named = self.variables.keys() & words if words & _READS_VARIABLES else ()
         for name in sorted({*named, *self.given_variables}):
             if not _is_secret(name, value := self.variables.get(name, "")):
@@ -131,13 +131,3 @@ def _stands_for_itself(value: object, name: str) -> bool:
 def _is_secret(name: str, value: str) -> bool:
     """One that has been renewed changes no result."""
     return bool(_SECRET.search(name)) and len(value) >= _SHORTEST_SECRET
-
-
-@cache
-def _versions(module: str) -> list[str]:
-    from importlib import metadata
-
-    try:
-        return [metadata.version(module)]
-    except metadata.PackageNotFoundError:  # To find a package of another name is slow.
-        return sorted(map(metadata.version, metadata.packages_distributions().get(module, ())))
