@@ -123,8 +123,9 @@ class Fleets:
         fleets = self._launch(settings, environment, lambda present, more: present + more)
         if running:
             self.wake(fleets)
-        for row, graph in running:
-            self._warn_of_needs(row.id, graph, self.live())
+            live = self.live()
+            for row, graph in running:
+                self._warn_of_needs(row.id, graph, live)
         return fleets
 
     def wake(self, fleets: Sequence[FleetRow]) -> None:
@@ -188,7 +189,7 @@ class Fleets:
                 self._require_hope(job, fleets)
             opened = view()
             stages = self._access.call(lambda _: resources.due_stages(opened))
-            if needs.beyond(stages, [w.has for w in workers if job not in w.declined]):
+            if needs.beyond(stages, resources.offers(workers, job)):
                 self._require_hope_for(stages, job)
 
         return look

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 
 from cmr.errors import DataError
@@ -101,12 +102,5 @@ def _end_of_value(text: str, at: int, ended: bool) -> int | None:
     return end if ended or end + 2 < len(text) else None
 
 
-def _as_records(head: bytes) -> bool:
-    return _needs_framing(head, tabular=False)
-
-
-def _as_rows(head: bytes) -> bool:
-    return _needs_framing(head, tabular=True)
-
-
-RECORDS, ROWS = Framing(_as_records, _one_to_a_line), Framing(_as_rows, _one_to_a_line)
+RECORDS = Framing(partial(_needs_framing, tabular=False), _one_to_a_line)
+ROWS = Framing(partial(_needs_framing, tabular=True), _one_to_a_line)

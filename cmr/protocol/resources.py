@@ -51,7 +51,10 @@ async def due_stages(job: JobView) -> list[Stage]:
 
 
 async def workers_offers(workspace: Workspace, job: str) -> list[Resources]:
-    workers = await presence.live_workers(workspace, job)
+    return offers(await presence.live_workers(workspace, job), job)
+
+
+def offers(workers: Iterable[WorkerRow], job: str) -> list[Resources]:
     return [worker.has for worker in workers if job not in worker.declined]
 
 

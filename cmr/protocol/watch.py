@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from cmr.protocol import attempts, jobs, presence
 from cmr.protocol.records import PLAN, Attempt, TaskId, TaskRow
-from cmr.protocol.resources import lacking
+from cmr.protocol.resources import lacking, offers
 from cmr.protocol.status import JobStatus, PhaseStatus, job_status
 from cmr.protocol.view import JobView, task_rows
 from cmr.services.records import Model
@@ -93,7 +93,7 @@ class Watch:
         counted = [self._counted(n, phase) for n, phase in enumerate(status.phases)]
         phases = [self._progress(n, phase, running, slots) for n, phase in enumerate(counted)]
         unfinished = (s for n, s in enumerate(job.graph.stages) if ready.get(n) != [])
-        offered = [worker.has for worker in live if job.id not in worker.declined]
+        offered = offers(live, job.id)
         errors = (task.failure.message for _, task in self.begun() if task.failure)
         return JobProgress(
             **status.model_dump(exclude={"phases", "tasks_done", "tasks_total"}),

@@ -74,14 +74,13 @@ class Code:
         held = self.globals.get(module, {})
         wanted = {name: held[name] for name in sorted(held.keys() & mentions.words)}
         wanted |= {name: value for (of, name), value in self.changes.items() if of == module}
-        secrets = {value for name, value in self.variables.items() if _is_secret(name, value)}
         found = {}
         for name, value in wanted.items():
             what = f"the value of {module}.{name}"
             if not (what in known or name.startswith("__") or _stands_for_itself(value, name)):
                 found[what] = ""
                 with suppress(Exception):  # It is a connection or the like.
-                    is_secret = isinstance(value, str) and value in secrets
+                    is_secret = isinstance(value, str) and value in self._secrets
                     found[what] = "" if is_secret else mentions.short(value)
         return found
 
@@ -98,6 +97,10 @@ class Code:
         for path, data in self._files.items():
             if not path.endswith(".py"):
                 yield f"the included file {path}", data
+
+    @cached_property
+    def _secrets(self) -> set[str]:
+        return {value for name, value in self.variables.items() if _is_secret(name, value)}
 
     @cached_property
     def _files(self) -> dict[str, bytes]:
