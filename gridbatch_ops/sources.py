@@ -11,9 +11,9 @@ from cmr.connectors.jsonl import JsonlReader
 from cmr.connectors.listing import Paths, patterns
 from cmr.connectors.parquet import ParquetReader
 from cmr.errors import UsageError
-from cmr.formats.csv_options import CsvOptions
+from cmr.formats.csv.options import CsvOptions
 from cmr.formats.encodings import Encoding
-from cmr.formats.json_inference import JsonParser
+from cmr.formats.json.parser import JsonParser
 from cmr.formats.stated_types import checked_schema
 from cmr.mapreduce.dataset import Dataset
 from cmr.plan.nodes import Read

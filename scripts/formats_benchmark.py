@@ -72,19 +72,18 @@ def local_cases(folder, pool):
             0
         ), lambda: directly(folder / glob).select(TOTALS).row(0)
 
-    # Polars takes types from the first 100 rows, unless it is told to look at all, as we do.
-    exact_csv = partial(pl.read_csv, infer_schema_length=None)
-    exact_jsonl = partial(pl.read_ndjson, infer_schema_length=None)
+    stated = {"schema": pl.read_parquet_schema(folder / "0.parquet")}
     return {
         "text": records(cmr.read_text, count_lines, "*.csv"),
         "gzip": records(cmr.read_text, count_lines, "*.gz"),
         "jsonl": records(cmr.read_jsonl, count_values, "*.jsonl"),
         "parquet": table(read_parquet, pl.read_parquet, "*.parquet"),
-        "csv": table(read_csv, exact_csv, "*.csv"),
-        "csv-quoted": table(read_csv, exact_csv, "*.quoted"),
-        "csv-vs-first-rows": table(read_csv, pl.read_csv, "*.csv"),
-        "jsonl-table": table(read_jsonl, exact_jsonl, "*.jsonl"),
-        "jsonl-vs-first-rows": table(read_jsonl, pl.read_ndjson, "*.jsonl"),
+        "csv-schema": table(partial(read_csv, **stated), pl.read_csv, "*.csv"),
+        "csv": table(read_csv, pl.read_csv, "*.csv"),
+        "quoted-schema": table(partial(read_csv, **stated), pl.read_csv, "*.quoted"),
+        "quoted": table(read_csv, pl.read_csv, "*.quoted"),
+        "jsonl-table-schema": table(partial(read_jsonl, **stated), pl.read_ndjson, "*.jsonl"),
+        "jsonl-table": table(read_jsonl, pl.read_ndjson, "*.jsonl"),
     }
 
 

@@ -17,9 +17,9 @@ from cmr.connectors.submission import Submission
 from cmr.connectors.table_files import TextTable
 from cmr.errors import DataError, UsageError
 from cmr.formats.blocks import Block, BlockReader, Places, table_block_bytes
-from cmr.formats.csv_frames import typed
-from cmr.formats.csv_header import Header, read_header
-from cmr.formats.csv_inference import (
+from cmr.formats.csv.frames import typed
+from cmr.formats.csv.header import Header, read_header
+from cmr.formats.csv.inference import (
     Findings,
     Stretch,
     TypeFinder,
@@ -27,10 +27,10 @@ from cmr.formats.csv_inference import (
     lines_beyond,
     with_header,
 )
-from cmr.formats.csv_options import CsvOptions
-from cmr.formats.csv_rows import Cutter
-from cmr.formats.csv_seams import TRUSTED_BYTES, between_seams
-from cmr.formats.csv_types import Candidates, CsvColumn, decide, foresee
+from cmr.formats.csv.options import CsvOptions
+from cmr.formats.csv.rows import Cutter
+from cmr.formats.csv.seams import TRUSTED_BYTES, between_seams
+from cmr.formats.csv.types import Candidates, CsvColumn, decide, foresee
 from cmr.formats.splits import InputFile, Split
 from cmr.formats.text_formats import INTEGER
 from cmr.frames.framing import at_least_one
@@ -108,12 +108,9 @@ class CsvReader(TextTable):
         return TypeFinder(self.options, self.columns)(splits, this_task())
 
     def splits(self, columns: Collection[str] | None, predicate: Any, limit: Any) -> list[Part]:
-        return self._inferred_parts(predicate) if self.infers_schema else self._parts(predicate)
-
-    def _parts(self, predicate: Any) -> list[Part]:
-        parts = self.parts()
-        passed = self.hive.passes([s.file.name for part in parts for s in part.detail], predicate)
-        return [p._replace(detail=[s for s in p.detail if s.file.name in passed]) for p in parts]
+        if self.infers_schema:
+            return self._inferred_parts(predicate)
+        return self.hive.pruned(self.parts(), predicate)
 
     def _inferred_parts(self, predicate: Any) -> list[Part]:
         task, parts, whole = this_task(), self.parts(), Findings()

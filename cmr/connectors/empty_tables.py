@@ -11,9 +11,9 @@ from contextlib import suppress
 import polars as pl
 
 from cmr.errors import Error
-from cmr.formats.parquet_footer import parsing
-from cmr.formats.parquet_reading import open_files
-from cmr.formats.parquet_types import PLACEHOLDER
+from cmr.formats.parquet.footer import parsing
+from cmr.formats.parquet.reading import open_files
+from cmr.formats.parquet.types import PLACEHOLDER
 from cmr.formats.splits import InputFile
 from cmr.services.interfaces import Store
 from cmr.task.context import Task

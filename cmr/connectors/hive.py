@@ -14,6 +14,7 @@ from cmr.connectors.listing import Listing
 from cmr.errors import DataError
 from cmr.expressions.expression import Expression
 from cmr.frames.schemas import side_by_side
+from cmr.task.context import Part
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -47,6 +48,11 @@ class Hive:
                     passed = self._values(paths).with_columns(condition.polars.alias("\0"))["\0"]
                     paths = list(compress(paths, passed))
         return set(paths)
+
+    def pruned(self, parts: Sequence[Part], predicate: pl.Expr | None) -> list[Part]:
+        """Parts that are lists of splits, each with only those that may pass."""
+        passed = self.passes([s.file.name for part in parts for s in part.detail], predicate)
+        return [p._replace(detail=[s for s in p.detail if s.file.name in passed]) for p in parts]
 
     def complete(self, frame: pl.DataFrame, path: str, names: Sequence[str]) -> pl.DataFrame:
         """Exactly those columns, from the frame or from its file's folders."""

@@ -1,4 +1,8 @@
-"""JSON Lines files as a table."""
+"""JSON Lines files as a table.
+
+No stage looks at them first where `schema=` names every column that the job uses, or every key in
+a sample of their lines.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -10,25 +14,18 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from cmr.connectors.hive import Hive
-from cmr.connectors.interfaces import check_required, pick
+from cmr.connectors.interfaces import Pushdown, check_required, pick
 from cmr.connectors.submission import Submission
-from cmr.connectors.table_files import TextTable
+from cmr.connectors.table_files import SAMPLE_BYTES, TextTable
 from cmr.errors import DataError
-from cmr.formats import json_framing, json_rows
-from cmr.formats.blocks import BlockReader, table_block_bytes
-from cmr.formats.json_inference import (
-    Found,
-    JsonParser,
-    conflict,
-    infer,
-    integer_paths,
-    leaf_types,
-    too_many_fields,
-)
-from cmr.formats.json_rows import MAX_FIELDS, as_stated
-from cmr.formats.json_shapes import JsonShape
+from cmr.formats.blocks import BlockReader, Places, table_block_bytes
+from cmr.formats.json.decoder import Decoder
+from cmr.formats.json.framing import ROWS
+from cmr.formats.json.inference import conflict, infer, leaf_types, too_many_fields
+from cmr.formats.json.parser import JsonParser, Lines
+from cmr.formats.json.rows import MAX_FIELDS, Row, as_stated, frames_of
 from cmr.formats.splits import InputFile, Split
-from cmr.frames.framing import NO_COLUMN, at_least_one
+from cmr.frames.framing import NO_COLUMN, at_least_one, blank_rows
 from cmr.frames.inference import Inference
 from cmr.frames.schemas import conform
 from cmr.task.context import Part, Task, this_task
@@ -39,105 +36,150 @@ _SAMPLED_LINES = 20
 
 
 class _Table(NamedTuple):
-    written: pl.Schema
-    """Every column, as JSON holds it."""
+    written: Mapping[str, pl.DataType]
+    """Every known column, as JSON holds it."""
     hive: Hive
     schema: pl.Schema
 
 
 class JsonlReader(TextTable):
     kind = "JSON Lines"
-    framing = json_framing.ROWS
+    framing = ROWS
 
     def __init__(
         self, job: Submission, patterns: Sequence[str], parser: JsonParser, skip_damaged: bool
     ) -> None:
         self.parser = parser
+        self._whole_schema: pl.Schema | None = None
         super().__init__(job, patterns, parser.stated, parser.encoding, skip_damaged)
+        if parser.stated and any(self.seen.values()) and None not in self.seen.values():
+            with suppress(DataError):  # The first pass reports it.
+                self._foresee(BlockReader(job.access.store, self.encoding, SAMPLE_BYTES, ROWS))
+
+    def _foresee(self, blocks: BlockReader) -> None:
+        stated = self.parser.stated
+        if not all(name in stated for names in self.seen.values() for name in names or ()):
+            return
+        first, last = InputFile.of(self.entries[0]), InputFile.of(self.entries[-1])
+        samples = [Split(file, 0, SAMPLE_BYTES) for file in dict.fromkeys([first, last])]
+        if last.size > SAMPLE_BYTES and self.extent(self.entries[-1]).units > 1:
+            samples.append(Split(last, last.size - SAMPLE_BYTES))  # The newest keys are there.
+        keys = {
+            key: None
+            for split in samples
+            for block in blocks.blocks(split)
+            for row in self.parser.rows(self.parser.lines(block.data, 0), lambda *_: None)
+            for key in row.record
+        }
+        if keys.keys() <= stated.keys() - self.hive.schema.keys():
+            in_order = {key: stated[key] for key in keys}
+            self._whole_schema = pl.Schema(in_order | self.hive.schema | stated)
+            self.infers_schema = False
+
+    def schema(self) -> pl.Schema | None:
+        return self._whole_schema
 
     def names_in(self, file: InputFile, blocks: BlockReader) -> Iterable[str]:
         for block in islice(blocks.blocks(Split(file)), 1):
-            lines = enumerate(block.data.splitlines()[:_SAMPLED_LINES])
-            for rows in self.parser.rows(lines, lambda *_: None):
-                for _, frame in json_rows.frames_of(rows, lambda frame: frame, lambda *_: None):
-                    yield from (name for name in frame.columns if name != NO_COLUMN)
+            lines = self.parser.lines(block.data, 0).some(0, _SAMPLED_LINES)
+            rows = self.parser.rows(lines, lambda *_: None)
+            for _, frame in frames_of(rows, lambda frame: frame, lambda *_: None):
+                yield from (name for name in frame.columns if name != NO_COLUMN)
 
-    def infer_from(self, splits: list[Split]) -> Found:
+    def needs_samples(self) -> bool:
+        return self.infers_schema and super().needs_samples()
+
+    def narrowed(self, job: Submission, pushdown: Pushdown) -> None:
+        own = self.parser.stated.keys() - self.hive.schema.keys()
+        if pushdown.columns and pushdown.columns <= own and not self.skips_damaged:
+            self.infers_schema = False
+        super().narrowed(job, pushdown)
+
+    def infer_from(self, splits: list[Split]) -> Inference:
         return infer(self.parser, splits, this_task())
 
     def splits(self, columns: Collection[str] | None, predicate: Any, limit: Any) -> list[Part]:
-        parts, whole = list(zip(self.parts(), self.findings, strict=True)), Inference()
-        own = [
-            (part.detail[0].file.name, part.label, found) for part, found in parts if part.detail
-        ]
+        parts = self.parts()
+        written: Mapping[str, pl.DataType]
+        if self.infers_schema:
+            written = self._inferred(parts)
+            hive = self.hive_beside(written)
+            types = written | hive.schema | self.parser.stated
+        else:
+            hive, types = self.hive, self._whole_schema or self.parser.stated
+            written = {n: t for n, t in self.parser.written.items() if n not in hive.schema}
+        check_required(self.required, types, self.paths)
+        schema = pl.Schema({name: types[name] for name in pick(types, self.columns)})
+        table = share(_Table(written, hive, schema), this_task())
+        return [p._replace(detail=(p.detail, table)) for p in hive.pruned(parts, predicate)]
+
+    def _inferred(self, parts: list[Part]) -> pl.Schema:
+        whole, looked_at = Inference(), zip(parts, self.findings, strict=True)
+        own = [(p.detail[0].file.name, p.label, found) for p, found in looked_at if p.detail]
         skipped = [(path, path, found) for path, found in self.samples]
         for _, place, found in sorted([*own, *skipped], key=itemgetter(0)):
             try:
-                whole.merge(found.inference)
+                whole.merge(found)
             except DataError as error:
                 raise conflict(place, error) from None
             if len({n for path in leaf_types(whole.common) for n in path} - {None}) > MAX_FIELDS:
                 raise too_many_fields(place)
-        written = whole.schema()
-        hive, integers = self.hive_beside(written), integer_paths(written)
-        types = written | hive.schema | self.parser.stated
-        check_required(self.required, types, self.paths)
-        schema = pl.Schema({name: types[name] for name in pick(types, self.columns)})
-        table = share(_Table(written, hive, schema), this_task())
+        return whole.schema()
 
-        def is_trusted(found: Found) -> bool:
-            return found.all_safe and integer_paths(found.inference.common) <= integers
-
-        passed = hive.passes([split.file.name for p, _ in parts for split in p.detail], predicate)
-        return [
-            p._replace(
-                detail=([s for s in p.detail if s.file.name in passed], table, is_trusted(f))
-            )
-            for p, f in parts
-        ]
-
-    def read(self, split: tuple[list[Split], Shared[_Table], bool]) -> Iterator[pl.DataFrame]:
-        (splits, shared, trusted), task = split, this_task()
+    def read(self, split: tuple[list[Split], Shared[_Table]]) -> Iterator[pl.DataFrame]:
+        (splits, shared), task = split, this_task()
         table = shared.load(task)
-        return at_least_one(self._frames(splits, table, trusted, task), table.schema)
+        return at_least_one(self._frames(splits, table, task), table.schema)
 
-    def _frames(
-        self, splits: list[Split], table: _Table, trusted: bool, task: Task
-    ) -> Iterator[pl.DataFrame]:
+    def _frames(self, splits: list[Split], table: _Table, task: Task) -> Iterator[pl.DataFrame]:
         types = {n: dtype for n, dtype in table.schema.items() if n not in table.hive.schema}
-        finish, shape = partial(_finished, types), JsonShape(table.written)
-        wanted = {n: t for n, t in table.written.items() if n in types} or {NO_COLUMN: pl.Null()}
+        closed = self.columns is None or len(types) < len(table.schema)
+        decoder = Decoder(table.written, closed=closed)
         # Sparse rows grow when each is given every column.
         growth = 1 + len(leaf_types(types)) // _FIELDS_IN_A_USUAL_ROW
-        for data, line, places in self.parser.blocks(
-            splits, table_block_bytes(task) // growth, task
-        ):
-            task.file, task.place = places.split.file.name, partial(places.from_line, line)
-            frames: Iterable[pl.DataFrame] | None = None
-            if utf8 := self._safe_for_polars(data, shape, trusted):
-                with suppress(pl.exceptions.PolarsError, DataError):  # The exact path says where.
-                    frames = [finish(pl.read_ndjson(utf8, schema=wanted))]
-            if frames is None:
-                frames = (
-                    frame
-                    for rows in self.parser.rows(enumerate(data.splitlines(), line), places.reject)
-                    for _, frame in json_rows.frames_of(rows, finish, places.reject)
-                )
-            for frame in frames:
+        for lines, places in self.parser.blocks(splits, table_block_bytes(task) // growth, task):
+            task.file, task.place = places.split.file.name, partial(places.from_line, lines.first)
+            frames = [
+                frame
+                for some in lines.batches()
+                for frame in self._decoded(some, decoder, table, types, places)
+            ]
+            if frames and (frame := pl.concat(frames, rechunk=True)).height:
                 task.metrics["input_records"] += frame.height
                 yield table.hive.complete(frame, task.file, table.schema.names())
 
-    def _safe_for_polars(self, data: bytes, shape: JsonShape, trusted: bool) -> bytes | None:
-        if not trusted:
-            text = self.parser.text(data)
-            if text is None or not shape.admits(text).item():
-                return None
-        encoding = self.parser.encoding.of_blocks
-        return data if encoding == "utf-8" else data.decode(encoding).encode()
+    def _decoded(
+        self,
+        lines: Lines,
+        decoder: Decoder,
+        table: _Table,
+        types: Mapping[str, pl.DataType],
+        places: Places,
+    ) -> list[pl.DataFrame]:
+        if lines.utf8 and (frame := decoder.frame(lines.utf8, types.keys())) is not None:
+            with suppress(DataError):  # The exact path says where.
+                return [_finished(types, frame)]
+        rows = self.parser.rows(lines, places.reject)
+        if not self.infers_schema:
+            rows = [self._foreseen(row, table, places) for row in rows]
+        return [frame for _, frame in frames_of(rows, partial(_finished, types), places.reject)]
+
+    def _foreseen(self, row: Row, table: _Table, places: Places) -> Row:
+        """It is no bad record, since to skip it would lose a sound row."""
+        for key in row.record.keys() - table.written.keys():
+            if self.columns is None or key in table.schema:
+                raise DataError(
+                    f"{places(row.line)} has the key {key!r}, which the first and last lines "
+                    "lack. Add it to schema=, or select the other columns."
+                )
+            del row.record[key]
+        return row
 
 
 def _finished(types: Mapping[str, pl.DataType], frame: pl.DataFrame) -> pl.DataFrame:
-    if not types or list(frame.schema.items()) == list(types.items()):
+    if not types:
+        return blank_rows(frame.height)
+    if list(frame.schema.items()) == list(types.items()):
         return frame
     frame = frame.with_columns(as_stated(c, types[c.name]) for c in frame if c.name in types)
     return conform(frame, types)

@@ -14,10 +14,10 @@ from cmr.connectors.interfaces import Pushdown, check_required, pick
 from cmr.connectors.submission import Submission
 from cmr.connectors.table_files import FILES_PER_TASK, TableFiles, in_tasks
 from cmr.errors import DataError
-from cmr.formats import parquet_checking
 from cmr.formats.damage import DamagedError, suggesting_a_skip, suggesting_a_skip_in
-from cmr.formats.parquet_footer import parsing
-from cmr.formats.parquet_reading import GetAll, RowGroupReader, metered, open_files, sampled_schema
+from cmr.formats.parquet import checking
+from cmr.formats.parquet.footer import parsing
+from cmr.formats.parquet.reading import GetAll, RowGroupReader, metered, open_files, sampled_schema
 from cmr.formats.splits import Extent, InputFile, Split, label, pack
 from cmr.frames.framing import at_least_one
 from cmr.frames.nesting import nested_types
@@ -81,7 +81,7 @@ class ParquetReader(TableFiles):
         return Extent(units, int(entry.size * growth * self._share))
 
     def extent_to_check(self, file: InputFile) -> Extent | None:
-        units = parquet_checking.units_in(file)
+        units = checking.units_in(file)
         return Extent(units, file.size * _USUAL_GROWTH) if units else None
 
     def damage_in(
@@ -89,7 +89,7 @@ class ParquetReader(TableFiles):
     ) -> Iterator[tuple[InputFile, DamagedError]]:
         for split in splits:
             try:
-                parquet_checking.check(split, partial(metered, task.store.get_all, task))
+                checking.check(split, partial(metered, task.store.get_all, task))
             except DamagedError as error:
                 yield split.file, error
 

@@ -30,7 +30,7 @@ from cmr.task.context import Part, this_task
 from cmr.task.failures import RecordError
 
 FILES_PER_TASK = 256
-_SAMPLE_BYTES = 64 << 10
+SAMPLE_BYTES = 64 << 10
 
 
 class TableFiles(FileReader, InferringReader):
@@ -72,9 +72,7 @@ class TableFiles(FileReader, InferringReader):
         parts = [part._replace(detail=(False, part.detail)) for part in self.own_inference_splits()]
         if self._skipped_url:
             for run in pickle.loads(this_task().store.get(Span(self._skipped_url))):
-                starts = [
-                    Split(f, 0, _SAMPLE_BYTES if f.size > _SAMPLE_BYTES else None) for f in run
-                ]
+                starts = [Split(f, 0, SAMPLE_BYTES if f.size > SAMPLE_BYTES else None) for f in run]
                 parts += [Part((True, some), label(some)) for some in in_tasks(starts)]
         return parts
 
@@ -126,7 +124,7 @@ class TextTable(TableFiles):
     ) -> None:
         super().__init__(job, patterns, skip_damaged=skip_damaged)
         self.encoding, self._stated = encoding, stated
-        blocks = BlockReader(job.access.store, encoding, _SAMPLE_BYTES, self.framing)
+        blocks = BlockReader(job.access.store, encoding, SAMPLE_BYTES, self.framing)
         ends = dict.fromkeys([] if self.skips_damaged else self.entries[:1] + self.entries[-1:])
         self.seen = {entry.url: self._names_in(InputFile.of(entry), blocks) for entry in ends}
         names = dict.fromkeys(name for some in self.seen.values() for name in some or ())

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from cmr.connectors.files import FileReader
 from cmr.connectors.submission import Submission
-from cmr.formats import json_framing, jsonl
 from cmr.formats.blocks import BlockReader, Places, line_extent
 from cmr.formats.encodings import Encoding
+from cmr.formats.json.framing import RECORDS
+from cmr.formats.json.values import parsed
 from cmr.formats.splits import Extent, Split
 from cmr.services.interfaces import Entry
 from cmr.task.context import Task, this_task
@@ -52,10 +53,10 @@ class Lines(FileReader):
 
 class JsonValues(Lines):
     kind = "JSON Lines"
-    framing = json_framing.RECORDS
+    framing = RECORDS
 
     def read(self, split: list[Split]) -> Iterator[Any]:
-        return jsonl.parsed(super().read(split), this_task())
+        return parsed(super().read(split), this_task())
 
 
 class _Line(NamedTuple):

@@ -39,6 +39,16 @@ class Encoding:
         """The others are turned into UTF-8 before they are cut into lines."""
         return self.name if self.splittable else "utf-8"
 
+    def as_utf8(self, block: bytes) -> bytes | None:
+        """`None` if it cannot be decoded."""
+        if block.isascii():
+            return block
+        try:
+            text = block.decode(self.of_blocks)
+        except UnicodeDecodeError:
+            return None
+        return block if self.of_blocks == "utf-8" else text.encode()
+
     def transcoded(self, pieces: Iterable[bytes], path: str) -> Iterator[bytes]:
         try:
             for text in codecs.iterdecode(pieces, self.name, self.errors):

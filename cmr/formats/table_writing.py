@@ -9,8 +9,8 @@ import polars as pl
 
 from cmr.errors import DataError, UsageError
 from cmr.formats.compression import compressed, suffix_of
-from cmr.formats.csv_options import check_separator
-from cmr.formats.parquet_types import padded
+from cmr.formats.csv.options import check_separator
+from cmr.formats.parquet.types import padded
 from cmr.formats.writing import Format
 from cmr.frames.batches import rebatch, size_of
 from cmr.frames.nesting import item_type, leaves, retyped

@@ -168,3 +168,26 @@ UNAMBIGUOUS_DATETIMES = tuple(dict.fromkeys((*_ISO, *_with_clocks(_DATES, _CLOCK
 AMBIGUOUS_DATETIMES = _with_clocks(_AMBIGUOUS_DATES, _CLOCKS)
 AS_WE_WRITE = (INTEGER, FLOAT, BOOLEAN, *_ISO)
 EVERY = (*WITH_POINT, *WITH_COMMA, BOOLEAN, *UNAMBIGUOUS_DATETIMES, *AMBIGUOUS_DATETIMES)
+
+_REAL_DATE = (
+    "(?:(?:19|20)[0-9]{2}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])"
+    "|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
+    "|(?:(?:19|20)(?:0[48]|[2468][048]|[13579][26])|2000)-02-29)"
+)
+_REAL_PARTS = {
+    "%Y-%m-%d": _REAL_DATE,
+    "%H:%M:%S%.f": "(?:[01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](?:[.][0-9]{1,6})?",
+    "%#z": "(?:Z|[+-](?:0[0-9]|1[0-3])(?::?[0-5][0-9])?)",
+}
+
+
+def safe_pattern(format: TextFormat) -> str | None:
+    """For a truth value or an ISO time, common values that are sure to fit it."""
+    if format == BOOLEAN:
+        return format.pattern
+    if format not in _ISO or not isinstance(format, DatetimeFormat):
+        return None
+    pattern = format.strptime
+    for directives, real in _REAL_PARTS.items():
+        pattern = pattern.replace(directives, real)
+    return None if "%" in pattern else pattern

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import polars as pl
 
 from cmr.connectors.csv import CsvReader
-from cmr.formats.csv_options import CsvOptions
+from cmr.formats.csv.options import CsvOptions
 from cmr.frames.batches import Frames
 from cmr.frames.checks import require
 from cmr.lowering.lower import lower, write

@@ -9,7 +9,7 @@ import polars as pl
 
 from cmr.connectors.interfaces import Pushdown, Reader, pick
 from cmr.connectors.submission import Submission
-from cmr.formats.parquet_reading import RowGroupReader
+from cmr.formats.parquet.reading import RowGroupReader
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.framing import at_least_one
 from cmr.services.interfaces import Span

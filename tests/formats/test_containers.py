@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import cmr
 from cmr.connectors import files
 from cmr.errors import DataError
-from cmr.formats import json_framing
+from cmr.formats.json import framing as json_framing
 from cmr.services.routing import absolute
 from tests.formats.direct import Direct, put
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cmr.errors import DataError, UsageError
-from cmr.formats import csv_rows
 from cmr.formats.compression import compressed
+from cmr.formats.csv import rows as csv_rows
 from tests.formats.direct import Direct, put
 
 CLEAN = "id,name,price,day\n1,Zo\u00eb,1.5,2024-01-31\n2,,1234.25,2024-02-01\n"

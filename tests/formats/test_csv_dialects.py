@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import gridbatch_ops as gb
 from cmr.errors import DataError, UsageError
-from cmr.formats import csv_rows
+from cmr.formats.csv import rows as csv_rows
 from tests.formats.direct import Direct, put
 
 TEXTS = {"x": pl.String, "y": pl.String}

@@ -7,7 +7,9 @@ import pytest
 
 import gridbatch_ops as gb
 from cmr.errors import DataError
-from cmr.formats import csv_inference, csv_rows, csv_seams
+from cmr.formats.csv import inference as csv_inference
+from cmr.formats.csv import rows as csv_rows
+from cmr.formats.csv import seams as csv_seams
 from cmr.services.routing import RoutingStore
 from tests.formats.direct import Direct, put
 

@@ -11,8 +11,8 @@ import pytest
 import cmr
 import gridbatch_ops as gb
 from cmr.errors import DataError
-from cmr.formats import parquet_checking
 from cmr.formats.compression import compressed
+from cmr.formats.parquet import checking as parquet_checking
 from cmr.formats.splits import InputFile, Split
 from cmr.services.routing import RoutingStore, absolute
 from tests.conftest import python, script
@@ -111,7 +111,7 @@ def test_the_shares_of_a_large_parquet_file_cover_its_row_groups(monkeypatch):
     monkeypatch.setattr(parquet_checking, "UNIT_BYTES", 1000)
     monkeypatch.setattr(parquet_checking, "SMALL_FILE_BYTES", 0)
     monkeypatch.setattr(parquet_checking, "_DECODED_AT_ONCE_BYTES", 500)
-    monkeypatch.setattr("cmr.formats.parquet_reading._TAIL_BYTES", 8)
+    monkeypatch.setattr("cmr.formats.parquet.reading._TAIL_BYTES", 8)
     store = RoutingStore()
     path = put("a", with_a_bad_last_page(m=range(1000), n=range(1000)))
     file = InputFile.of(store.stat(absolute(path)))

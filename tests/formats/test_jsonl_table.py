@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cmr.errors import DataError
-from cmr.formats import json_rows
+from cmr.formats.json import rows as json_rows
 from cmr.frames.rows import frame_of
 from tests.formats.direct import Direct, put
 

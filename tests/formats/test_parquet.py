@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
 from cmr.errors import DataError
-from cmr.formats import parquet_reading
+from cmr.formats.parquet import reading as parquet_reading
 from cmr.frames.batches import size_of
 from tests.formats.direct import Direct, put
 

@@ -7,7 +7,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from cmr.errors import DataError
-from cmr.formats import parquet_reading
+from cmr.formats.parquet import reading as parquet_reading
 from tests.formats.direct import Direct
 
 END = dt.datetime(9999, 12, 31, 23, 59, 59, 999_999)

@@ -13,8 +13,9 @@ import pytest
 
 import gridbatch_ops as gb
 from cmr.errors import DataError
-from cmr.formats import parquet_checking, parquet_reading
-from cmr.formats.parquet_footer import UnsupportedError
+from cmr.formats.parquet import checking as parquet_checking
+from cmr.formats.parquet import reading as parquet_reading
+from cmr.formats.parquet.footer import UnsupportedError
 from cmr.formats.splits import InputFile, Split
 from cmr.formats.table_writing import parquet_bytes
 from cmr.services.interfaces import Span

@@ -14,9 +14,10 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.errors import DataError
-from cmr.formats import thrift
 from cmr.formats.damage import DamagedError
-from cmr.formats.parquet_types import (
+from cmr.formats.parquet import thrift
+from cmr.formats.parquet.thrift import BINARY, I32, I64, LIST, STRUCT, integer, sequence
+from cmr.formats.parquet.types import (
     ARROW_KEY,
     MAGIC,
     POLARS_ERRORS,
@@ -25,7 +26,6 @@ from cmr.formats.parquet_types import (
     Types,
     types_of,
 )
-from cmr.formats.thrift import BINARY, I32, I64, LIST, STRUCT, integer, sequence
 
 _ENCRYPTED_MAGIC = b"PARE"
 _MAX_FOOTER_BYTES = 256 << 20

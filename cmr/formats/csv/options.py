@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from cmr.errors import UsageError
-from cmr.formats.csv_grammar import Dialect
+from cmr.formats.csv.grammar import Dialect
 from cmr.formats.encodings import Encoding
 from cmr.formats.stated_types import checked_schema, has_text_form
 from cmr.formats.text_formats import DatetimeFormat, datetime_formats

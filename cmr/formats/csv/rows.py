@@ -10,11 +10,12 @@ import polars as pl
 
 from cmr.errors import DataError
 from cmr.formats.blocks import MAX_LINE_BYTES, Block, count_lines
-from cmr.formats.csv_grammar import Regular, grammar_of, regular_of
-from cmr.formats.csv_header import Header
-from cmr.formats.csv_options import CsvOptions
+from cmr.formats.csv.grammar import grammar_of
+from cmr.formats.csv.header import Header
+from cmr.formats.csv.options import CsvOptions
+from cmr.formats.csv.regular import Proof, Regular, count, regular_of
 
-_WORTH_POLARS_BYTES = 16 << 10
+_WORTH_POLARS_BYTES = 64 << 10
 _GUESS_BYTES = 64 << 10
 _MOST_STEPS_BACK = 64
 
@@ -85,6 +86,8 @@ class Cutter:
         self._grammar = grammar_of(dialect)
         self._keep_blank = self.header.ours or self.options.keep_blank_rows
         self._regular = regular_of(dialect, width, self._keep_blank, self.header.heading)
+        heading = self._utf8(self._grammar.unspaced(self.header.heading)) or b""
+        self._in_utf8 = regular_of(dialect, width, self._keep_blank, heading)
         self._mended = regular_of(dialect.regular, width, True, b"")
 
     def guess_start(self, block: Block) -> int:
@@ -147,22 +150,20 @@ class Cutter:
 
     def _take(self, data: bytes, limit: int, final: bool) -> Iterator[Rows]:
         """The whole records that start before the limit."""
-        end = _balanced_end(data, limit, self.header.dialect.quote.encode())
-        hopeful = self.trusted or (
-            end >= _WORTH_POLARS_BYTES and not self._regular.has_odd_start(data)
-        )
-        whole = self._utf8(self._grammar.unspaced(data[:end])) if hopeful else None
-        lines = 0
-        proven: Collection[int] | None = ()
-        if whole and not self.trusted:
-            lines = 0 if self.expected else self._regular.count_unquoted(whole)
-            proven = () if lines else self._regular.prove(whole, self.expected)
-        if whole and proven is not None:
-            yield Rows(whole, self._mended, [(0, self._line)], proven)
-            self._pass(data[:end], lines)
+        worth = limit >= _WORTH_POLARS_BYTES
+        end = _balanced_end(data, limit, self.header.dialect.quote.encode()) if worth else 0
+        whole = self._utf8(self._grammar.unspaced(data[:end]))
+        if whole and (proof := self._proof(whole)):
+            yield Rows(whole, self._mended, [(0, self._line)], proof.as_expected)
+            self.position, self._line = self.position + end, self._line + proof.lines
             data, limit = data[end:], limit - end
         if limit and (rows := self._take_slowly(data, limit, final)).data:
             yield rows
+
+    def _proof(self, utf8: bytes) -> Proof | None:
+        if self.trusted and b"\r" not in utf8:
+            return Proof(count(utf8, b"\n"))
+        return self._in_utf8.prove(utf8, self.expected)
 
     def _take_slowly(self, data: bytes, limit: int, final: bool) -> Rows:
         decodes = self._utf8(data) is not None
@@ -177,7 +178,8 @@ class Cutter:
             if made:
                 marks.append((len(taken), self._line))
                 taken += made
-            self._pass(data[at:end])
+            self.position += end - at
+            self._line += count_lines(data[at:end])
             at = end
         return Rows(bytes(taken), self._mended, marks)
 
@@ -227,25 +229,14 @@ class Cutter:
         self.reject(text.rstrip("\r\n"), error, self._line)
         return end, b""
 
-    def _pass(self, data: bytes, lines: int = 0) -> None:
-        self.position += len(data)
-        self._line += lines or count_lines(data)
-
     def _utf8(self, data: bytes) -> bytes | None:
-        encoding = self.options.encoding.of_blocks
-        if data.isascii() or (self.trusted and encoding == "utf-8"):
-            return data
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            return None
-        return data if encoding == "utf-8" else text.encode()
+        return self.options.encoding.as_utf8(data)
 
 
 def _balanced_end(data: bytes, limit: int, quote: bytes) -> int:
     """The last line end with an even number of quotes before it, if that is near. Or else 0."""
     end = data.rfind(b"\n", 0, limit) + 1
-    quotes = data.count(quote, 0, end) if quote and quote in data else 0
+    quotes = count(data, quote) - data.count(quote, end) if quote else 0
     for _ in range(_MOST_STEPS_BACK):
         if quotes % 2 == 0:
             return end

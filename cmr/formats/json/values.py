@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from cmr.errors import DataError
-from cmr.formats import json_framing
+from cmr.formats.json.framing import values_in
 from cmr.task.context import Task
 
 MAX_NESTING = 200
@@ -21,7 +21,7 @@ def parsed(lines: Iterator[str], task: Task) -> Iterator[Any]:
             value = parse(line)
         except DataError as error:
             try:
-                values = list(map(parse, json_framing.values_in(line, unwrap=False)))
+                values = list(map(parse, values_in(line, unwrap=False)))
             except DataError:
                 values = []
             if line.strip() and not values:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from cmr.formats import thrift
-from cmr.formats.thrift import BINARY, I32, STRUCT, integer
+from cmr.formats.parquet import thrift
+from cmr.formats.parquet.thrift import BINARY, I32, STRUCT, integer
 
 TYPE, LENGTH, REPETITION, NAME, CHILDREN, CONVERTED, SCALE, PRECISION, _ID, LOGICAL = range(1, 11)
 INT32, INT96, BYTES, FIXED_BYTES = 1, 3, 6, 7

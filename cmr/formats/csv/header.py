@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from cmr.errors import DataError
 from cmr.formats.blocks import Block, count_lines, line_at
-from cmr.formats.csv_grammar import Dialect, grammar_of
-from cmr.formats.csv_options import CsvOptions
+from cmr.formats.csv.grammar import Dialect, grammar_of
+from cmr.formats.csv.options import CsvOptions
 from cmr.formats.output_folders import OUR_PART
 from cmr.formats.text_formats import SPACES
 

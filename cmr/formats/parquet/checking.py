@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import polars as pl
 
-from cmr.formats.parquet_footer import RowGroup, UnsupportedError, parsing
-from cmr.formats.parquet_reading import SMALL_FILE_BYTES, GetAll, Opened, excerpt_of, open_files
+from cmr.formats.parquet.footer import RowGroup, UnsupportedError, parsing
+from cmr.formats.parquet.reading import SMALL_FILE_BYTES, GetAll, Opened, excerpt_of, open_files
 from cmr.formats.splits import InputFile, Split
 
 UNIT_BYTES = 64 << 20

@@ -15,10 +15,10 @@ import polars as pl
 
 from cmr.errors import DataError
 from cmr.formats.blocks import Block, BlockReader, Places, table_block_bytes
-from cmr.formats.csv_header import Header, read_header
-from cmr.formats.csv_options import CsvOptions
-from cmr.formats.csv_rows import Cutter, parse
-from cmr.formats.csv_types import Candidates, formats_for, narrow
+from cmr.formats.csv.header import Header, read_header
+from cmr.formats.csv.options import CsvOptions
+from cmr.formats.csv.rows import Cutter, parse
+from cmr.formats.csv.types import Candidates, formats_for, narrow
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.schemas import is_text
 from cmr.task.context import Task
@@ -158,7 +158,9 @@ class _Pass:
     def _expected(self, header: Header) -> dict[int, str]:
         known = (self._found.candidates.get(name) for name in header.names)
         patterns = [candidates and candidates.safe_pattern for candidates in known]
-        return {number: pattern for number, pattern in enumerate(patterns) if pattern}
+        words = (null for null in self._options.null_values if null.isascii() and null.isalnum())
+        nulls = "".join(f"|{word}" for word in words)
+        return {number: pattern + nulls for number, pattern in enumerate(patterns) if pattern}
 
     def _rejecter(self, split: Split, guessing: bool) -> Callable[[object, DataError, int], None]:
         """Fail early where that is sure to be the outcome. Skips are counted by the second pass."""

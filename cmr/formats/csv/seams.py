@@ -9,8 +9,8 @@ which knows the truth when it gets there, checks it.
 from collections.abc import Iterator
 
 from cmr.formats.blocks import MAX_LINE_BYTES, Block, BlockReader, count_lines
-from cmr.formats.csv_grammar import Grammar, grammar_of
-from cmr.formats.csv_header import Header
+from cmr.formats.csv.grammar import Grammar, grammar_of
+from cmr.formats.csv.header import Header
 from cmr.formats.splits import InputFile, Split
 
 TRUSTED_BYTES = 256 << 10

@@ -8,8 +8,8 @@ import polars as pl
 
 from cmr.errors import DataError
 from cmr.formats import text_formats
-from cmr.formats.csv_header import Header
-from cmr.formats.csv_options import CsvOptions
+from cmr.formats.csv.header import Header
+from cmr.formats.csv.options import CsvOptions
 from cmr.formats.stated_types import from_text, stripped
 from cmr.formats.text_formats import (
     FLOAT,
@@ -43,16 +43,17 @@ class Candidates(NamedTuple):
     @property
     def safe_pattern(self) -> str | None:
         """A pattern for common values that would rule out none of the formats that still fit."""
-        if not self.fitting or not 0 < len(self.example) <= SAFE_DIGITS:
+        if not self.fitting or not self.example:
             return None
-        if (
-            all(isinstance(format, NumberFormat) for format in self.fitting)
-            and INTEGER in self.fitting
-        ):
-            return "0|-?[1-9][0-9]{0,14}"
-        if all(f in text_formats.WITH_POINT and f.dtype.is_float() for f in self.fitting):
-            return "-?(?:0|[1-9][0-9]{0,8})(?:[.][0-9]{1,6})?"
-        return None
+        if all(isinstance(format, NumberFormat) for format in self.fitting):
+            if len(self.example) > SAFE_DIGITS:
+                return None
+            if INTEGER in self.fitting:
+                return "0|-?[1-9][0-9]{0,14}"
+            floats = all(f in text_formats.WITH_POINT and f.dtype.is_float() for f in self.fitting)
+            return "-?(?:0|[1-9][0-9]{0,8})(?:[.][0-9]{1,6})?" if floats else None
+        patterns = {text_formats.safe_pattern(format) for format in self.fitting}
+        return patterns.pop() if len(patterns) == 1 else None
 
 
 def formats_for(header: Header, options: CsvOptions) -> tuple[TextFormat, ...]:

@@ -1,18 +1,19 @@
-"""JSON objects into rows, one at a time. This is the exact path, for what Polars might change."""
+"""JSON objects into rows, one at a time. This is the exact path, for what fits no known schema."""
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 import polars as pl
 
 from cmr.errors import DataError
-from cmr.formats import json_framing, jsonl
+from cmr.formats.json.framing import values_in
+from cmr.formats.json.values import parse
 from cmr.formats.stated_types import from_text
 from cmr.frames.framing import blank_rows
-from cmr.frames.nesting import item_type, items_of, lists_of
+from cmr.frames.nesting import inner_types, item_type, items_of, lists_of
 from cmr.frames.rows import frame_of
 from cmr.frames.schemas import convert
 
@@ -38,28 +39,41 @@ _DECODER = json.JSONDecoder(parse_float=_finite)
 _EXACT_DECODER = json.JSONDecoder(parse_float=Decimal)
 
 
-def rows_in(line: str, number: int, as_text: Sequence[str]) -> list[Row]:
+def rows_in(line: str, number: int, written: Mapping[str, pl.DataType]) -> list[Row]:
     """A line holds one object, or several that are run together or in an array."""
     try:
-        return [Row(_record_of(line, as_text), line, number)]
+        return [Row(_record_of(line, written), line, number)]
     except DataError:
-        if not (texts := json_framing.values_in(line, unwrap=True)) and line.strip() != "[]":
+        if not (texts := values_in(line, unwrap=True)) and line.strip() != "[]":
             raise
-    return [Row(_record_of(text, as_text), text, number) for text in texts]
+    return [Row(_record_of(text, written), text, number) for text in texts]
 
 
-def _record_of(line: str, as_text: Sequence[str]) -> dict[str, Any]:
+def _record_of(line: str, written: Mapping[str, pl.DataType]) -> dict[str, Any]:
     """In the fields wanted as text, any other value becomes its JSON."""
-    record = jsonl.parse(line, _DECODER)
+    record = parse(line, _DECODER)
     if not isinstance(record, dict):
         raise DataError("A row of a table is a JSON object.")
-    for name in as_text:
-        value = record.get(name)
-        if isinstance(value, float):
-            record[name] = str(jsonl.parse(line, _EXACT_DECODER)[name])
+    for name in written.keys() & record.keys():
+        value, dtype = record[name], written[name]
+        if not isinstance(dtype, pl.String):
+            record[name] = _with_floats(value, dtype)
+        elif isinstance(value, float):
+            record[name] = str(parse(line, _EXACT_DECODER)[name])
         elif not isinstance(value, str | None):
             record[name] = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     return record
+
+
+def _with_floats(value: Any, dtype: pl.DataType | None) -> Any:
+    """JSON has no word for these floats, so Spark writes them as strings."""
+    if isinstance(value, str) and isinstance(dtype, pl.Float64):
+        return float(value) if value in ("NaN", "Infinity", "-Infinity") else value
+    if isinstance(value, dict) and (inner := inner_types(dtype)):
+        return {name: _with_floats(each, inner.get(name)) for name, each in value.items()}
+    if isinstance(value, list) and (inner := inner_types(dtype)):
+        return [_with_floats(each, inner.get(None)) for each in value]
+    return value
 
 
 def frames_of(
@@ -111,10 +125,10 @@ def _as_map(texts: pl.Series, dtype: Any) -> pl.Series:
     """Its objects were kept as text, since their keys are data."""
 
     def entries(text: str) -> list[dict[str, Any]]:
-        if not (text.startswith("{") and isinstance(found := jsonl.parse(text, _DECODER), dict)):
+        if not (text.startswith("{") and isinstance(found := parse(text, _DECODER), dict)):
             raise DataError(f"Column {texts.name!r} is {dtype}, which cannot hold {text[:100]}.")
         quoted = as_written(dtype.key) == pl.String
-        return [{"key": k if quoted else jsonl.parse(k), "value": v} for k, v in found.items()]
+        return [{"key": k if quoted else parse(k), "value": v} for k, v in found.items()]
 
     lists = frame_of([{texts.name: None if text is None else entries(text)} for text in texts])
     return as_stated(lists.to_series(), pl.List(item_type(dtype))).cast(dtype)

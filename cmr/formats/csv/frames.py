@@ -6,9 +6,9 @@ import polars as pl
 
 from cmr.errors import DataError
 from cmr.formats.blocks import Places
-from cmr.formats.csv_header import Header
-from cmr.formats.csv_rows import Rows, parse
-from cmr.formats.csv_types import CsvColumn
+from cmr.formats.csv.header import Header
+from cmr.formats.csv.rows import Rows, parse
+from cmr.formats.csv.types import CsvColumn
 from cmr.frames.schemas import conform
 
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import polars as pl
 
-from cmr.formats import parquet_arrow, parquet_schema, thrift
-from cmr.formats.parquet_int96 import in_microseconds
-from cmr.formats.thrift import BINARY, I32, I64, LIST, STRUCT, binary, integer, sequence
+from cmr.formats.parquet import thrift
+from cmr.formats.parquet.arrow import reworded_arrow
+from cmr.formats.parquet.int96 import in_microseconds
+from cmr.formats.parquet.schema import day_length, reworded, tree_of
+from cmr.formats.parquet.thrift import BINARY, I32, I64, LIST, STRUCT, binary, integer, sequence
 from cmr.frames.nesting import retyped
 
 MAGIC = b"PAR1"
@@ -33,22 +35,22 @@ class Leaf(NamedTuple):
 
 class Types:
     def __init__(self, schema: bytes, arrow: bytes | None) -> None:
-        root = parquet_schema.tree_of(schema)
+        root = tree_of(schema)
         self.time_units = {column.name: column.time_unit for column in root.children}
         """Those of the statistics, which need not be those of the columns as they are read."""
         self.leaves = [
-            Leaf(column.name, parquet_schema.day_length(leaf))
+            Leaf(column.name, day_length(leaf))
             for column in root.children
             for leaf in column.leaves()
         ]
         for name, count in Counter(column.name for column in root.children).items():
             if count > 1:
                 raise FeatureError(f"{count} columns named {name!r}")
-        self._arrow = arrow and parquet_arrow.reworded(arrow, root)
-        self._schema = usual = parquet_schema.reworded(root, int96_as_bytes=False)
+        self._arrow = arrow and reworded_arrow(arrow, root)
+        self._schema = usual = reworded(root, int96_as_bytes=False)
         self.in_nanoseconds = raw = self._as_polars_reads()
         if not self._arrow:  # Arrow records an INT96's unit, and then Polars reads it exactly.
-            self._schema = parquet_schema.reworded(root, int96_as_bytes=True)
+            self._schema = reworded(root, int96_as_bytes=True)
             raw = raw if self._schema == usual else self._as_polars_reads()
         self.int96 = {
             name: in_microseconds(dtype, raw[name])

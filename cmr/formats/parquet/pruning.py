@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from cmr.expressions.expression import Expression, column
-from cmr.formats.parquet_footer import Footer, RowGroup
+from cmr.formats.parquet.footer import Footer, RowGroup
 
 _MOST_LISTED_VALUES = 100
 _SIGNED = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.Date)

@@ -10,9 +10,9 @@ import polars as pl
 
 from cmr.errors import DataError
 from cmr.expressions.expression import Expression
-from cmr.formats import parquet_int96
 from cmr.formats.damage import DamagedError
-from cmr.formats.parquet_footer import (
+from cmr.formats.parquet import int96
+from cmr.formats.parquet.footer import (
     ColumnChunk,
     Footer,
     RowGroup,
@@ -20,8 +20,8 @@ from cmr.formats.parquet_footer import (
     footer_length,
     parsing,
 )
-from cmr.formats.parquet_types import MAGIC, FeatureError
-from cmr.formats.pruning import groups_to_read
+from cmr.formats.parquet.pruning import groups_to_read
+from cmr.formats.parquet.types import MAGIC, FeatureError
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.batches import batch_bytes, slices
 from cmr.frames.framing import blank_rows
@@ -200,7 +200,7 @@ def sampled_schema(file: InputFile, opened: Opened, get_all: GetAll) -> pl.Schem
         column = scan.select(pl.selectors.by_name(name)).head(_SAMPLED_ROWS).collect().to_series()
         try:
             _timestamps(column, dtype)
-        except parquet_int96.NanosecondsError:
+        except int96.NanosecondsError:
             schema[name] = footer.types.in_nanoseconds[name]
     return schema
 
@@ -216,7 +216,7 @@ def excerpt_of(
 
 def _timestamps(column: pl.Series, dtype: pl.DataType) -> pl.Series:
     # Polars would read a name such as `^a$` as a pattern.
-    return parquet_int96.decode(column.alias("values"), dtype, column.name).alias(column.name)
+    return int96.decode(column.alias("values"), dtype, column.name).alias(column.name)
 
 
 def decoded_bytes(group: RowGroup, names: set[str]) -> int:

@@ -1,0 +1,1 @@
+"""CSV and TSV: where records end, and what types their fields have."""

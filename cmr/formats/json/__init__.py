@@ -1,0 +1,1 @@
+"""JSON Lines, as Python values and as rows."""
