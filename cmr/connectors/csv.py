@@ -5,46 +5,35 @@ Where `schema=` names every column of the first and last files, they are read wi
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import polars as pl
 
-from cmr.connectors.hive import Hive
+from cmr.connectors.csv_columns import CsvTable, Foresight, check_headers, column_names
 from cmr.connectors.interfaces import Pushdown, check_required, pick
 from cmr.connectors.submission import Submission
 from cmr.connectors.table_files import TextTable
 from cmr.errors import DataError, UsageError
-from cmr.formats.blocks import Block, BlockReader, Places, table_block_bytes
-from cmr.formats.csv.frames import typed
+from cmr.formats.blocks import BlockReader, Places, table_block_bytes
 from cmr.formats.csv.header import Header, read_header
 from cmr.formats.csv.inference import (
     Findings,
     Stretch,
     TypeFinder,
     first_candidates,
-    lines_beyond,
     with_header,
 )
 from cmr.formats.csv.options import CsvOptions
 from cmr.formats.csv.rows import Cutter
 from cmr.formats.csv.seams import TRUSTED_BYTES, between_seams
-from cmr.formats.csv.types import Candidates, CsvColumn, decide, foresee
 from cmr.formats.splits import InputFile, Split
-from cmr.formats.text_formats import INTEGER
 from cmr.frames.framing import at_least_one
 from cmr.task.context import Part, Task, this_task
 from cmr.task.shared import share
 
 _GROWTH_IN_MEMORY = 2
 _PEEK_BYTES = 64 << 10
-
-
-class _Table(NamedTuple):
-    columns: dict[str, CsvColumn]
-    hive: Hive
-    schema: pl.Schema
 
 
 class CsvReader(TextTable):
@@ -58,7 +47,7 @@ class CsvReader(TextTable):
         super().__init__(job, patterns, options.schema, options.encoding, skip_damaged)
         unnamed = any(header.unnamed for header in self._headers.values())
         self.sampled_columns = all(self.seen.values()) and not unnamed and not self.skips_damaged
-        self._first: dict[str, Candidates | None] = {}
+        self._foresight: Foresight | None = None
         if self.sampled_columns and self.seen and options.schema and not options.table:
             with suppress(DataError):  # All the values may settle what the first do not.
                 self._foresee(InputFile.of(self.entries[0]), job)
@@ -69,17 +58,14 @@ class CsvReader(TextTable):
         if not names == set(header.names) == set(options.schema) - set(self.hive.schema):
             return
         blocks = BlockReader(job.access.store, self.encoding, _PEEK_BYTES)
-        self._first = first_candidates(file, header, blocks, options)
-        for name, first in self._first.items():
-            column = foresee(name, first, options, header)
-            unmarked = not first or INTEGER in first.fitting
-            if "." in column.unsure_marks and unmarked and not column.dtype.is_integer():
-                return  # Its decimal mark is still to come.
-        self._own_schema = pl.Schema({name: options.schema[name] for name in header.names})
-        self.infers_schema = False
+        found = Foresight(
+            file.name, header, first_candidates(file, header, blocks, options), options
+        )
+        if found.is_enough():
+            self._foresight, self.infers_schema = found, False
 
     def schema(self) -> pl.Schema | None:
-        return None if self.infers_schema else pl.Schema(self._own_schema | self.hive.schema)
+        return pl.Schema(self._foresight.schema | self.hive.schema) if self._foresight else None
 
     def names_in(self, file: InputFile, blocks: BlockReader) -> Iterable[str]:
         header = read_header(file.name, blocks.blocks(Split(file)), self.options)
@@ -133,43 +119,43 @@ class CsvReader(TextTable):
     def read(self, split: Any) -> Iterator[pl.DataFrame]:
         task = this_task()
         reader = BlockReader(task.store, self.encoding, table_block_bytes(task))
-        if whole := self.schema():
+        if self._foresight and (whole := self.schema()):
             schema = pl.Schema({name: whole[name] for name in pick(whole, self.columns)})
-            return at_least_one(self._unseen_frames(split, schema, reader, task), schema)
+            frames = self._unseen_frames(split, self._foresight, schema, reader, task)
+            return at_least_one(frames, schema)
         table = split[1].load(task)
         return at_least_one(self._seen_frames(split[0], table, reader, task), table.schema)
 
-    def _table(self, found: Findings) -> _Table:
+    def _table(self, found: Findings) -> CsvTable:
         options = self.options
-        _check_headers(found.headers, self.columns)
-        names = _column_names(found) if found.headers else options.schema.names()
+        check_headers(found.headers, self.columns)
+        names = column_names(found) if found.headers else options.schema.names()
         hive = self.hive_beside(names if found.headers else ()).without(names)
-        every = [*names, *hive.schema]
-        if unknown := [name for name in options.schema if name not in every]:
+        if unknown := [name for name in options.schema if name not in [*names, *hive.schema]]:
             if not self.skips_folders:
                 source = f"The table {options.table} has" if options.table else "schema names"
+                every = [*names, *hive.schema]
                 raise UsageError(f"{source} {unknown[0]!r}, but the files' columns are {every}.")
-            names, every = names + unknown, [*names, *unknown, *hive.schema]
-        check_required(self.required, every, self.paths)
-        picked = pick(every, self.columns)
-        groups = any(header.groups_by_spaces for header in found.headers)
-        columns = {
-            n: decide(n, found.candidates.get(n), options, groups) for n in picked if n in names
-        }
-        types = hive.schema | {name: column.dtype for name, column in columns.items()}
-        return _Table(columns, hive, pl.Schema({name: types[name] for name in picked}))
+            names += unknown
+        check_required(self.required, [*names, *hive.schema], self.paths)
+        return CsvTable.inferred(found, names, hive, self.columns, options)
 
     def _seen_frames(
-        self, stretches: list[Stretch], table: _Table, reader: BlockReader, task: Task
+        self, stretches: list[Stretch], table: CsvTable, reader: BlockReader, task: Task
     ) -> Iterator[pl.DataFrame]:
         opened = reader.read([stretch.split for stretch in stretches], task)
         for (_, header, all_regular), (split, blocks) in zip(stretches, opened, strict=True):
             places = Places(split, task)
             cutter = Cutter(split.file.name, header, self.options, places.reject, all_regular)
-            yield from self._frames(cutter, blocks, table, places, reader)
+            yield from table.frames(cutter, blocks, places, reader)
 
     def _unseen_frames(
-        self, splits: list[Split], schema: pl.Schema, reader: BlockReader, task: Task
+        self,
+        splits: list[Split],
+        foresight: Foresight,
+        schema: pl.Schema,
+        reader: BlockReader,
+        task: Task,
     ) -> Iterator[pl.DataFrame]:
         options, peeker = self.options, BlockReader(task.store, self.encoding, _PEEK_BYTES)
         headers: dict[str, Header] = {}  # Those of files that are cut.
@@ -184,91 +170,20 @@ class CsvReader(TextTable):
                     raise _lost_seam(split)
                 if split.start < (file.size if split.stop is None else split.stop):
                     exact.append(split)
-        tables: dict[Header, _Table] = {}
+        tables: dict[Header, CsvTable] = {}
         for split, blocks in reader.read(exact, task):
             path, places = split.file.name, Places(split, task)
             if not (header := headers.get(path)):
                 header, blocks = with_header(split, blocks, reader, options)
             if not header:
                 continue
-            table = tables[header] = tables.get(header) or self._foreseen(header, path, schema)
+            if header not in tables:
+                tables[header] = foresight.table(header, path, self.hive, schema, self.columns)
+            table = tables[header]
             cutter = Cutter(path, header, options, places.reject)
-            yield from self._frames(cutter, blocks, table, places, reader)
+            yield from table.frames(cutter, blocks, places, reader)
             if split.stop not in (None, cutter.position):
                 raise _lost_seam(split)
-
-    def _foreseen(self, header: Header, path: str, schema: pl.Schema) -> _Table:
-        """How to read a file whose header the script may not have seen."""
-        first_path, first = next(iter(self._headers.items()))
-        _check_headers({first: first_path, header: path}, self.columns)
-        more = [name for name in header.names if name not in self._own_schema]
-        for name in more:
-            if name in schema or (self.columns is None and name not in header.unnamed):
-                raise _unforeseen(path, name)
-        columns = {
-            name: foresee(name, self._first.get(name), self.options, header)
-            for name in schema
-            if name in self._own_schema
-        }
-        if self.columns is None:  # Those with no heading are read to see that they are empty.
-            columns |= dict.fromkeys(more, CsvColumn(pl.String(), native=True))
-        return _Table(columns, self.hive, schema)
-
-    def _frames(
-        self,
-        cutter: Cutter,
-        blocks: Iterator[Block],
-        table: _Table,
-        places: Places,
-        reader: BlockReader,
-    ) -> Iterator[pl.DataFrame]:
-        task, split, header = places.task, places.split, cutter.header
-        task.file, start = split.file.name, max(split.start, header.rows_offset)
-        for rows in cutter.cut(blocks, start, partial(lines_beyond, split, reader)):
-            task.place = partial(places.from_line, rows.marks[0][1])
-            frame = typed(rows, header, table.columns, self.options.null_values, places)
-            for name in table.columns.keys() - table.schema.keys():
-                if frame[name].str.strip_chars(" ").str.len_bytes().sum():
-                    raise _unforeseen(split.file.name, name)
-            task.metrics["input_records"] += frame.height
-            yield table.hive.complete(frame, split.file.name, table.schema.names())
-
-
-def _check_headers(headers: dict[Header, str], wanted: Collection[str] | None) -> None:
-    """Refuse files whose columns would not line up as their writers meant."""
-    spelt: dict[str, tuple[str, Header]] = {}
-    for header, path in headers.items():
-        for name in header.names:
-            other, its = spelt.setdefault(name.casefold(), (name, header))
-            used = wanted is None or name in wanted or other in wanted
-            if other != name and used and other not in header.names and name not in its.names:
-                raise DataError(
-                    f"{path} has the column {name!r}, and {headers[its]} has {other!r}, which "
-                    "differs only in case. Read them apart and rename one, then use gb.concat."
-                )
-        if set(header.names).isdisjoint((first := next(iter(headers))).names):
-            raise DataError(
-                f"{path} has the columns {list(header.names)}, and none of those of "
-                f"{headers[first]}. Read them apart, or pass has_header=False if they have no "
-                "headers."
-            )
-
-
-def _column_names(found: Findings) -> list[str]:
-    names: dict[str, None] = {}
-    for header in found.headers:
-        for name in header.names:
-            candidates = found.candidates.get(name)
-            if name not in header.unnamed or (candidates and candidates.example):
-                names[name] = None
-    return list(names)
-
-
-def _unforeseen(path: str, name: str) -> DataError:
-    return DataError(
-        f"{path} has a column {name!r}, which the first and last files lack. "
-        "Add it to schema=, select the others, or read those files apart."
-    )
 
 
 def _lost_seam(split: Split) -> DataError:

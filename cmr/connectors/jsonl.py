@@ -7,7 +7,7 @@ a sample of their lines.
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -139,12 +139,7 @@ class JsonlReader(TextTable):
         growth = 1 + len(leaf_types(types)) // _FIELDS_IN_A_USUAL_ROW
         for lines, places in self.parser.blocks(splits, table_block_bytes(task) // growth, task):
             task.file, task.place = places.split.file.name, partial(places.from_line, lines.first)
-            frames = [
-                frame
-                for some in lines.batches()
-                for frame in self._decoded(some, decoder, table, types, places)
-            ]
-            if frames and (frame := pl.concat(frames, rechunk=True)).height:
+            for frame in self._decoded(lines, decoder, table, types, places):
                 task.metrics["input_records"] += frame.height
                 yield table.hive.complete(frame, task.file, table.schema.names())
 
@@ -155,14 +150,22 @@ class JsonlReader(TextTable):
         table: _Table,
         types: Mapping[str, pl.DataType],
         places: Places,
-    ) -> list[pl.DataFrame]:
-        if lines.utf8 and (frame := decoder.frame(lines.utf8, types.keys())) is not None:
-            with suppress(DataError):  # The exact path says where.
-                return [_finished(types, frame)]
-        rows = self.parser.rows(lines, places.reject)
-        if not self.infers_schema:
-            rows = [self._foreseen(row, table, places) for row in rows]
-        return [frame for _, frame in frames_of(rows, partial(_finished, types), places.reject)]
+    ) -> Iterator[pl.DataFrame]:
+        finish = partial(_finished, types)
+        quick = ((some, decoder.frame(some.utf8, types.keys())) for some in lines.batches())
+        for fits, group in groupby(quick, lambda pair: pair[1] is not None):
+            run, whole = list(group), None
+            if fits:
+                with suppress(DataError):  # The exact path says where.
+                    whole = finish(pl.concat([f for _, f in run if f is not None], rechunk=True))
+            if whole is not None:
+                yield whole
+                continue
+            for some, _ in run:
+                rows = self.parser.rows(some, places.reject)
+                if not self.infers_schema:
+                    rows = [self._foreseen(row, table, places) for row in rows]
+                yield from (frame for _, frame in frames_of(rows, finish, places.reject))
 
     def _foreseen(self, row: Row, table: _Table, places: Places) -> Row:
         """It is no bad record, since to skip it would lose a sound row."""

@@ -80,8 +80,13 @@ def _numbers(text: pl.Series, dtype: pl.DataType, number: NumberFormat) -> pl.Se
 
 
 def _datetimes(text: pl.Series, dtype: pl.DataType, formats: Sequence[DatetimeFormat]) -> pl.Series:
-    values = pl.Series(dtype=dtype).clear(len(text))
-    left = text.is_not_null().arg_true()
+    first = str(text.first(ignore_nulls=True))
+    formats = sorted(formats, key=lambda format: not format.may_fit(first))
+    if formats[0].matches(text).all():
+        values, formats = _as_type(formats[0].parse(text), dtype), formats[1:]
+    else:
+        values = pl.Series(dtype=dtype).clear(len(text))
+    left = (values.is_null() & text.is_not_null()).arg_true()
     for format in formats:
         if left.is_empty():
             break
@@ -93,6 +98,8 @@ def _datetimes(text: pl.Series, dtype: pl.DataType, formats: Sequence[DatetimeFo
 
 
 def _as_type(parsed: pl.Series, dtype: pl.DataType) -> pl.Series:
+    if parsed.dtype == dtype:
+        return parsed
     zone, wanted_zone = (getattr(t, "time_zone", None) for t in (parsed.dtype, dtype))
     if zone and not wanted_zone:
         return pl.Series(dtype=dtype).clear(len(parsed))

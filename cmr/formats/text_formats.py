@@ -78,7 +78,23 @@ class DatetimeFormat(TextFormat):
 
     def parse(self, text: pl.Series) -> pl.Series:
         if not isinstance(self.dtype, pl.Datetime):
-            return text.str.to_date(self.strptime, strict=False)
+            return text.str.to_date(self.strptime, strict=False, cache=self not in _ISO)
+        if self.dtype.time_unit != "us" or self not in _ISO:
+            return self._at_any_width(text)
+        values = self._as_wide_as_the_first(text)
+        left = values.is_null() & text.is_not_null()
+        return values.fill_null(self._at_any_width(only(text, left))) if left.any() else values
+
+    def _as_wide_as_the_first(self, text: pl.Series) -> pl.Series:
+        """Polars is six times as quick where a format has a fixed width."""
+        digits = re.search(r"[.]([0-9]{6}|[0-9]{3})", str(text.first(ignore_nulls=True)))
+        fixed = self.strptime.replace("%.f", f".%{len(digits[1])}f" if digits else "")
+        fixed = fixed.replace("%#z", "Z")
+        values = text.str.to_datetime(fixed, time_unit="us", strict=False, cache=False)
+        return values.cast(self.dtype)
+
+    def _at_any_width(self, text: pl.Series) -> pl.Series:
+        assert isinstance(self.dtype, pl.Datetime)
         micro = text.str.to_datetime(self.strptime, time_unit="us", strict=False)
         # Polars would cut off the digits that a unit cannot hold.
         if self.dtype.time_unit == "us":

@@ -11,6 +11,9 @@ from hypothesis import strategies as st
 from cmr.errors import DataError, UsageError
 from cmr.formats.compression import compressed
 from cmr.formats.csv import rows as csv_rows
+from cmr.formats.csv.grammar import Dialect
+from cmr.formats.csv.options import CsvOptions
+from cmr.formats.csv.regular import Regular
 from tests.formats.direct import Direct, put
 
 CLEAN = "id,name,price,day\n1,Zo\u00eb,1.5,2024-01-31\n2,,1234.25,2024-02-01\n"
@@ -296,3 +299,61 @@ def test_hive_folders():
 def test_bad_options_are_refused(options):
     with pytest.raises(UsageError):
         read("a\n", **options)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(
+        st.sampled_from([*'a1,,"\n\r #\\', '""', ',"a"', "1,2\n", "x,y\n", "\r\n"]), max_size=9
+    ),
+    st.sampled_from([",", "\t", ", "]),
+    st.sampled_from([{}, {"escape_char": "\\"}, {"quote_char": None}, {"comment_prefix": "#"}]),
+    st.booleans(),
+)
+def test_a_block_is_proved_only_if_each_record_is_regular(signs, separator, more, keep_blank):
+    options = CsvOptions.checked(**more).dialect(separator, ours=False)
+    data = f"1,2\n{''.join(signs)}\n".replace(",", separator[0]).encode()
+    regular = Regular(options, 2, keep_blank, f"x{separator[0]}y".encode())
+    for expected in ({}, {0: "1"}):
+        if proof := regular.prove(data, expected):
+            assert regular.run.fullmatch(data)
+            assert proof.lines == len(data.splitlines())
+
+
+@pytest.mark.parametrize("row", ["1,a", '"1","a,""b""\n\nc"', "1,\r", ',"\r"'])
+def test_usual_blocks_are_proved(row):
+    regular = Regular(Dialect(","), 2, False, b"x,y")
+    assert regular.prove(f"{row}\n".encode() * 3, {})
+
+
+@pytest.mark.parametrize(
+    ("first", "late", "dtype"),
+    [
+        ("2024-02-29", "2023-02-29", pl.String),
+        ("2024-02-29", "2000-02-29", pl.Date),
+        ("2024-01-01T10:00:00Z", "2024-01-01T24:00:00Z", pl.String),
+        ("2024-01-01 10:00:00", "2024-01-01 10:00:00.123456789", pl.Datetime("ns")),
+        ("true", "1", pl.String),
+    ],
+)
+def test_a_late_date_counts_as_an_early_one_does(first, late, dtype, monkeypatch):
+    monkeypatch.setattr(csv_rows, "_WORTH_POLARS_BYTES", 0)
+    put("a.csv", "n,x\n" + f"1,{first}\n" * 9000 + f"1,{late}\n")
+    assert Direct(budget_bytes=128 * 30_000).csv("a.csv").schema["x"] == dtype
+
+
+@pytest.mark.parametrize("zone", ["", "Z", "+02:00"])
+def test_times_of_many_widths(zone):
+    clocks = ["10:00:00.120", "10:00:00", "9:00:00.5000", "10:00:00.000001", "10:00:00.12"]
+    expected = [
+        dt.datetime.fromisoformat(f"2024-01-31T{'0' * (c[0] == '9')}{c}{zone}") for c in clocks
+    ]
+    for turn in range(len(clocks)):
+        texts = [f"2024-01-31T{clock}{zone}" for clock in clocks[turn:] + clocks[:turn]]
+        assert column(texts).to_list() == expected[turn:] + expected[:turn]
+
+
+def test_one_late_value_in_a_wide_file():
+    header, row = ",".join(f"c{n}" for n in range(300)), "1," * 299
+    put("a.csv", f"{header}\n" + f"{row}1\n" * 200 + f"{row}007\n")
+    assert Direct(budget_bytes=128 * 30_000).csv("a.csv").dtypes == [pl.Int64] * 299 + [pl.String]

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cmr.errors import DataError
-from cmr.formats.json import rows as json_rows
+from cmr.formats.json import parser
+from cmr.formats.json.decoder import Decoder
 from cmr.frames.rows import frame_of
 from tests.formats.direct import Direct, put
 
@@ -19,6 +20,8 @@ FIELDS = {
     '\u00e9"(': st.text(max_size=4),
     "b": st.booleans(),
     "l": st.lists(st.none() | FLOATS, max_size=2),
+    "e": st.lists(st.none() | st.just({}), max_size=2),
+    "o": st.lists(st.none() | st.fixed_dictionaries({"l": st.lists(st.booleans(), max_size=1)})),
     "s": st.fixed_dictionaries({}, optional={"x": st.integers(0, 9), "y": st.text(max_size=2)}),
 }
 RECORDS = st.fixed_dictionaries(
@@ -40,13 +43,13 @@ def test_rows_are_exact_whatever_the_split_size(records, split_bytes, ascii_only
 
 @settings(max_examples=100)
 @given(st.lists(st.sampled_from([*'{}[],: \r1-.e"\\', '"a"', '{"a":', "null", "2}"]), max_size=7))
-def test_polars_admits_no_line_that_python_would_not(tokens):
-    line = "".join(tokens)
+def test_the_quick_path_admits_no_line_that_the_exact_one_would_not(tokens):
+    put("a.jsonl", f'{{"a":1.5}}\n{"".join(tokens)}\n')
     quick, exact = Direct(max_bad_records=9), Direct(max_bad_records=9)
-    put("a.jsonl", f'{{"a":1.5}}\n{line}\n')
-    put("b.jsonl", f'{{"a":1.5}}\r{line}\n')  # A lone CR keeps a block from Polars.
-    options = {"schema": {"a": pl.Float64}}
-    assert quick.jsonl("a.jsonl", **options).rows() == exact.jsonl("b.jsonl", **options).rows()
+    rows = quick.jsonl("a.jsonl", ["a"], schema={"a": pl.Float64}).rows()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Decoder, "frame", lambda *_: None)
+        assert rows == exact.jsonl("a.jsonl", ["a"], schema={"a": pl.Float64}).rows()
     assert quick.skipped_lines == exact.skipped_lines
 
 
@@ -59,9 +62,9 @@ def test_broken_punctuation_is_bad_even_in_a_column_that_is_not_read(line):
     assert direct.skipped_lines == [2]
 
 
-def test_uniform_rows_are_left_to_polars(root, monkeypatch):
-    parsed, record_of = [], json_rows.rows_in
-    monkeypatch.setattr(json_rows, "rows_in", lambda *a: parsed.append(1) or record_of(*a))
+def test_uniform_rows_take_the_quick_path(root, monkeypatch):
+    parsed, record_of = [], parser.rows_in
+    monkeypatch.setattr(parser, "rows_in", lambda *a: parsed.append(1) or record_of(*a))
     put(f"{root}/k=1/a.jsonl", '{"a": 1, "b": null}\r\n \r\n' * 5000 + '{"c": [1], "a": 0.5}')
     frame = Direct().jsonl(root)
     assert frame.rows() == [(1.0, None, None, 1)] * 5000 + [(0.5, None, [1], 1)]
@@ -115,3 +118,45 @@ def test_files_without_rows():
     assert Direct().jsonl(put("a.jsonl", "")).shape == (0, 0)
     assert Direct().jsonl(put("a.jsonl", "\n \n")).shape == (0, 0)
     assert Direct().jsonl("a.jsonl", schema={"a": pl.Int8}).schema == {"a": pl.Int8}
+
+
+@settings(max_examples=100)
+@given(st.lists(RECORDS, min_size=1, max_size=6))
+def test_the_quick_path_gives_what_the_exact_one_does(records):
+    records = [{k: v for k, v in r.items() if k != "i" and k.isalpha()} for r in records]
+    expected = frame_of(records)
+    texts = [json.dumps(record).encode() for record in records]
+    frame = Decoder(expected.schema).frame(texts, set(expected.columns))
+    assert (frame.schema, frame.to_dicts()) == (expected.schema, expected.to_dicts())
+
+
+def test_sparks_words_for_floats():
+    path = lines({"a": 1.5, "l": [1, "NaN"]}, {"a": "-Infinity"})
+    frame = Direct().jsonl(path, schema={"a": pl.Float32, "l": pl.List(pl.Float64)})
+    assert str(frame.rows()) == "[(1.5, [1.0, nan]), (-inf, None)]"
+
+
+def test_a_complete_schema_needs_no_first_pass(root):
+    put(f"{root}/k=1/a.jsonl", '{"b": "2024-01-31", "a": 1}\n{"a": 2, "a": null}\n')
+    direct = Direct()
+    frame = direct.jsonl(root, schema={"c": pl.Int8, "a": pl.Int8, "b": pl.Date})
+    assert not direct.reader.infers_schema
+    assert frame.columns == ["b", "a", "k", "c"]
+    assert frame.rows() == [(dt.date(2024, 1, 31), 1, 1, None), (None, None, 1, None)]
+
+
+def test_a_key_that_the_schema_lacks_is_never_dropped():
+    usual, rare, schema = '{"a": 1}\n' * 10_000, '{"a": 2, "b": 3}\n', {"a": pl.Int8}
+    assert Direct().jsonl(put("a.jsonl", usual + rare), schema=schema)["b"].sum() == 3
+    put("a.jsonl", usual + rare + usual)
+    with pytest.raises(DataError, match=r"line 10,001 has the key 'b'.* Add it to schema="):
+        Direct(max_bad_records=9).jsonl("a.jsonl", schema=schema)
+    assert Direct().jsonl("a.jsonl", ["a"], schema=schema)["a"].sum() == 20_002
+
+
+def test_stated_columns_alone_need_no_first_pass():
+    direct = Direct()
+    frame = direct.jsonl(
+        lines({"a": 1, "b": 1}, {"a": 2.0, "b": "x"}), ["a"], schema={"a": pl.Int8}
+    )
+    assert (frame.rows(), direct.reader.infers_schema) == ([(1,), (2,)], False)

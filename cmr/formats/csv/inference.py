@@ -20,11 +20,13 @@ from cmr.formats.csv.options import CsvOptions
 from cmr.formats.csv.rows import Cutter, parse
 from cmr.formats.csv.types import Candidates, formats_for, narrow
 from cmr.formats.splits import InputFile, Split
+from cmr.formats.text_formats import FLOAT, INTEGER, TextFormat
 from cmr.frames.schemas import is_text
 from cmr.task.context import Task
 
 _SMALL_BYTES = 16 << 10
 _FIRST_BYTES = 64 << 10
+_FEW_COLUMNS = 16
 
 
 class Stretch(NamedTuple):
@@ -185,8 +187,15 @@ class _Pass:
     def _narrow_by_rows(self, data: bytes, header: Header, path: str, settled: set[str]) -> None:
         if names := [n for n in header.names if n not in settled and self._is_undecided(n, header)]:
             types: dict[str, pl.DataType] = dict.fromkeys(names, pl.String())
+            alike: dict[tuple[TextFormat, ...] | None, list[pl.Series]] = {}
             for column in parse(data, header, types, self._options.null_values).rechunk():
-                self._narrow(column, header, path)
+                known = self._found.candidates.get(column.name)
+                key = known.fitting if known and known.example else None
+                alike.setdefault(key, []).append(column)
+            for fitting, columns in alike.items():
+                if not (fitting and len(columns) > _FEW_COLUMNS and _all_fit(columns, fitting)):
+                    for column in columns:
+                        self._narrow(column, header, path)
 
     def _is_undecided(self, name: str, header: Header) -> bool:
         """Whether more values could change how the column is read."""
@@ -199,6 +208,14 @@ class _Pass:
         formats = known.fitting if known else formats_for(header, self._options)
         if candidates := narrow(text, formats, header.semicolons, path):
             self._found.add(text.name, candidates)
+
+
+def _all_fit(columns: list[pl.Series], formats: tuple[TextFormat, ...]) -> bool:
+    """Whether they would teach nothing. A wide file has too few rows to test each column apart."""
+    found = narrow(pl.concat([c.alias("") for c in columns], rechunk=True), formats, False, "")
+    # Without the plain formats, the longest value has a say in the type.
+    plain = FLOAT in formats or INTEGER in formats
+    return not found or (plain and not found.padded and found.fitting == formats)
 
 
 def _peeking(blocks: Iterator[Block]) -> tuple[Iterator[Block], Iterator[Block]]:

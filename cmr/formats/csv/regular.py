@@ -15,7 +15,9 @@ import polars as pl
 
 from cmr.formats.csv.grammar import Dialect, escaped, grammar_of
 
-_WIDEST_PATTERN = 250  # Beyond it, the pattern outgrows the fast form of Polars' regex engine.
+# Beyond these, a pattern outgrows the fast form of Polars' regex engine.
+_WIDEST_PATTERN, _WIDEST_OUTLINE = 250, 2000
+_WORTH_COUNTING_BYTES = 512 << 10
 _LF, _CR = b"\n\r"
 
 
@@ -38,10 +40,12 @@ class Regular:
         inner = f"[^{quote}{escape}{sign * dialect.doubts_quotes}]"
         self._quote = quote * (not dialect.spaced)
         self._any_field = f"(?:{quote}{inner}*{quote})+|" * bool(self._quote) + f"{plain}*"
+        quoted = f"(?:{quote}{inner}*{quote})*"
+        self._outline = f"{quoted}(?:{sign}{quoted}){{{width - 1}}}\\n"
         nothing = f"(?:{quote * 2}|{grammar_of(dialect).padding})"
         blank = f"{nothing}(?:{sign}{nothing}){{{width - 1}}}\\r?\\n"
         self._blank = None if keep_blank else f"\\n{blank}"
-        self._blank_starts = set(f" \r\n{dialect.separator}{dialect.quote}".encode())
+        self._blank_starts = set(f" \r\n{dialect.separator}".encode())
         starts = (dialect.comment.encode(), heading, heading and codecs.BOM_UTF8 + heading)
         self._odd_starts = [start for start in starts if start]
         odd = [*map(re.escape, self._odd_starts), *[blank.encode()] * (not keep_blank)]
@@ -58,7 +62,7 @@ class Regular:
         block = pl.Series([utf8])
         codes = _codes(block)
         ends = codes == _LF
-        if self._has_odd_line(block, set(codes[1:].filter(ends[:-1]).unique())):
+        if self._has_odd_line(block, codes, ends):
             return None
         lines = int(ends.sum())
         if b"\r" in utf8:
@@ -67,23 +71,29 @@ class Regular:
             return Proof(lines, expected.keys())
         return Proof(lines) if self._has_regular_signs(utf8, codes, ends) else None
 
-    def _has_odd_line(self, block: pl.Series, first_bytes: set[int]) -> bool:
+    def _has_odd_line(self, block: pl.Series, codes: pl.Series, ends: pl.Series) -> bool:
+        """How the lines start mostly spares a search."""
+        first_bytes = set((firsts := codes[1:].filter(ends[:-1])).unique())
         for start in self._odd_starts:
             if start[0] in first_bytes and block.bin.contains(b"\n" + start).item():
                 return True
-        if not self._blank or first_bytes.isdisjoint(self._blank_starts):
+        suspects = set(first_bytes)
+        if (quote := self._dialect.quote) and ord(quote) in first_bytes:  # Perhaps of `""`.
+            thirds = codes[3:].filter(ends[:-3])
+            suspects.update(thirds.filter(firsts[: len(thirds)] == ord(quote)).unique())
+        if not self._blank or suspects.isdisjoint(self._blank_starts):
             return False
         return bool(block.cast(pl.String).str.contains(self._blank).item())
 
     def _matches(self, block: pl.Series, expected: Mapping[int, str]) -> bool:
         signs, quote = "".join(self._dialect[:3]), self._quote
-        if self._width > _WIDEST_PATTERN or not set(signs).isdisjoint("+-.: "):
+        if not set(signs).isdisjoint("+-.: "):
             return False
         fields = [self._any_field] * self._width
         for number, value in expected.items():
             fields[number] = f"{value}|" + f"{quote}(?:{value}){quote}|" * bool(quote)
         record = escaped(self._dialect.separator).join(f"(?:{field})" for field in fields)
-        return bool(block.cast(pl.String).str.contains(f"\\A(?:{record}\\r?\\n)*\\z").item())
+        return self._width <= _WIDEST_PATTERN and _is_all(block, f"{record}\\r?\\n")
 
     def _has_regular_signs(self, utf8: bytes, codes: pl.Series, ends: pl.Series) -> bool:
         dialect = self._dialect
@@ -95,15 +105,10 @@ class Regular:
             wanted |= _lone_returns(codes, ends)
         if quoted:
             quotes = codes == quote[0]
-            if not _only_around_fields(quotes, bounds, codes == _CR):
-                return False
-            signs = codes.filter(wanted | quotes)
-            inside = ((marks := signs == quote[0]).cum_sum() & 1) == 1
-            if dialect.doubts_quotes and (inside & (signs == ord(dialect.separator))).any():
-                return False
-            signs = signs.filter(~(inside | marks))
-        else:
-            signs = codes.filter(wanted)
+            signs = codes.filter(wanted | quotes).implode().cast(pl.Binary)
+            around = _only_around_fields(quotes, bounds, codes == _CR)
+            return around and self._width <= _WIDEST_OUTLINE and _is_all(signs, self._outline)
+        signs = codes.filter(wanted)
         rows, over = divmod(len(signs), self._width)
         lasts = signs.gather_every(self._width, self._width - 1)
         separators = (signs == ord(dialect.separator)).sum()
@@ -115,12 +120,18 @@ regular_of = lru_cache(maxsize=64)(Regular)
 
 def count(data: bytes, sign: bytes) -> int:
     """As `bytes.count`, in a third of the time if there is much data."""
+    if len(data) < _WORTH_COUNTING_BYTES:
+        return data.count(sign)
     return int((_codes(pl.Series([data])) == sign[0]).sum()) if sign in data else 0
 
 
 def _codes(block: pl.Series) -> pl.Series:
     codes: pl.Series = block.cast(pl.List(pl.UInt8))[0]
     return codes
+
+
+def _is_all(block: pl.Series, record: str) -> bool:
+    return bool(block.cast(pl.String).str.contains(f"\\A(?:{record})*\\z").item())
 
 
 def _lone_returns(codes: pl.Series, ends: pl.Series) -> pl.Series:

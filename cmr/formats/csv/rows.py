@@ -150,7 +150,7 @@ class Cutter:
 
     def _take(self, data: bytes, limit: int, final: bool) -> Iterator[Rows]:
         """The whole records that start before the limit."""
-        worth = limit >= _WORTH_POLARS_BYTES
+        worth = self.trusted or limit >= _WORTH_POLARS_BYTES
         end = _balanced_end(data, limit, self.header.dialect.quote.encode()) if worth else 0
         whole = self._utf8(self._grammar.unspaced(data[:end]))
         if whole and (proof := self._proof(whole)):

@@ -5,9 +5,10 @@ repeated key. msgspec refuses whatever is not already of its column's type.
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from functools import cache
 from itertools import chain, filterfalse
-from operator import attrgetter, length_hint
+from operator import length_hint
 from typing import Annotated, Any
 
 import msgspec
@@ -51,8 +52,10 @@ class Decoder:
             return len(lines) - length_hint(rest) - 1
         return None
 
-    def frame(self, lines: Sequence[bytes], names: Set[str]) -> pl.DataFrame | None:
+    def frame(self, lines: Sequence[bytes] | None, names: Set[str]) -> pl.DataFrame | None:
         """Those of its columns. `None` unless every line fits."""
+        if lines is None:
+            return None
         try:
             rows = list(self._rows(iter(lines)))
         except _REFUSALS:
@@ -65,7 +68,7 @@ class Decoder:
 
     def _object(self, fields: Mapping[Any, pl.DataType], path: Path, closed: bool = True) -> Any:
         members = [
-            (_attribute(n), self._value(dtype, (*path, key)), msgspec.field(default=None, name=key))
+            (f"field_{n}", self._value(dtype, (*path, key)), msgspec.field(default=None, name=key))
             for n, (key, dtype) in enumerate(fields.items())
             if _is_plain(key)
         ]
@@ -87,13 +90,15 @@ def _is_plain(key: str) -> bool:
     return not any(sign in '"\\' or sign < " " for sign in key)
 
 
-def _attribute(number: int) -> str:
-    return f"field_{number}"
+@cache
+def _getter(number: int) -> Callable[[list[Any]], list[Any]]:
+    """Python specialises a written attribute, which is twice as quick as `attrgetter`."""
+    return eval(f"lambda rows: [row.field_{number} for row in rows]")  # type: ignore[no-any-return]
 
 
 def _fields(rows: list[Any], types: Mapping[Any, pl.DataType], names: Set[Any]) -> list[pl.Series]:
     return [
-        _column(key, list(map(attrgetter(_attribute(number)), rows)), dtype)
+        _column(key, _getter(number)(rows), dtype)
         if _is_plain(key)
         else pl.Series(key, dtype=dtype).clear(len(rows))
         for number, (key, dtype) in enumerate(types.items())
