@@ -2,7 +2,8 @@
 
 CSV and JSON record no types. A column that comes back in another is read again with `schema=`,
 set to the type that its Parquet file has. What a writer does not keep there is left out, such as
-a list in CSV. PySpark runs in the benchmark's environment.
+a list in CSV. Spark's CSV is read with `escape_char`, as the error without it says to.
+PySpark runs in the benchmark's environment.
 """
 
 import argparse
@@ -174,6 +175,8 @@ def verdict(writer, folder, name, format):
         wanted = [v and v.replace(microsecond=v.microsecond // 1000 * 1000) for v in wanted]
 
     def read(**options):
+        if (writer, format) == ("spark", "csv"):
+            options["escape_char"] = "\\"
         try:
             with redirect_stderr(StringIO()):
                 frame = getattr(gb, f"read_{format}")(path, **options).collect()

@@ -1,6 +1,7 @@
 """Blocks of lines into regular CSV records: odd ones are mended, and bad ones reported."""
 
 import codecs
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from cmr.formats.csv.regular import Proof, Regular, count, regular_of
 _WORTH_POLARS_BYTES = 64 << 10
 _GUESS_BYTES = 64 << 10
 _MOST_STEPS_BACK = 64
+_HARMLESS_START = re.compile(rb'["0-9A-Za-wyz]')  # zlib starts with an x.
 
 
 @dataclass
@@ -52,8 +54,10 @@ def parse(
     numbers = [n for n, name in enumerate(header.names) if name in types] or [0]
     schema = {f"c{n}": types.get(name, pl.String()) for n, name in enumerate(header.names)}
     # Under a header, no first row can be taken for a byte-order mark or for compressed data.
+    headed = not _HARMLESS_START.match(data)
     frame = pl.read_csv(
-        header.separator.join(schema).encode() + b"\n" + data,
+        header.separator.join(schema).encode() + b"\n" + data if headed else data,
+        has_header=headed,
         columns=numbers,
         schema=schema,
         separator=header.separator,
