@@ -23,11 +23,11 @@ from cmr.mapreduce.dataset import Dataset, Folder
 from cmr.plan import sampling
 from cmr.plan.checkpoints import checkpoint
 from cmr.plan.joins import JoinType
-from cmr.plan.nodes import Apply, Node, Write, check_count, repartitioned, union
+from cmr.plan.nodes import Apply, Node, Write, repartitioned, union
 from cmr.plan.tables import Call, Output, Repartition, UserFunction
 from cmr.shuffle.index import Index
 from cmr.task.options import Options, call_options
-from cmr.task.sizing import check_partitions
+from cmr.task.sizing import check_count, check_partitions
 from gridbatch_ops.operators import saving
 from gridbatch_ops.operators.distribute import new_index
 from gridbatch_ops.operators.functions import in_batches_of, optional_function, user_function

@@ -10,7 +10,8 @@ import polars.selectors as cs
 from cmr.errors import UsageError
 from cmr.expressions.expression import Expression, column, expanded
 from cmr.frames.checks import polars_errors
-from cmr.plan.nodes import Node, check_count, limit
+from cmr.plan.nodes import Node, limit
+from cmr.task.sizing import check_count
 from gridbatch_ops.operators.frames import frame_node
 from gridbatch_ops.verbs import columns, joins, reshaping, rows
 from gridbatch_ops.verbs.arguments import chosen, exactly, frozen, parse, parse_keys

@@ -13,6 +13,7 @@ import polars as pl
 from cmr.connectors.listing import Listing
 from cmr.errors import DataError
 from cmr.expressions.expression import Expression
+from cmr.expressions.predicates import implied
 from cmr.frames.schemas import side_by_side
 from cmr.task.context import Part
 
@@ -43,7 +44,7 @@ class Hive:
         if predicate is None or not self.schema:
             return set(paths)
         for conjunct in Expression.of(predicate).conjuncts():
-            if condition := conjunct.implied(self.schema):
+            if condition := implied(conjunct, self.schema):
                 with suppress(pl.exceptions.PolarsError):  # The filter itself will report it.
                     passed = self._values(paths).with_columns(condition.polars.alias("\0"))["\0"]
                     paths = list(compress(paths, passed))

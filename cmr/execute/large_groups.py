@@ -11,6 +11,7 @@ import polars as pl
 
 from cmr.execute.groups import Group
 from cmr.execute.limit import without_first_rows
+from cmr.expressions.aggregates import over_aggregates
 from cmr.expressions.expression import Expression, Schema
 from cmr.expressions.windows import constant
 from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of, working_bytes
@@ -63,7 +64,7 @@ def merged(partials: Frames, steps: Steps, task: Task) -> Frames:
 
 
 def _in_terms_of(named: Any, expression: Expression) -> pl.Expr | None:
-    final = expression.over_aggregates(named)
+    final = over_aggregates(expression, named)
     return named(expression) if final is None else final
 
 

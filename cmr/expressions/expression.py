@@ -1,7 +1,7 @@
 """An expression as a value, which rules can compare, question and rewrite."""
 
 import io
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -38,11 +38,8 @@ from cmr.shipping.capture import Captured
 
 Schema = Mapping[str, pl.DataType]
 
-_LONG_CHAIN = 32
 _SELECTED = "__cmr_selected:"
-_COMPARISONS = {"Eq": "==", "Lt": "<", "LtEq": "<=", "Gt": ">", "GtEq": ">="}
-_MIRRORED = {"==": "==", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
-_DIVISIONS = {"TrueDivide", "FloorDivide", "RustDivide", "Modulus"}
+DIVISIONS = {"TrueDivide", "FloorDivide", "RustDivide", "Modulus"}
 _ARITHMETIC = {"Plus", "Minus", "Multiply"}
 _USERS_CODE = {"AnonymousFunction", "AnonymousAgg", "FfiPlugin", "callback"}
 _TOTAL_FUNCTIONS = {
@@ -56,15 +53,6 @@ _IN_ANY_ORDER = {
     *("Median", "Quantile", "Std", "Var", "Any", "All", "Filter", "DropNulls"),
 }
 _NARROW_INTEGERS = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.UInt8, pl.UInt16, pl.UInt32)
-
-
-class Comparison(NamedTuple):
-    """A column against constants."""
-
-    column: str
-    operator: str
-    """One of == < <= > >= between in."""
-    values: list[pl.Expr]
 
 
 class Operation(NamedTuple):
@@ -176,9 +164,9 @@ class Expression:
         while pending:
             kind, body = kind_of(node := pending.pop())
             if kind == "BinaryExpr":
-                by_a_column = body["op"] in _DIVISIONS and not is_constant(body["right"])
+                by_a_column = body["op"] in DIVISIONS and not is_constant(body["right"])
                 if (by_a_column and (decimals or not schema)) or (
-                    overflow and decimals and body["op"] in _ARITHMETIC | _DIVISIONS
+                    overflow and decimals and body["op"] in _ARITHMETIC | DIVISIONS
                 ):
                     return True
             elif not _is_total(node, schema):
@@ -200,93 +188,20 @@ class Expression:
         trees = {name: bare(new.tree) for name, new in columns.items() if new.copies != name}
         if not trees:
             return self
-        return _rewritten(self.tree, lambda n: trees.get(n["Column"]) if "Column" in n else None)
+        return rewritten(self.tree, lambda n: trees.get(n["Column"]) if "Column" in n else None)
 
     def conjuncts(self) -> list["Expression"]:
         """As a predicate, it holds just where all of these do."""
         return self._terms("And")
 
-    def implied(self, columns: Collection[str]) -> "Expression | None":
-        """A predicate on those columns alone, which holds wherever this one does."""
-        if self.columns and all(name in columns for name in self.columns):
-            return self
-        options = []
-        for option in self.disjuncts():
-            own = [
-                c for c in option.conjuncts() if c.columns and all(n in columns for n in c.columns)
-            ]
-            if not own:
-                return None
-            options.append(all_of(own))
-        return any_of(options)
-
     def disjuncts(self) -> list["Expression"]:
         return self._terms("Or")
-
-    def balanced(self) -> "Expression":
-        """The same predicate. Polars takes quadratic time over a long chain of `|`."""
-        options = self.disjuncts()
-        return any_of(options) if len(options) > _LONG_CHAIN else self
-
-    @cached_property
-    def comparison(self) -> Comparison | None:
-        kind, body = kind_of(bare(self.tree))
-        if kind == "BinaryExpr" and (operator := _COMPARISONS.get(body["op"])):
-            first, *values = body["left"], body["right"]
-            if is_constant(first):
-                first, values, operator = values[0], [first], _MIRRORED[operator]
-        elif kind == "Function" and (name := operation_of({kind: body})[0]) in (
-            "IsBetween",
-            "IsIn",
-        ):
-            operator, (first, *values) = "in" if name == "IsIn" else "between", body["input"]
-            if find(body["function"], "nulls_equal") == [{"nulls_equal": True}]:
-                return None
-        else:
-            return None
-        if (compared := column_in(first)) is None or not all(map(is_constant, values)):
-            return None
-        return Comparison(compared, operator, [built(value).polars for value in values])
-
-    @cached_property
-    def in_any_type(self) -> "Expression | None":
-        """As a hint for a column that has equal values, in a type that may be another.
-
-        It must only compare with constants that no type rounds, and an enum has its own order.
-        """
-        terms = [term.comparison for option in self.disjuncts() for term in option.conjuncts()]
-        kinds = set()
-        for term in terms:
-            for value in term.values if term else ():
-                dtype = pl.LazyFrame().select(value).collect_schema().dtypes()[0]
-                item = getattr(dtype, "inner", dtype)
-                text = item == pl.String and term and term.operator in ("==", "in")
-                kinds.add("plain" if text or item.is_integer() else item.base_type())
-        if not all(terms) or not kinds <= {"plain", pl.Date}:
-            return None
-        # A date means another instant in another zone. This form skips folders, but no row group.
-        return Expression.of(~~self.polars) if pl.Date in kinds else self
-
-    @cached_property
-    def tells_zeros_apart(self) -> bool:
-        """Whether it might differ for 0.0 and -0.0, which are one key."""
-        operators = {node["BinaryExpr"]["op"] for node in find(self.tree, "BinaryExpr")}
-        return bool(operators & _DIVISIONS or find(self.tree, "Cast")) and not self.comparison
 
     def typed(self, dtype: pl.DataType | None) -> "Expression | None":
         """As it would be in a column. An untyped constant takes its type from what it meets."""
         if not find(self.tree, "Dyn"):
             return self
         return None if dtype is None else Expression.of(self.polars.cast(dtype, strict=False))
-
-    @property
-    def equated(self) -> tuple[str, str] | None:
-        """The columns of `a == b`."""
-        kind, body = kind_of(bare(self.tree))
-        if kind != "BinaryExpr" or body["op"] != "Eq":
-            return None
-        left, right = column_in(body["left"]), column_in(body["right"])
-        return None if left is None or right is None else (left, right)
 
     def types_read(self, schema: Schema) -> Schema:
         """No more of a schema than it needs, so that a wide table costs no more than a narrow."""
@@ -346,7 +261,7 @@ class Expression:
 
         def with_each(choices: Iterable[Tree]) -> Expression:
             chosen = dict(zip(map(id, selectors), choices, strict=True))
-            return _rewritten(self.tree, lambda node: chosen.get(id(node)))
+            return rewritten(self.tree, lambda node: chosen.get(id(node)))
 
         by_name = [{"Selector": {"ByName": {"names": n, "strict": True}}} for n in selected]
         whole = with_each(by_name)
@@ -369,21 +284,6 @@ class Expression:
         """The same operation, with those in the place of its first inputs."""
         trees = (Expression.of(input).tree for input in inputs)
         return built(with_inputs(self.tree, lambda old: next(trees, old))).polars
-
-    def around(self, names: Collection[str], inner: pl.Expr) -> "tuple[Expression, pl.Expr] | None":
-        """If all that it reads goes through one such operation: that, and the rest of `inner`."""
-        named = (node for node in find(self.tree, "Function") if operation_of(node)[0] in names)
-        found = [node for node in named if effect_of(node) is Effect.RESIZE]
-        if not found:
-            return None
-
-        def with_(tree: Tree) -> Expression:
-            return _rewritten(self.tree, lambda node: tree if node == found[0] else None)
-
-        rest = with_(Expression.of(pl.lit(0)).tree)
-        if rest.reads_rows:
-            return None
-        return built(found[0]), with_(Expression.of(inner).tree).polars
 
     @property
     def reads_rows(self) -> bool:
@@ -411,42 +311,6 @@ class Expression:
                 return False  # Their values are paired by position.
             pending += inputs
         return True
-
-    def with_aggregates(self, replace: Callable[["Expression"], pl.Expr]) -> "Expression":
-        """With each aggregate over the table's rows replaced, the innermost first."""
-
-        def visit(node: Tree) -> Tree:
-            if kind_of(node)[0] != "Agg":
-                return None
-            inner = mapped(node["Agg"], visit, into_scopes=False)
-            return Expression.of(replace(built({"Agg": inner}))).tree
-
-        with deep():
-            return built(mapped(self.tree, visit, into_scopes=False))
-
-    def over_aggregates(self, replace: Callable[["Expression"], pl.Expr | None]) -> pl.Expr | None:
-        """The same, if it is only arithmetic over aggregates, and `replace` takes them all."""
-
-        def visit(node: Tree) -> Tree:
-            kind, effect = kind_of(node)[0], effect_of(node)
-            if effect is Effect.AGGREGATE and (new := replace(built(node))) is not None:
-                return Expression.of(new).tree
-            if kind in NAMINGS:
-                return visit(*inputs_of(node))
-            if (
-                kind in ("Literal", "BinaryExpr", "Ternary", "Cast")
-                and effect is Effect.ELEMENTWISE
-            ):
-                if not find(node.get("Cast", {}).get("dtype"), "Column"):
-                    return with_inputs(node, visit)
-            elif kind == "Function" and effect is Effect.ELEMENTWISE:
-                # Each keeps its name, which `pl.struct` makes a field's.
-                return with_inputs(node, lambda i: {"Alias": [visit(i), built(i).name or ""]})
-            raise _NeedsRows
-
-        with deep(), suppress(_NeedsRows):
-            return built(visit(self.tree)).polars
-        return None
 
     def _ask(self, question: str, schema: Schema) -> Any:
         """Each rule makes nodes anew, and Polars is slow to answer about a long expression."""
@@ -488,10 +352,6 @@ class Expression:
             else:
                 terms.append(node)
         return list(map(built, terms)) if len(terms) > 1 and not self.calls_user else [self]
-
-
-class _NeedsRows(Exception):
-    pass
 
 
 @lru_cache(maxsize=4096)
@@ -541,7 +401,7 @@ def built(tree: Tree) -> Expression:
     return Expression(encoded(tree))
 
 
-def _rewritten(tree: Tree, change: Callable[[Tree], Tree]) -> Expression:
+def rewritten(tree: Tree, change: Callable[[Tree], Tree]) -> Expression:
     with deep():
         return built(mapped(tree, change))
 

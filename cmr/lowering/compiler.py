@@ -10,8 +10,8 @@ from cmr.lowering.stages import Lowered, Stages
 from cmr.plan.explain import explain
 from cmr.plan.fingerprints import Walk
 from cmr.plan.limits import mark_limits
-from cmr.plan.nodes import Node, Read, Scan, inputs_first
-from cmr.plan.rewriting import Plan, bottom_up
+from cmr.plan.nodes import Node, Read, Scan
+from cmr.plan.rewriting import Plan, bottom_up, inputs_first
 from cmr.protocol.fingerprints import StageFingerprint
 from cmr.protocol.records import Stage
 from cmr.shipping.reach import Code

@@ -19,8 +19,8 @@ from cmr.formats.blocks import request_bytes
 from cmr.lowering.calls import gated
 from cmr.lowering.checks import check_for_damage
 from cmr.lowering.stages import Flow, Load, Pipeline, Stages, branches
-from cmr.plan.nodes import Apply, Limit, Materialize, Node, Scan, Slice, Union, Write, inputs_first
-from cmr.plan.rewriting import Plan, count_readers
+from cmr.plan.nodes import Apply, Limit, Materialize, Node, Scan, Slice, Union, Write
+from cmr.plan.rewriting import Plan, count_readers, inputs_first
 from cmr.protocol.resources import most_of
 from cmr.task.files import piece_bytes_within
 

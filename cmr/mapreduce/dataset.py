@@ -28,12 +28,12 @@ from cmr.formats.writing import jsonl_format, text_format
 from cmr.mapreduce import arranging
 from cmr.mapreduce.round import Round
 from cmr.plan.checkpoints import checkpoint
-from cmr.plan.nodes import Apply, Node, Write, check_count, limit, repartitioned, union
+from cmr.plan.nodes import Apply, Node, Write, limit, repartitioned, union
 from cmr.services.routing import absolute
 from cmr.shipping.capture import capture_function
 from cmr.task.options import Options, call_options
 from cmr.task.results import from_pieces
-from cmr.task.sizing import check_partitions
+from cmr.task.sizing import check_count, check_partitions
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")

@@ -11,6 +11,7 @@ from functools import lru_cache
 
 import polars as pl
 
+from cmr.expressions.aggregates import over_aggregates, with_aggregates
 from cmr.expressions.expression import Expression, Schema, column, columns_read
 from cmr.expressions.terms import Length, length_of
 from cmr.frames.checks import polars_errors, require
@@ -121,7 +122,7 @@ def _with_wide_counts(expression: Expression) -> pl.Expr:
         counts = aggregate.operation.name in _COUNTS
         return aggregate.polars.cast(pl.Int64) if counts else aggregate.polars
 
-    if expression.name is None or (changed := expression.over_aggregates(wide)) is None:
+    if expression.name is None or (changed := over_aggregates(expression, wide)) is None:
         return expression.polars
     return changed.alias(expression.name)
 
@@ -131,7 +132,7 @@ def _of_nothing(expression: Expression, name: str) -> pl.Series:
         """What is aggregated does not matter when there is none of it, and its type is unknown."""
         return aggregate.applied_to(pl.col(_NO_VALUES)) if aggregate.columns else aggregate.polars
 
-    simple = expression.with_aggregates(of_no_values)
+    simple = with_aggregates(expression, of_no_values)
     for dtype in (pl.Int64, pl.Boolean, pl.String, pl.Null):
         schema = dict.fromkeys(simple.columns or (), dtype) | {_NO_VALUES: pl.Int64}
         with suppress(pl.exceptions.PolarsError):

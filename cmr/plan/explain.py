@@ -1,8 +1,8 @@
 """A plan as text, from its sources to its results."""
 
 from cmr.hidden import shown
-from cmr.plan.nodes import Node, inputs_first
-from cmr.plan.rewriting import Plan
+from cmr.plan.nodes import Node
+from cmr.plan.rewriting import Plan, inputs_first
 from cmr.task.failures import clip
 
 

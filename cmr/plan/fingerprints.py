@@ -5,7 +5,8 @@ from typing import Any
 
 from cmr.connectors.interfaces import Reader
 from cmr.connectors.submission import Submission
-from cmr.plan.nodes import Node, Read, Scan, inputs_first
+from cmr.plan.nodes import Node, Read, Scan
+from cmr.plan.rewriting import inputs_first
 from cmr.protocol.fingerprints import CODE_OF, USED_BY, Fingerprint
 from cmr.protocol.records import StageNumber
 from cmr.shipping.capture import Captured

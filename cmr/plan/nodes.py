@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, data
 from weakref import WeakValueDictionary
 
 from cmr.connectors.interfaces import Reader, Writer, pick
-from cmr.errors import UsageError
 from cmr.shipping.capture import Function
 from cmr.task.options import CallOptions
-from cmr.task.sizing import check_partitions
+from cmr.task.sizing import check_count, check_partitions
 
 if TYPE_CHECKING:
     import polars as pl
@@ -400,29 +399,5 @@ def repartitioned(input: Node, n: int) -> Slice:
     return Slice((input,), parts=n)
 
 
-def check_count(n: Any, verb: str, least: int = 0) -> int:
-    if not hasattr(n, "__index__") or n < least:
-        raise UsageError(f"{verb} takes a whole number from {least}, not {n!r}.")
-    return int(n)
-
-
 def listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
-
-
-def inputs_first(roots: Iterable[Node]) -> list[Node]:
-    """Those nodes, and all that they read."""
-    return needs_first(roots, lambda node: node.inputs)
-
-
-def needs_first(roots: Iterable[T], needs: Callable[[T], Sequence[T]]) -> list[T]:
-    """Depth first, so that a run of steps stays together."""
-    done: dict[T, None] = {}
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        item, visited = pending.pop()
-        if visited:
-            done[item] = None
-        elif item not in done:
-            pending += [(item, True), *((need, False) for need in reversed(needs(item)))]
-    return list(done)

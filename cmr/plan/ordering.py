@@ -12,9 +12,9 @@ from cmr.hidden import HIDDEN
 from cmr.plan.asof import AsOfJoin
 from cmr.plan.groups import Grouped, GroupLimit, Thin
 from cmr.plan.joins import RIGHT, Join
-from cmr.plan.nodes import Node, Union, Write, inputs_first
+from cmr.plan.nodes import Node, Union, Write
 from cmr.plan.projections import Filter, Projection, Rename
-from cmr.plan.rewriting import Plan, Rewrite, bottom_up, count_readers, top_down
+from cmr.plan.rewriting import Plan, Rewrite, bottom_up, count_readers, inputs_first, top_down
 from cmr.plan.tables import Aggregate, Call, Output, Repartition, Sort
 from cmr.plan.transforms import Reshape
 from cmr.plan.windows import Position, Window, WithAggregates

@@ -6,6 +6,7 @@ from typing import Any
 
 import polars as pl
 
+from cmr.expressions.aggregates import around, over_aggregates
 from cmr.expressions.expression import Expression, Schema
 from cmr.frames.schemas import is_text
 from cmr.plan.sums import WIDE, can_overflow, exact_sum, wide_sums
@@ -21,10 +22,10 @@ _SKETCH_HASHES = 16_384  # The standard error is one over its root: 0.8%.
 def from_states(expression: Expression, schema: Schema, state: State) -> pl.Expr | None:
     """The same value, computed from partial results. `None` if the rows are needed."""
     partials = _Partials(schema, state)
-    if around := expression.around(("TopK", "TopKBy"), pl.element()):
-        top, rest = around
+    if found := around(expression, ("TopK", "TopKBy"), pl.element()):
+        top, rest = found
         return None if (best := partials.top_k(top)) is None else best.list.agg(rest)
-    return expression.over_aggregates(partials.aggregate)
+    return over_aggregates(expression, partials.aggregate)
 
 
 @dataclass

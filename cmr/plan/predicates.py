@@ -12,6 +12,7 @@ from itertools import chain
 import polars as pl
 
 from cmr.expressions.expression import Expression, all_of, any_of, column
+from cmr.expressions.predicates import equated, implied, in_any_type, tells_zeros_apart
 from cmr.plan.asof import AsOfJoin
 from cmr.plan.groups import GroupLimit
 from cmr.plan.joins import LEFT, RIGHT, Join, JoinType, KeyFilter
@@ -237,22 +238,22 @@ def _in_other_types(
         return [predicate] * _treats_keys_alike(predicate, (a for a, _ in pairs))
     if predicate.build:
         return [predicate.as_hint]
-    hint = predicate.expression.in_any_type
+    hint = in_any_type(predicate.expression)
     times = any(isinstance(t, pl.Datetime | pl.Duration) for pair in pairs for t in pair)
     return [replace(predicate, expression=hint, hint=True)] if hint and not times else []
 
 
 def _treats_keys_alike(predicate: _Predicate, dtypes: Iterable[pl.DataType | None]) -> bool:
     floats = any(dtype is None or dtype.is_float() or dtype.is_nested() for dtype in dtypes)
-    return not (floats and predicate.expression.tells_zeros_apart)
+    return not (floats and tells_zeros_apart(predicate.expression))
 
 
 def _renamed(predicate: _Predicate, names: dict[str, str]) -> _Predicate | None:
     """What it implies about those columns, under their other names."""
-    if not (implied := predicate.expression.implied(names)):
+    if not (own := implied(predicate.expression, names)):
         return None
-    others = {name: column(names[name]) for name in implied.columns or ()}
-    return replace(predicate, expression=implied.substituted(others))
+    others = {name: column(names[name]) for name in own.columns or ()}
+    return replace(predicate, expression=own.substituted(others))
 
 
 def _into_scan(scan: Scan, predicates: Predicates) -> Rewrite[Predicates]:
@@ -260,7 +261,7 @@ def _into_scan(scan: Scan, predicates: Predicates) -> Rewrite[Predicates]:
     given = [predicate.expression for predicate in predicates if not predicate.build]
     if scan.schema:  # A hint from a union or a join may be about another input's columns.
         keys = [key for key in keys if key.expression.copies in scan.schema]
-        given = [own for hint in given if (own := hint.implied(scan.schema))]
+        given = [own for hint in given if (own := implied(hint, scan.schema))]
     hints = tuple(dict.fromkeys([*scan.hints, *given]))
     key_hints = tuple(KeyHint(key.expression.copies or "", key.build_column) for key in keys)
 
@@ -276,7 +277,7 @@ def _into_cross_join(join: Join, predicates: Predicates) -> Rewrite[Predicates]:
     on: list[list[str]] = [[], []]
     rest = []
     for predicate in predicates:
-        pair = sorted(filter(None, map(join.origin, predicate.expression.equated or ())))
+        pair = sorted(filter(None, map(join.origin, equated(predicate.expression) or ())))
         types = [(join.inputs[side].schema or {}).get(name) for side, name in pair]
         keyed = [side for side, _ in pair] == [LEFT, RIGHT] and not predicate.hint
         if (

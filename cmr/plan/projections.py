@@ -9,6 +9,7 @@ import polars as pl
 
 from cmr.errors import UsageError
 from cmr.expressions.expression import Expression, column
+from cmr.expressions.predicates import comparison
 from cmr.expressions.terms import Length, length_of
 from cmr.frames.checks import polars_errors, require
 from cmr.frames.framing import NO_COLUMN
@@ -267,7 +268,7 @@ class Filter(Evaluates, SameRows):
 
 
 def selectivity(predicates: Collection[Expression]) -> float:
-    forms = (p.comparison.operator if p.comparison else "like" * p.matches_text for p in predicates)
+    forms = (c.operator if (c := comparison(p)) else "like" * p.matches_text for p in predicates)
     return max(math.prod(_SELECTIVITIES.get(form, 0.4) for form in forms), 0.001)
 
 

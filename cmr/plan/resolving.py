@@ -2,6 +2,7 @@
 
 from cmr.errors import UsageError
 from cmr.expressions.expression import Expression, column, expanded, require_row_by_row
+from cmr.expressions.predicates import balanced
 from cmr.frames.checks import polars_errors
 from cmr.plan.groups import Grouped, names_of_keys
 from cmr.plan.joins import Join
@@ -56,7 +57,7 @@ def _last_step(node: Node) -> Node:
 
 def _safe_terms_first(filter: Filter) -> Node:
     """A term that can raise sees only the rows that the others have let through."""
-    terms = [t.balanced() for e in filter.expressions for t in e.conjuncts()]
+    terms = [balanced(t) for e in filter.expressions for t in e.conjuncts()]
     if filter.calls_user:
         return filter
     node = filter.input

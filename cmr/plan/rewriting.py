@@ -1,11 +1,12 @@
-"""The two ways in which a rule walks a plan. Neither recurses, so a plan may be of any depth."""
+"""The ways in which a plan is walked. None recurses, so a plan may be of any depth."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from cmr.plan.nodes import Node, Scan, inputs_first, needs_first
+from cmr.plan.nodes import Node, Scan
 
+T = TypeVar("T")
 C = TypeVar("C", bound=Hashable)
 Plan = list[Node]
 """A job's roots."""
@@ -74,3 +75,21 @@ def _cheap_to_repeat(order: Sequence[Node]) -> set[Node]:
         if scan or (node.row_by_row and node.input in cheap and not node.calls_user):
             cheap.add(node)
     return cheap
+
+
+def inputs_first(roots: Iterable[Node]) -> list[Node]:
+    """Those nodes, and all that they read."""
+    return needs_first(roots, lambda node: node.inputs)
+
+
+def needs_first(roots: Iterable[T], needs: Callable[[T], Sequence[T]]) -> list[T]:
+    """Depth first, so that a run of steps stays together."""
+    done: dict[T, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        item, visited = pending.pop()
+        if visited:
+            done[item] = None
+        elif item not in done:
+            pending += [(item, True), *((need, False) for need in reversed(needs(item)))]
+    return list(done)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from cmr.plan.columns import prune_columns
 from cmr.plan.distinct import count_distinct_values
-from cmr.plan.nodes import Limit, Node, inputs_first
+from cmr.plan.nodes import Limit, Node
 from cmr.plan.ordering import relax_order, thin_early
 from cmr.plan.predicates import push_filters, push_join_keys
 from cmr.plan.projections import Projection
-from cmr.plan.rewriting import Plan, Rewrite, count_readers, top_down
+from cmr.plan.rewriting import Plan, Rewrite, count_readers, inputs_first, top_down
 from cmr.plan.tables import Sort
 from cmr.plan.totals import broadcast_group_totals
 

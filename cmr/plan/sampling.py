@@ -14,9 +14,11 @@ from cmr.errors import UsageError
 from cmr.expressions.expression import Expression
 from cmr.frames.sorting import Order
 from cmr.hidden import HIDDEN
-from cmr.plan.nodes import Node, check_count, inputs_first, limit
+from cmr.plan.nodes import Node, limit
 from cmr.plan.projections import Filter, Rename, WithColumns
+from cmr.plan.rewriting import inputs_first
 from cmr.plan.tables import Sort
+from cmr.task.sizing import check_count
 
 _KEY, _DIGEST = f"{HIDDEN}random", f"{HIDDEN}digest"
 _KEYS = 2**64

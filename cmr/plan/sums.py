@@ -7,6 +7,7 @@ from functools import partial
 import polars as pl
 
 from cmr.errors import DataError, UsageError
+from cmr.expressions.aggregates import with_aggregates
 from cmr.expressions.expression import Expression, Schema
 
 WIDE = pl.Int128
@@ -15,7 +16,7 @@ _SAFE_DIGITS = 24  # It would take 10**14 rows of such decimals to overflow.
 
 
 def with_exact_sums(expression: Expression, schema: Schema) -> Expression:
-    exact = expression.with_aggregates(partial(_exact, schema))
+    exact = with_aggregates(expression, partial(_exact, schema))
     return exact if expression.name is None else exact.alias(expression.name)
 
 

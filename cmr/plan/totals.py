@@ -7,6 +7,7 @@ from collections import Counter
 
 import polars as pl
 
+from cmr.expressions.aggregates import over_aggregates
 from cmr.expressions.expression import Expression
 from cmr.expressions.terms import Length, length_of, needs_other_rows
 from cmr.expressions.windows import as_one_group
@@ -14,8 +15,8 @@ from cmr.plan import windows
 from cmr.plan.aggregates import Aggregation
 from cmr.plan.groups import Grouped
 from cmr.plan.joins import Join, JoinType
-from cmr.plan.nodes import Node, inputs_first
-from cmr.plan.rewriting import Plan, bottom_up
+from cmr.plan.nodes import Node
+from cmr.plan.rewriting import Plan, bottom_up, inputs_first
 from cmr.plan.tables import Aggregate
 from cmr.plan.windows import Window
 
@@ -53,7 +54,7 @@ def _total(term: Expression) -> Expression | None:
     one = as_one_group(term, whatever_keys=True)
     if not one or one.order_by or term.name is None or length_of(one.values) is not Length.ONE:
         return None
-    total = one.values.over_aggregates(_as_in_a_window)
+    total = over_aggregates(one.values, _as_in_a_window)
     return None if total is None else Expression.of(total).alias(term.name)
 
 

@@ -6,6 +6,7 @@ from functools import cached_property, reduce
 import polars as pl
 
 from cmr.errors import UsageError
+from cmr.expressions.aggregates import around
 from cmr.expressions.expression import Expression, column, columns_read, expanded
 from cmr.expressions.terms import (
     TERM,
@@ -239,11 +240,11 @@ def _of_whole_table(select: Select) -> Node:
 
 def _distinct_first(rows: Node, expression: Expression) -> Node | None:
     """For one that reads only the `unique` values of something, which need not fit in memory."""
-    if not (around := expression.around(["Unique"], pl.element())) or expression.name is None:
+    if not (found := around(expression, ["Unique"], pl.element())) or expression.name is None:
         return None
-    unique = around[0].operation
+    unique = found[0].operation
     name = unique.inputs[0].name or ""
-    _, rest = expression.around(["Unique"], column(name).polars) or around
+    _, rest = around(expression, ["Unique"], column(name).polars) or found
     values = in_steps(Select((rows,), (unique.inputs[0],)))
     distinct = GroupLimit((values,), (column(name),), unique.options, 1, "first")
     return in_steps(Select((distinct,), (Expression.of(rest).alias(expression.name),)))

@@ -1,6 +1,7 @@
 """How much work goes into one task. The submitter and the planners go by the same figures."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from cmr.errors import UsageError
 
@@ -63,3 +64,9 @@ def check_partitions(count: int | None, name: str) -> None:
         raise UsageError(
             f"{name} must be a whole number from 1 to {MAX_PARTITIONS:,}, not {count!r}."
         )
+
+
+def check_count(n: Any, verb: str, least: int = 0) -> int:
+    if not hasattr(n, "__index__") or n < least:
+        raise UsageError(f"{verb} takes a whole number from {least}, not {n!r}.")
+    return int(n)

@@ -8,9 +8,9 @@ from typing import Any
 from cmr.errors import UsageError
 from cmr.frames.checks import names_of, schema_from
 from cmr.frames.foreign import BATCH_FORMATS
-from cmr.plan.nodes import check_count
 from cmr.plan.tables import UserFunction
 from cmr.shipping.capture import capture_function
+from cmr.task.sizing import check_count
 
 
 def user_function(

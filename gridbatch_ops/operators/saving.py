@@ -13,7 +13,8 @@ from cmr.frames.checks import require
 from cmr.lowering.lower import lower, write
 from cmr.lowering.shuffles import distributed, is_laid_out, with_chunks
 from cmr.lowering.stages import Pipeline, Stages
-from cmr.plan.nodes import Node, Read, Write, inputs_first, node
+from cmr.plan.nodes import Node, Read, Write, node
+from cmr.plan.rewriting import inputs_first
 from cmr.plan.tables import Repartition
 from cmr.shuffle.index import Index, require_placeable
 from cmr.task.context import Task

@@ -13,9 +13,10 @@ from cmr.errors import UsageError
 from cmr.expressions.expression import Expression
 from cmr.frames.checks import polars_errors
 from cmr.hidden import HIDDEN
-from cmr.plan.nodes import Node, check_count
+from cmr.plan.nodes import Node
 from cmr.plan.projections import Evaluates, Filter, Rename, Select, WithColumns
 from cmr.plan.windows import Position, spanning_rows
+from cmr.task.sizing import check_count
 from gridbatch_ops.operators.frames import frame_node
 from gridbatch_ops.verbs.arguments import chosen, exactly, frozen, parse
 

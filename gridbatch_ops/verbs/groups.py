@@ -14,9 +14,10 @@ from cmr.hidden import HIDDEN
 from cmr.plan.aggregates import Aggregation
 from cmr.plan.groups import GroupLimit, MapGroups
 from cmr.plan.joins import Join, JoinType
-from cmr.plan.nodes import Node, check_count
+from cmr.plan.nodes import Node
 from cmr.plan.tables import Aggregate, Sort
 from cmr.plan.transforms import EARLIEST, LOWER, UPPER, Method, Reshape, TimeWindows
+from cmr.task.sizing import check_count
 from gridbatch_ops.operators.functions import user_function
 from gridbatch_ops.verbs.arguments import exactly, one_of, parse
 from gridbatch_ops.verbs.columns import filtered, positioned, select, with_columns, without

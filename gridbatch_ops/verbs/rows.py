@@ -7,8 +7,9 @@ from cmr.errors import UsageError
 from cmr.expressions.expression import Expression, column
 from cmr.frames.sorting import Order
 from cmr.plan.groups import GroupLimit
-from cmr.plan.nodes import Limit, Node, Slice, check_count
+from cmr.plan.nodes import Limit, Node, Slice
 from cmr.plan.tables import Sort
+from cmr.task.sizing import check_count
 from gridbatch_ops.verbs.arguments import flags, one_of
 from gridbatch_ops.verbs.columns import keyed, without
 

@@ -9,7 +9,7 @@ import pytest
 import cmr
 import gridbatch_ops as gb
 from cmr.client import actions
-from cmr.plan.nodes import inputs_first
+from cmr.plan.rewriting import inputs_first
 
 c = pl.col
 LEVEL = pl.Enum(["low", "medium", "high"])

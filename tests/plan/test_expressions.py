@@ -13,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from cmr.expressions.expression import Expression, all_of, column
+from cmr.expressions.predicates import balanced, comparison, equated, implied, in_any_type
 from cmr.expressions.terms import Length, length_of
 from tests.conftest import ROOT
 
@@ -95,17 +96,17 @@ def test_what_can_raise():
 def test_predicates_come_apart():
     x, y, z = c("a") > 1, c("b") == 2, c("s") == "x"
     assert of(x & (y & z)).conjuncts() == [of(x), of(y), of(z)]
-    assert of((x & y) | (z & ~x)).implied({"a"}) == of(x | ~x)
-    assert of((x & y) | z).implied({"a", "b"}) is None
-    assert of(c("a") == c("b")).equated == ("a", "b")
+    assert implied(of((x & y) | (z & ~x)), {"a"}) == of(x | ~x)
+    assert implied(of((x & y) | z), {"a", "b"}) is None
+    assert equated(of(c("a") == c("b"))) == ("a", "b")
     forms = [x, 3 >= c("a"), c("a").is_in([1]), c("a").is_between(1, 2), c("a") + 1 > 2]  # noqa: SIM300
     forms += [c("a").is_in([None], nulls_equal=True), c("a") != 1, c("a").is_in(c("l"))]
-    found = [form and form.operator for form in (of(e).comparison for e in forms)]
+    found = [form and form.operator for form in (comparison(of(e)) for e in forms)]
     assert found == [">", "<=", "in", "between", None, None, None, None]
-    assert of(x | z).in_any_type == of(x | z)
-    assert not of(c("a") == 0.1).in_any_type
-    assert not of(c("s") > "x").in_any_type
-    assert not of(c("a").is_in([0.1])).in_any_type
+    assert in_any_type(of(x | z)) == of(x | z)
+    assert not in_any_type(of(c("a") == 0.1))
+    assert not in_any_type(of(c("s") > "x"))
+    assert not in_any_type(of(c("a").is_in([0.1])))
 
 
 @pytest.mark.parametrize(
@@ -166,5 +167,5 @@ def test_how_many_values_an_expression_gives():
 
 def test_a_very_deep_expression_is_read_and_written():
     deep = of(reduce(or_, (c("a") == n for n in range(3000))))
-    renamed = all_of([deep.substituted({"a": column("b")})]).balanced()
+    renamed = balanced(all_of([deep.substituted({"a": column("b")})]))
     assert pl.DataFrame({"b": [2999, 3000]}).filter(renamed.polars).height == 1

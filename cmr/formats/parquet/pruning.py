@@ -1,6 +1,5 @@
 """Ruling out row groups by their least and greatest values. In any doubt, a group is read."""
 
-import operator
 import struct
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,10 +8,10 @@ from typing import Any
 
 import polars as pl
 
-from cmr.expressions.expression import Expression, column
+from cmr.expressions.bounds import may_pass
+from cmr.expressions.expression import Expression
 from cmr.formats.parquet.footer import Footer, RowGroup
 
-_MOST_LISTED_VALUES = 100
 _SIGNED = (pl.Int8, pl.Int16, pl.Int32, pl.Int64, pl.Date)
 
 
@@ -22,45 +21,12 @@ def groups_to_read(
     schema: Mapping[str, pl.DataType],
     conditions: Sequence[Expression],
 ) -> list[bool]:
-    wanted = [True] * len(groups)
-    for condition in conditions:
+    def bounds_of(name: str) -> list[pl.Series]:
         # Bounds of one type say little about comparisons that are made in another.
-        names = [n for n in condition.columns or () if n in schema and n in footer.schema]
-        bounds = [
-            side
-            for n in names
-            if schema[n] == footer.schema[n]
-            for side in _legible_bounds(footer, groups, n)
-        ]
-        if bounds:
-            known = pl.DataFrame(bounds)
-            with suppress(pl.exceptions.PolarsError):  # The filter itself will report it.
-                verdicts = known.with_columns(may=_may_hold(condition, known.schema))["may"]
-                wanted = list(map(operator.and_, wanted, verdicts.fill_null(True)))
-    return wanted
+        alike = name in schema and name in footer.schema and schema[name] == footer.schema[name]
+        return _legible_bounds(footer, groups, name) if alike else []
 
-
-def _may_hold(condition: Expression, bounds: pl.Schema) -> pl.Expr:
-    """False where no row within the bounds can pass."""
-    if 1 < len(terms := condition.conjuncts()) <= _MOST_LISTED_VALUES:
-        return pl.all_horizontal(_may_hold(term, bounds) for term in terms)
-    if 1 < len(terms := condition.disjuncts()) <= _MOST_LISTED_VALUES:
-        return pl.any_horizontal(_may_hold(term, bounds) for term in terms)
-    if not condition.comparison or f"least {condition.comparison.column}" not in bounds:
-        return pl.lit(True)
-    name, relation, values = condition.comparison
-    if bounds[f"least {name}"] == pl.Datetime and pl.select(values[0]).dtypes[0].is_integer():
-        return pl.lit(True)  # The filter may have been meant for a column in another unit.
-    least, most = column(f"least {name}").polars, column(f"most {name}").polars
-    if relation == "in":
-        listed = pl.select(values[0]).to_series().explode().drop_nulls()
-        if not 0 < len(listed) <= _MOST_LISTED_VALUES:
-            return pl.lit(True)
-        items = (pl.lit(listed.slice(n, 1)).first() for n in range(len(listed)))
-        return pl.any_horizontal((least <= item) & (most >= item) for item in items)
-    first, last = values[0], values[-1]
-    tests = {"<": least < first, "<=": least <= first, ">": most > first, ">=": most >= first}
-    return tests.get(relation, (least <= last) & (most >= first))
+    return may_pass(conditions, len(groups), bounds_of)
 
 
 def _legible_bounds(footer: Footer, groups: Sequence[RowGroup], name: str) -> list[pl.Series]:
@@ -86,10 +52,7 @@ def _bounds(footer: Footer, groups: Sequence[RowGroup], name: str) -> list[pl.Se
     if dtype == pl.Float64:  # Statistics leave out NaN, which Polars puts above every number.
         most = [None] * len(pairs)
     stored = pl.Int64 if dtype.is_temporal() else dtype
-    return [
-        pl.Series(f"{side} {name}", values, stored).cast(dtype)
-        for side, values in (("least", least), ("most", most))
-    ]
+    return [pl.Series(values=values, dtype=stored).cast(dtype) for values in (least, most)]
 
 
 def _value(data: bytes | None, dtype: pl.DataType) -> Any:
