@@ -1,6 +1,7 @@
 """Text into the types that a user stated with `schema=`."""
 
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import polars as pl
@@ -16,6 +17,8 @@ from cmr.formats.text_formats import (
     only,
 )
 from cmr.frames.schemas import is_text
+
+_WITH_EXPONENT = r"^[+-]?[0-9]+(?:\.[0-9]+)?[eE][+-]?[0-9]{1,2}$"
 
 
 def checked_schema(schema: Mapping[str, Any] | None) -> pl.Schema:
@@ -74,6 +77,9 @@ def _numbers(text: pl.Series, dtype: pl.DataType, number: NumberFormat) -> pl.Se
         values = text.cast(dtype, strict=False)
         return only(values, ~values.is_infinite() | text.str.contains("(?i)inf"))
     if isinstance(dtype, pl.Decimal):  # Polars would round.
+        powers = text.str.contains(_WITH_EXPONENT).arg_true()  # Java writes zero as 0E-8.
+        if len(powers):
+            text = text.clone().scatter(powers, [f"{Decimal(t):f}" for t in text.gather(powers)])
         exact = text.str.contains(rf"^[+-]?[0-9]*(?:\.[0-9]{{0,{dtype.scale}}}0*)?$")
         return only(text, exact).cast(dtype, strict=False)
     return text.str.replace(r"\.0*$", "").cast(dtype, strict=False)

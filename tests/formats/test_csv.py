@@ -357,3 +357,10 @@ def test_one_late_value_in_a_wide_file():
     header, row = ",".join(f"c{n}" for n in range(300)), "1," * 299
     put("a.csv", f"{header}\n" + f"{row}1\n" * 200 + f"{row}007\n")
     assert Direct(budget_bytes=128 * 30_000).csv("a.csv").dtypes == [pl.Int64] * 299 + [pl.String]
+
+
+def test_a_decimal_may_have_an_exponent():
+    direct = Direct(max_bad_records=9)
+    put("a.csv", "a\n0E-8\n1.5e3\n2\n-1E-8\n1E-9\n1E+30\n")
+    values = direct.csv("a.csv", schema={"a": pl.Decimal(20, 8)})["a"].to_list()
+    assert (values, direct.skipped_lines) == ([0, 1500, 2, Decimal("-1E-8")], [6, 7])
