@@ -160,3 +160,23 @@ def test_stated_columns_alone_need_no_first_pass():
         lines({"a": 1, "b": 1}, {"a": 2.0, "b": "x"}), ["a"], schema={"a": pl.Int8}
     )
     assert (frame.rows(), direct.reader.infers_schema) == ([(1,), (2,)], False)
+
+
+DIGITS, MONEY = "123456789012.12345678", pl.Decimal(20, 8)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "text", "value"),
+    [
+        (MONEY, "0.00000001", Decimal("1E-8")),
+        (pl.Struct({"": MONEY}), f'{{"": {DIGITS}}}', {"": Decimal(DIGITS)}),
+        (pl.List(MONEY), f'[{DIGITS}, 2, "3"]', [Decimal(DIGITS), 2, 3]),
+        (pl.Map(pl.String, MONEY), f'{{"k": {DIGITS}}}', {"k": Decimal(DIGITS)}),
+        (pl.Map(pl.String, pl.String), '{"k": 1, "l": "x"}', {"k": "1", "l": "x"}),
+        (pl.List(pl.Map(pl.String, pl.Float64)), '[{"k": 0.5}]', [{"k": 0.5}]),
+        (pl.String, f"[{DIGITS}, 1.10, 1e5, NaN]", f"[{DIGITS},1.10,1e5,NaN]"),
+    ],
+)
+def test_a_stated_type_means_the_same_at_every_depth(dtype, text, value):
+    frame = Direct().jsonl(put("a.jsonl", f'{{"a": {text}}}'), schema={"a": dtype})
+    assert (frame.dtypes, frame.rows()) == ([dtype], [(value,)])

@@ -3,9 +3,9 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from decimal import Decimal
 from typing import Any, NamedTuple
 
+import msgspec
 import polars as pl
 
 from cmr.errors import DataError
@@ -15,7 +15,7 @@ from cmr.formats.stated_types import from_text
 from cmr.frames.framing import blank_rows
 from cmr.frames.nesting import inner_types, item_type, items_of, lists_of
 from cmr.frames.rows import frame_of
-from cmr.frames.schemas import convert
+from cmr.frames.schemas import convert, side_by_side
 
 MAX_FIELDS = 5000
 
@@ -35,8 +35,14 @@ def _finite(text: str) -> float:
     return number
 
 
+def _as_spelt(text: str) -> msgspec.Raw:
+    _finite(text)
+    return msgspec.Raw(text)
+
+
 _DECODER = json.JSONDecoder(parse_float=_finite)
-_EXACT_DECODER = json.JSONDecoder(parse_float=Decimal)
+_EXACT_DECODER = json.JSONDecoder(parse_float=_as_spelt, parse_constant=msgspec.Raw)
+_ODD_FLOATS = ("NaN", "Infinity", "-Infinity")  # Spark quotes them, since JSON has no such words.
 
 
 def rows_in(line: str, number: int, written: Mapping[str, pl.DataType]) -> list[Row]:
@@ -54,26 +60,33 @@ def _record_of(line: str, written: Mapping[str, pl.DataType]) -> dict[str, Any]:
     record = parse(line, _DECODER)
     if not isinstance(record, dict):
         raise DataError("A row of a table is a JSON object.")
-    for name in written.keys() & record.keys():
-        value, dtype = record[name], written[name]
-        if not isinstance(dtype, pl.String):
-            record[name] = _with_floats(value, dtype)
-        elif isinstance(value, float):
-            record[name] = str(parse(line, _EXACT_DECODER)[name])
-        elif not isinstance(value, str | None):
-            record[name] = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    names = written.keys() & record.keys()
+    if any(isinstance(record[name], float | dict | list) for name in names):
+        exact = parse(line, _EXACT_DECODER)
+    else:
+        exact = record
+    record.update({name: _held_as(exact[name], written[name]) for name in names})
     return record
 
 
-def _with_floats(value: Any, dtype: pl.DataType | None) -> Any:
-    """JSON has no word for these floats, so Spark writes them as strings."""
-    if isinstance(value, str) and isinstance(dtype, pl.Float64):
-        return float(value) if value in ("NaN", "Infinity", "-Infinity") else value
-    if isinstance(value, dict) and (inner := inner_types(dtype)):
-        return {name: _with_floats(each, inner.get(name)) for name, each in value.items()}
-    if isinstance(value, list) and (inner := inner_types(dtype)):
-        return [_with_floats(each, inner.get(None)) for each in value]
-    return value
+def _held_as(value: Any, dtype: pl.DataType | None) -> Any:
+    """At every depth. A number keeps its digits unless it is to be a float."""
+    if value in _ODD_FLOATS and isinstance(dtype, pl.Float64):
+        return float(value)
+    if isinstance(value, str | None):
+        return value
+    if isinstance(dtype, pl.String):
+        try:
+            return msgspec.json.encode(value).decode()
+        except UnicodeEncodeError as error:
+            raise DataError(f"A string is not valid Unicode: {error}.") from None
+    if isinstance(value, dict):
+        inner = inner_types(dtype)
+        return {name: _held_as(each, inner.get(name)) for name, each in value.items()}
+    if isinstance(value, list):
+        item = inner_types(dtype).get(None)
+        return [_held_as(each, item) for each in value]
+    return float(bytes(value)) if isinstance(value, msgspec.Raw) else value
 
 
 def frames_of(
@@ -123,12 +136,15 @@ def as_written(dtype: Any) -> pl.DataType:
 
 def _as_map(texts: pl.Series, dtype: Any) -> pl.Series:
     """Its objects were kept as text, since their keys are data."""
+    quoted, written = as_written(dtype.key) == pl.String, as_written(dtype.value)
 
     def entries(text: str) -> list[dict[str, Any]]:
-        if not (text.startswith("{") and isinstance(found := parse(text, _DECODER), dict)):
+        if not (text.startswith("{") and isinstance(found := parse(text, _EXACT_DECODER), dict)):
             raise DataError(f"Column {texts.name!r} is {dtype}, which cannot hold {text[:100]}.")
-        quoted = as_written(dtype.key) == pl.String
-        return [{"key": k if quoted else parse(k), "value": v} for k, v in found.items()]
+        return [
+            {"key": k if quoted else parse(k), "value": _held_as(v, written)}
+            for k, v in found.items()
+        ]
 
     lists = frame_of([{texts.name: None if text is None else entries(text)} for text in texts])
     return as_stated(lists.to_series(), pl.List(item_type(dtype))).cast(dtype)
@@ -146,8 +162,8 @@ def as_stated(column: pl.Series, dtype: Any) -> pl.Series:
         return values
     if isinstance(column.dtype, pl.Struct) and isinstance(dtype, pl.Struct) and column.dtype.fields:
         types = dtype.to_schema()
-        fields = pl.DataFrame(
-            [as_stated(f, types.get(f.name, f.dtype)) for f in column.struct.unnest()]
+        fields = side_by_side(
+            as_stated(f, types.get(f.name, f.dtype)) for f in column.struct.unnest()
         )
         kept = pl.when(column.is_not_null()).then(fields.to_struct())
         column = pl.select(kept.alias(column.name)).to_series()
