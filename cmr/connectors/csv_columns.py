@@ -113,10 +113,15 @@ def check_headers(headers: dict[Header, str], wanted: Collection[str] | None) ->
                     "differs only in case. Read them apart and rename one, then use gb.concat."
                 )
         if set(header.names).isdisjoint((first := next(iter(headers))).names):
+            numbered = "column_0" in (*header.names, *first.names)
+            advice = (
+                ". Without a header, schema= names only files that have as many columns as it has."
+                if numbered
+                else ", or pass has_header=False if they have no headers."
+            )
             raise DataError(
                 f"{path} has the columns {list(header.names)}, and none of those of "
-                f"{headers[first]}. Read them apart, or pass has_header=False if they have no "
-                "headers."
+                f"{headers[first]}. Read them apart{advice}"
             )
 
 

@@ -1,12 +1,13 @@
 """Text into the types that a user stated with `schema=`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 import polars as pl
 
-from cmr.errors import UsageError
+from cmr.errors import DataError, UsageError
 from cmr.formats.text_formats import (
     BOOLEAN,
     FLOAT,
@@ -18,6 +19,7 @@ from cmr.formats.text_formats import (
 )
 from cmr.frames.schemas import is_text
 
+_WITH_OFFSET = re.compile(r":[0-9.]+(Z|[+-][0-9:]+)$")
 _WITH_EXPONENT = r"^[+-]?[0-9]+(?:\.[0-9]+)?[eE][+-]?[0-9]{1,2}$"
 
 
@@ -56,6 +58,12 @@ def from_text(
         else:
             values = _datetimes(text, dtype, datetimes)
     return values.alias(name), values.is_null() & text.is_not_null()
+
+
+def cannot_hold(name: str, dtype: pl.DataType, value: str, advice: str = "") -> DataError:
+    if isinstance(dtype, pl.Datetime) and not dtype.time_zone and _WITH_OFFSET.search(value):
+        advice = f" For a time with an offset, state pl.Datetime({dtype.time_unit!r}, 'UTC')."
+    return DataError(f"Column {name!r} is {dtype}, which cannot hold {value[:100]!r}.{advice}")
 
 
 def stripped(text: pl.Series, padding: str = " ") -> pl.Series:

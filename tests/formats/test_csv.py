@@ -364,3 +364,13 @@ def test_a_decimal_may_have_an_exponent():
     put("a.csv", "a\n0E-8\n1.5e3\n2\n-1E-8\n1E-9\n1E+30\n")
     values = direct.csv("a.csv", schema={"a": pl.Decimal(20, 8)})["a"].to_list()
     assert (values, direct.skipped_lines) == ([0, 1500, 2, Decimal("-1E-8")], [6, 7])
+
+
+def test_errors_advise_only_what_can_help():
+    with pytest.raises(DataError, match=r"state pl.Datetime\('us', 'UTC'\)"):
+        Direct().csv(put("a.csv", "a\n2024-01-31T10:00:00Z\n"), schema={"a": pl.Datetime})
+    with pytest.raises(DataError, match="See null_values= for"):
+        Direct().csv("a.csv", schema={"a": pl.Boolean})
+    paths = [put("1.csv", "1,2\n"), put("2.csv", "1,2,3\n")]
+    with pytest.raises(DataError, match="as many columns"):
+        Direct().csv(paths, has_header=False, schema={"a": pl.Int8, "b": pl.Int8})

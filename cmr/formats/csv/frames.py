@@ -9,6 +9,7 @@ from cmr.formats.blocks import Places
 from cmr.formats.csv.header import Header
 from cmr.formats.csv.rows import Rows, parse
 from cmr.formats.csv.types import CsvColumn
+from cmr.formats.stated_types import cannot_hold
 from cmr.frames.schemas import conform
 
 
@@ -45,8 +46,6 @@ def typed(
 
 
 def _unfit(name: str, value: str, dtype: pl.DataType) -> DataError:
-    option = "date_format=" if dtype.is_temporal() else "decimal_comma="
-    return DataError(
-        f"Column {name!r} is {dtype}, which cannot hold {value[:100]!r}. "
-        f"See null_values= and {option} for other spellings."
-    )
+    dated = dtype in (pl.Date, pl.Datetime)
+    more = " and date_format=" * dated + " and decimal_comma=" * dtype.is_numeric()
+    return cannot_hold(name, dtype, value, f" See null_values={more} for other spellings.")

@@ -11,7 +11,7 @@ import polars as pl
 from cmr.errors import DataError
 from cmr.formats.json.framing import values_in
 from cmr.formats.json.values import parse
-from cmr.formats.stated_types import from_text
+from cmr.formats.stated_types import cannot_hold, from_text
 from cmr.frames.framing import blank_rows
 from cmr.frames.nesting import inner_types, item_type, items_of, lists_of
 from cmr.frames.rows import frame_of
@@ -157,8 +157,7 @@ def as_stated(column: pl.Series, dtype: Any) -> pl.Series:
     if column.dtype == pl.String and dtype != pl.String and as_written(dtype) == pl.String:
         values, unfit = from_text(column, dtype)
         if unfit.any():
-            value = column.filter(unfit)[0]
-            raise DataError(f"Column {column.name!r} is {dtype}, which cannot hold {value!r}.")
+            raise cannot_hold(column.name, dtype, column.filter(unfit)[0])
         return values
     if isinstance(column.dtype, pl.Struct) and isinstance(dtype, pl.Struct) and column.dtype.fields:
         types = dtype.to_schema()
