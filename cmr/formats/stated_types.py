@@ -1,11 +1,13 @@
 """Text into the types that a user stated with `schema=`."""
 
+import re
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import polars as pl
 
-from cmr.errors import UsageError
+from cmr.errors import DataError, UsageError
 from cmr.formats.text_formats import (
     BOOLEAN,
     FLOAT,
@@ -16,6 +18,9 @@ from cmr.formats.text_formats import (
     only,
 )
 from cmr.frames.schemas import is_text
+
+_WITH_OFFSET = re.compile(r":[0-9.]+(Z|[+-][0-9:]+)$")
+_WITH_EXPONENT = r"^[+-]?[0-9]+(?:\.[0-9]+)?[eE][+-]?[0-9]{1,2}$"
 
 
 def checked_schema(schema: Mapping[str, Any] | None) -> pl.Schema:
@@ -55,6 +60,12 @@ def from_text(
     return values.alias(name), values.is_null() & text.is_not_null()
 
 
+def cannot_hold(name: str, dtype: pl.DataType, value: str, advice: str = "") -> DataError:
+    if isinstance(dtype, pl.Datetime) and not dtype.time_zone and _WITH_OFFSET.search(value):
+        advice = f" For a time with an offset, state pl.Datetime({dtype.time_unit!r}, 'UTC')."
+    return DataError(f"Column {name!r} is {dtype}, which cannot hold {value[:100]!r}.{advice}")
+
+
 def stripped(text: pl.Series, padding: str = " ") -> pl.Series:
     """Without padding, and null where that is all there was."""
     text = text.str.strip_chars(padding)
@@ -74,6 +85,9 @@ def _numbers(text: pl.Series, dtype: pl.DataType, number: NumberFormat) -> pl.Se
         values = text.cast(dtype, strict=False)
         return only(values, ~values.is_infinite() | text.str.contains("(?i)inf"))
     if isinstance(dtype, pl.Decimal):  # Polars would round.
+        powers = text.str.contains(_WITH_EXPONENT).arg_true()  # Java writes zero as 0E-8.
+        if len(powers):
+            text = text.clone().scatter(powers, [f"{Decimal(t):f}" for t in text.gather(powers)])
         exact = text.str.contains(rf"^[+-]?[0-9]*(?:\.[0-9]{{0,{dtype.scale}}}0*)?$")
         return only(text, exact).cast(dtype, strict=False)
     return text.str.replace(r"\.0*$", "").cast(dtype, strict=False)
