@@ -14,6 +14,7 @@ from cmr.connectors.listing import Listing
 from cmr.errors import DataError
 from cmr.expressions.expression import Expression
 from cmr.expressions.predicates import implied
+from cmr.formats.stated_types import from_text, has_text_form
 from cmr.frames.schemas import side_by_side
 from cmr.task.context import Part
 
@@ -97,7 +98,7 @@ def _is_date(value: str) -> bool:
 
 def _column(key: str, values: list[str | None], dtype: pl.DataType) -> pl.Series:
     text = pl.Series(key, values, pl.String)
-    try:
-        return text.str.to_date("%Y-%m-%d") if dtype == pl.Date else text.cast(dtype)
-    except pl.exceptions.PolarsError:
-        raise DataError(f"The values of the folders {key}=... are not all {dtype}.") from None
+    typed, unfit = from_text(text, dtype) if has_text_form(dtype) else (text, text.is_not_null())
+    if unfit.any():
+        raise DataError(f"The folder {key}={text.filter(unfit)[0]} does not hold a {dtype}.")
+    return typed

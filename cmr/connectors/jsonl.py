@@ -90,10 +90,26 @@ class JsonlReader(TextTable):
         return self.infers_schema and super().needs_samples()
 
     def narrowed(self, job: Submission, pushdown: Pushdown) -> None:
+        self._require_one_spelling(pushdown.columns)
         own = self.parser.stated.keys() - self.hive.schema.keys()
         if pushdown.columns and pushdown.columns <= own and not self.skips_damaged:
             self.infers_schema = False
         super().narrowed(job, pushdown)
+
+    def _require_one_spelling(self, wanted: Collection[str] | None) -> None:
+        """Spark and Hive take `ID` and `id` for one column. As two, each would be partly null."""
+        if len(self.seen) < 2:
+            return
+        (one, first), (other, last) = ((path, set(seen or ())) for path, seen in self.seen.items())
+        missing = {name.casefold(): name for name in first - last}
+        for name in sorted(last - first):
+            twins = {name, missing.get(name.casefold(), name)}
+            used = wanted is None or not twins.isdisjoint(wanted)
+            if len(twins) > 1 and used and not twins <= self.parser.stated.keys():
+                raise DataError(
+                    f"{other} has the key {name!r}, and {one} has {missing[name.casefold()]!r}, "
+                    "which differs only in case. If they are two columns, name both in schema=."
+                )
 
     def infer_from(self, splits: list[Split]) -> Inference:
         return infer(self.parser, splits, this_task())

@@ -165,3 +165,28 @@ def test_an_append_parses_by_the_tables_types():
 def test_bad_options_are_refused(options):
     with pytest.raises(UsageError):
         gb.read_csv("a.csv", **options)
+
+
+@pytest.mark.parametrize("schema", [None, {"n": pl.Int64, "x": pl.Float64}])
+def test_one_files_decimal_comma_is_not_anothers(schema):
+    put("in/a.csv", "n;x\n1;1,5\n")
+    put("in/b.csv", "n,x\n2,7\n")
+    assert Direct().csv("in", schema=schema)["x"].to_list() == [1.5, 7]
+    put("in/b.csv", "n,x\n2,1.234\n")
+    if schema:
+        assert Direct().csv("in", schema=schema)["x"].to_list() == [1.5, 1.234]
+    else:
+        with pytest.raises(DataError, match="more than one way"):
+            Direct().csv("in")
+
+
+def test_a_stated_order_of_day_and_month_is_kept():
+    put("a.csv", "n,x\n1,01/25/2024\n")
+    with pytest.raises(DataError, match="cannot hold '01/25/2024'"):
+        Direct().csv("a.csv", schema={"x": pl.Date}, date_format="%d/%m/%Y")
+
+
+def test_folders_take_any_stated_type():
+    put("in/ok=true/at=2024-01-31 10%3A00%3A00/a.csv", "n\n1\n")
+    frame = Direct().csv("in", schema={"ok": pl.Boolean, "at": pl.Datetime})
+    assert frame.rows() == [(1, True, dt.datetime(2024, 1, 31, 10))]

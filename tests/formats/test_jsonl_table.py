@@ -180,3 +180,11 @@ DIGITS, MONEY = "123456789012.12345678", pl.Decimal(20, 8)
 def test_a_stated_type_means_the_same_at_every_depth(dtype, text, value):
     frame = Direct().jsonl(put("a.jsonl", f'{{"a": {text}}}'), schema={"a": dtype})
     assert (frame.dtypes, frame.rows()) == ([dtype], [(value,)])
+
+
+def test_keys_that_differ_only_in_case_between_files_are_named():
+    put("in/a.jsonl", '{"id": 1, "e": 1, "E": 2}')
+    put("in/b.jsonl", '{"ID": 2, "e": 1, "E": 2}')
+    with pytest.raises(DataError, match=r"'ID'.*'id', which differs only in case"):
+        Direct().jsonl("in")
+    assert Direct().jsonl("in", schema={"id": pl.Int8, "ID": pl.Int8}).width == 4

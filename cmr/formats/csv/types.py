@@ -32,12 +32,15 @@ class Candidates(NamedTuple):
     semicolons: bool
     example: str
     path: str
+    points: bool = False
+    """A file with another separator than semicolons has a point in it."""
 
     def merged(self, other: "Candidates") -> "Candidates":
         return max(self, other, key=lambda candidates: len(candidates.example))._replace(
             fitting=tuple(format for format in self.fitting if format in other.fitting),
             padded=self.padded or other.padded,
             semicolons=self.semicolons or other.semicolons,
+            points=self.points or other.points,
         )
 
     @property
@@ -82,7 +85,10 @@ def narrow(
     if text.is_empty():
         return Candidates(tuple(formats), padded, semicolons, "", path)
     likely = [format for format in formats if format.may_fit(text[0])]
-    return Candidates(_fitting(likely, text), padded, semicolons, _longest(text), path)
+    left = _fitting(likely, text)
+    doubtful = not semicolons and any(format in text_formats.WITH_COMMA for format in left)
+    points = doubtful and text.str.contains(".", literal=True).any()
+    return Candidates(left, padded, semicolons, _longest(text), path, points)
 
 
 def _longest(text: pl.Series) -> str:
@@ -160,7 +166,8 @@ def foresee(name: str, first: Candidates | None, options: CsvOptions, header: He
     if not dtype.is_numeric():
         return column
     point, unsure = column.number.point, column.unsure_marks
-    if not (first and first.fitting) or INTEGER in first.fitting:  # No mark has been seen.
+    alike = first and first.fitting and first.semicolons == header.semicolons
+    if not (first and alike) or INTEGER in first.fitting:  # No mark has been seen in such a file.
         point = "," if options.decimal_comma else "."
         unsure = ("," + "." * header.semicolons) * (options.decimal_comma is None)
     number = replace(FLOAT, point=point, grouping=SPACES + ",.".replace(point, ""))
@@ -185,7 +192,7 @@ def _number(
         return (comma if options.decimal_comma else None) or point
     if comma is None or (point == FLOAT and not candidates.semicolons):
         return point
-    if point is None and candidates.semicolons and comma.dtype.is_float():
+    if point is None and candidates.semicolons and comma.dtype.is_float() and not candidates.points:
         return comma
     if point is None and not candidates.semicolons and comma.dtype.is_integer():
         return None  # It may be an IP address, such as 192.168.100.200.
@@ -203,6 +210,8 @@ def _datetime(
         for format in fitting:
             if format.strptime.startswith(options.date_format):
                 return format
+        if name in options.schema:  # The day and the month must not change places.
+            fitting = [f for f in fitting if f not in text_formats.AMBIGUOUS_DATETIMES]
     choices = list(dict.fromkeys(format.strptime for format in fitting))
     if len(choices) > 1 or any("%y" in choice for choice in choices):
         raise _ambiguous(name, candidates, " or ".join(f"date_format={c!r}" for c in choices))
