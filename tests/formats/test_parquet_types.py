@@ -217,3 +217,23 @@ def test_a_stored_table_keeps_an_extension_type():
     frame = pl.DataFrame({"e": pl.Series([1, None]).ext.to(pl.Extension("mine", pl.Int64))})
     gb.from_frame(frame).save("t")
     assert gb.table("t").collect().schema == frame.schema
+
+
+def test_a_map_whose_keys_are_optional_as_presto_writes_it():
+    end = dt.datetime(9999, 12, 31)
+    rows = [[{"k": "a", "v": end}, {"k": "b", "v": None}], [], None]
+    entry = pa.field("element", pa.struct({"k": pa.string(), "v": pa.timestamp("us")}), False)
+    options = {"store_schema": False, "use_deprecated_int96_timestamps": True}
+    data = arrow({"m": pa.array(rows, pa.list_(entry))}, **options)
+    data = patched(data, b"\x15\x06\x4c\x3c\x00\x00", b"\x15\x02\x4c\x2c\x00\x00")
+    data = patched(data, b"\x19\x6c", b"\x19\x5c")  # One group fewer: the entry is repeated.
+    data = patched(data, b"list\x15\x02\x00\x35\x00\x18\x07element", b"list")
+    assert Direct().parquet(put("a", data))["m"].to_list() == [{"a": end, "b": None}, {}, None]
+
+
+def test_maps_in_a_list_of_two_levels_as_avro_writes_them():
+    kind = pa.list_(pa.field("element", pa.map_(pa.int8(), pa.int8()), False))
+    data = arrow({"m": pa.array([[[(1, 2)], []], [], None], kind)}, store_schema=False)
+    data = patched(data, b"\x19\x7c", b"\x19\x6c")
+    data = patched(data, b"\x04list\x15\x02\x00\x35\x00\x18\x07element", b"\x05array")
+    assert Direct().parquet(put("a", data))["m"].to_list() == [[{1: 2}, {}], [], None]

@@ -163,6 +163,7 @@ class RowGroupReader:
                 if batch.names:
                     scan = pl.scan_parquet(data).select(pl.selectors.by_name(batch.names))
                     frame = (scan if step >= rows else scan.slice(start, step)).collect()
+                    frame = _cast(frame, batch.opened.footer)
                 else:
                     frame = blank_rows(min(step, rows - start))
             try:
@@ -175,14 +176,10 @@ class RowGroupReader:
     def _restored(self, frame: pl.DataFrame, footer: Footer, first_row: int) -> pl.DataFrame:
         """The file's columns, from those that Polars decoded."""
         types, index = footer.types, footer.index
-        if not (types.int96 or types.padded or index):
+        if not (types.int96 or index):
             return frame
         columns = [
             _timestamps(c, self.schema[c.name]) if c.name in types.int96 else c for c in frame
-        ]
-        columns = [
-            c.cast(types.padded[c.name], strict=False) if c.name in types.padded else c
-            for c in columns
         ]
         if index and index.name in self.schema:
             values = index.values[first_row : first_row + frame.height]
@@ -197,9 +194,9 @@ def sampled_schema(file: InputFile, opened: Opened, get_all: GetAll) -> pl.Schem
         if name in footer.group(0).unsupported:
             continue
         scan = pl.scan_parquet(excerpt_of(file, opened, [footer.group(0)], [name], get_all))
-        column = scan.select(pl.selectors.by_name(name)).head(_SAMPLED_ROWS).collect().to_series()
+        sample = scan.select(pl.selectors.by_name(name)).head(_SAMPLED_ROWS).collect()
         try:
-            _timestamps(column, dtype)
+            _timestamps(_cast(sample, footer).to_series(), dtype)
         except int96.NanosecondsError:
             schema[name] = footer.types.in_nanoseconds[name]
     return schema
@@ -212,6 +209,12 @@ def excerpt_of(
     batch = _Batch(file, opened, groups, 0, names, 0, [])
     spans = [] if opened.whole else [file.span(*extent) for extent in _ranges(batch, 0)]
     return _excerpt(batch._replace(spans=spans), get_all(spans))
+
+
+def _cast(frame: pl.DataFrame, footer: Footer) -> pl.DataFrame:
+    if not (casts := footer.types.casts):
+        return frame
+    return side_by_side(c.cast(casts.get(c.name, c.dtype), strict=False) for c in frame)
 
 
 def _timestamps(column: pl.Series, dtype: pl.DataType) -> pl.Series:

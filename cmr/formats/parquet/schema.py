@@ -13,6 +13,7 @@ from cmr.formats.parquet.thrift import BINARY, I32, STRUCT, integer
 
 TYPE, LENGTH, REPETITION, NAME, CHILDREN, CONVERTED, SCALE, PRECISION, _ID, LOGICAL = range(1, 11)
 INT32, INT96, BYTES, FIXED_BYTES = 1, 3, 6, 7
+_REQUIRED, _OPTIONAL, _REPEATED = range(3)
 _MOST_DIGITS, _MOST_DECIMAL_BYTES = 38, 16
 _DECIMAL = 5  # As a converted type, and as a logical one.
 _CONVERTED_UTF8, _CONVERTED_MAPS, _CONVERTED_LIST, _CONVERTED_INTERVAL = 0, (1, 2), 3, 21
@@ -77,12 +78,13 @@ def _subtrees(nodes: Iterator[Node]) -> Iterator[Node]:
         yield node
 
 
-def reworded(root: Node, *, int96_as_bytes: bool) -> bytes:
-    return thrift.sequence(STRUCT, list(_elements(root, int96_as_bytes)))
+def reworded(root: Node, *, int96_as_bytes: bool, to_decode: bool) -> bytes:
+    """Unless it is to decode pages with, it gives only the types."""
+    return thrift.sequence(STRUCT, list(_elements(root, int96_as_bytes, to_decode)))
 
 
-def _elements(node: Node, int96_as_bytes: bool) -> Iterator[bytes]:
-    element = node.element
+def _elements(node: Node, int96_as_bytes: bool, to_decode: bool) -> Iterator[bytes]:
+    element, children = node.element, node.children
     converted, logical = element.get(CONVERTED), next(iter(element.get(LOGICAL, {})), 0)
     if int96_as_bytes and element.get(TYPE) == INT96:  # The two types are stored alike.
         yield _bare(element | {TYPE: FIXED_BYTES, LENGTH: 12})
@@ -91,15 +93,24 @@ def _elements(node: Node, int96_as_bytes: bool) -> Iterator[bytes]:
         yield _bare(element | {TYPE: INT32}, (LOGICAL, STRUCT, null))
     elif converted in _CONVERTED_TEXTS or logical in _LOGICAL_TEXTS:
         yield _bare(element, (CONVERTED, I32, integer(_CONVERTED_UTF8)))
-    elif (converted in _CONVERTED_MAPS or logical == _LOGICAL_MAP) and _has_only_keys(node):
-        yield _bare(element, (CONVERTED, I32, integer(_CONVERTED_LIST)))
-        (entries,) = node.children
-        yield _bare(entries.element | {NAME: b"list"})
-        node = entries
+    elif (converted in _CONVERTED_MAPS or logical == _LOGICAL_MAP) and _holds_entries(node):
+        if element[REPETITION] == _REPEATED:  # In a list of two levels, which gets a third.
+            yield _bare(element | {NAME: b"list"})
+            element = element | {NAME: b"element", REPETITION: _REQUIRED}
+        (node,) = node.children
+        key, *value = node.children
+        if not value or (to_decode and key.element[REPETITION] == _OPTIONAL):  # As Presto's is.
+            yield _bare(element, (CONVERTED, I32, integer(_CONVERTED_LIST)))
+            yield _bare(node.element | {NAME: b"list"})
+            children = list(map(_changed, node.children, ({NAME: b"key"}, {NAME: b"value"})))
+        else:
+            yield _bare(element, (CONVERTED, I32, integer(_CONVERTED_MAPS[0])))
+            yield _bare(node.element)
+            children = [_changed(key, {REPETITION: _REQUIRED}), *value]
     else:
         yield _bare(element) if is_foreign(element) else node.encoded
-    for child in node.children:
-        yield from _elements(child, int96_as_bytes)
+    for child in children:
+        yield from _elements(child, int96_as_bytes, to_decode)
 
 
 def is_foreign(element: thrift.Struct) -> bool:
@@ -112,8 +123,20 @@ def is_foreign(element: thrift.Struct) -> bool:
     return bool(converted >= _CONVERTED_INTERVAL or max(logical, default=0) > _LAST_KNOWN_LOGICAL)
 
 
-def _has_only_keys(node: Node) -> bool:
-    return [len(child.children) for child in node.children] == [1] and node.element[REPETITION] < 2
+def _holds_entries(node: Node) -> bool:
+    shapes = [(child.element[REPETITION], len(child.children)) for child in node.children]
+    return shapes in ([(_REPEATED, 1)], [(_REPEATED, 2)])
+
+
+def _changed(node: Node, fields: thrift.Struct) -> Node:
+    element = node.element | fields
+    annotation, at, number = [], 0, 0
+    while node.encoded[at]:
+        number, kind, start = thrift.read_field_header(node.encoded, at, number)
+        at = thrift.read_value(node.encoded, start, kind)[1]
+        if number >= CONVERTED:
+            annotation.append((number, kind, node.encoded[start:at]))
+    return Node(element, _bare(element, *annotation), node.children)
 
 
 def _bare(element: thrift.Struct, *annotation: tuple[int, int, bytes]) -> bytes:

@@ -47,20 +47,20 @@ class Types:
             if count > 1:
                 raise FeatureError(f"{count} columns named {name!r}")
         self._arrow = arrow and reworded_arrow(arrow, root)
-        self._schema = usual = reworded(root, int96_as_bytes=False)
-        self.in_nanoseconds = raw = self._as_polars_reads()
-        if not self._arrow:  # Arrow records an INT96's unit, and then Polars reads it exactly.
-            self._schema = reworded(root, int96_as_bytes=True)
-            raw = raw if self._schema == usual else self._as_polars_reads()
+        self._schema = b""
+        self.in_nanoseconds = self._read_as(reworded(root, int96_as_bytes=False, to_decode=False))
+        as_bytes = not self._arrow  # Arrow records an INT96's unit, so Polars reads it exactly.
+        raw = self._read_as(reworded(root, int96_as_bytes=as_bytes, to_decode=False))
+        decoded = self._read_as(reworded(root, int96_as_bytes=as_bytes, to_decode=True))
         self.int96 = {
             name: in_microseconds(dtype, raw[name])
             for name, dtype in self.in_nanoseconds.items()
             if dtype != raw[name]
         }
         """The columns that hold INT96 at any depth, which an excerpt gives as bytes."""
-        self.padded = {n: bare for n, t in raw.items() if (bare := retyped(t, _unpadded)) != t}
-        """The columns that hold a placeholder, with their types once it is gone."""
-        columns = self.in_nanoseconds | self.int96 | self.padded
+        self.casts = {n: to for n, t in raw.items() if (to := retyped(t, _unpadded)) != decoded[n]}
+        """For the columns that hold a placeholder, or a map that is decoded as a list."""
+        columns = self.in_nanoseconds | self.casts | self.int96
         self.columns = pl.Schema({} if list(columns) == [PLACEHOLDER] else columns)
         """With INT96 in microseconds, which reach every year."""
 
@@ -77,7 +77,9 @@ class Types:
         footer = thrift.struct(fields)
         return footer + len(footer).to_bytes(4, "little") + MAGIC
 
-    def _as_polars_reads(self) -> dict[str, pl.DataType]:
+    def _read_as(self, schema: bytes) -> dict[str, pl.DataType]:
+        """The types that Polars finds in that wording, which footers then have."""
+        self._schema = schema
         try:
             return dict(pl.read_parquet_schema(MAGIC + self.footer(0, [])))
         except POLARS_ERRORS as error:
