@@ -15,6 +15,7 @@ import gridbatch_ops as gb
 from cmr.errors import DataError
 from cmr.formats.parquet import checking as parquet_checking
 from cmr.formats.parquet import reading as parquet_reading
+from cmr.formats.parquet import thrift
 from cmr.formats.parquet.footer import UnsupportedError
 from cmr.formats.splits import InputFile, Split
 from cmr.formats.table_writing import parquet_bytes
@@ -237,3 +238,29 @@ def test_maps_in_a_list_of_two_levels_as_avro_writes_them():
     data = patched(data, b"\x19\x7c", b"\x19\x6c")
     data = patched(data, b"\x04list\x15\x02\x00\x35\x00\x18\x07element", b"\x05array")
     assert Direct().parquet(put("a", data))["m"].to_list() == [[{1: 2}, {}], [], None]
+
+
+def test_what_only_polars_cannot_decode_is_not_damaged_and_blocks_no_other_column():
+    options = {"store_schema": False, "use_dictionary": False, "compression": None}
+    twice = pa.array([(1, 2)], pa.struct([("a", pa.int8()), ("a", pa.int8())]))
+    # As from fastparquet, 8 bytes follow a page's one value: here, an INT96 or a fixed text.
+    padded = arrow({"id": [1], "c": pa.array([bytes(20)], pa.binary(20))}, **options)
+    fixed = b"\x15\x0e\x15\x28\x15\x02\x18\x01c"
+    for data in (
+        arrow({"id": [1], "c": twice}),
+        patched(padded, fixed, b"\x15\x06\x25\x02\x18\x01c"),
+        patched(padded, fixed, b"\x15\x0e\x15\x18\x15\x02\x18\x01c\x25\x00"),
+    ):
+        check(put("a", data))
+        assert Direct().parquet("a", ["id"]).rows() == [(1,)]
+        with pytest.raises(UnsupportedError, match="Polars cannot decode"):
+            Direct().parquet("a")
+
+
+def test_sizes_that_early_parquet_mr_counted_short(by_ranges):
+    data = arrow({"s": ["a", "b"]}, store_schema=False)
+    metadata = pq.read_metadata(io.BytesIO(data))
+    size = metadata.row_group(0).column(0).total_compressed_size
+    data = patched(data, *(b"\x16" + thrift.integer(n) + b"\x26" for n in (size, size - 14)))
+    data = patched(data, thrift.binary(metadata.created_by.encode()), b"\x0aparquet-mr")
+    assert Direct().parquet(put("a", data))["s"].to_list() == ["a", "b"]

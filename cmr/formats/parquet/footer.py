@@ -32,7 +32,14 @@ _MAX_FOOTER_BYTES = 256 << 20
 _SCHEMA, _ROW_GROUPS = 2, 4
 _LZO, _LAST_KNOWN_CODEC, _LAST_KNOWN_ENCODING = 3, 7, 9
 _DECODED_BYTES = {0: 1, 1: 4, 2: 8, 3: 8, 4: 4, 5: 8}  # By physical type. The rest take 16.
-_POLARS_LACKS_IT = re.compile("not (yet )?(supported|implemented)", re.IGNORECASE)
+_POLARS_LACKS_IT = re.compile(
+    "not (yet )?(supported|implemented)|duplicate struct field|Map keys cannot be null"
+    "|too many bytes for Decimal128"
+    "|binary data length .* is not divisible",  # fastparquet pads its pages.
+    re.IGNORECASE,
+)
+_OLD_WRITER = re.compile(rb"\x0aparquet-mr|parquet-mr version 1\.([01]\.|2\.[0-8]\b)")
+_PAGE_HEADER_BYTES = 100
 
 
 class ColumnChunk(NamedTuple):
@@ -157,7 +164,8 @@ class Footer:
         while len(self._groups) <= number:
             group, self._at = thrift.read_struct(self._data, self._at)
             chunks = zip(self.types.leaves, group[1], strict=True)
-            self._groups.append(RowGroup(group[3], [_column(*pair) for pair in chunks]))
+            columns = [_column(leaf, chunk, self._uncounted_bytes) for leaf, chunk in chunks]
+            self._groups.append(RowGroup(group[3], columns))
             if len(self._groups) == self.group_count:  # Damage in the rest could hide a type.
                 thrift.read_struct(self._data, self._at)
         return self._groups[number]
@@ -166,6 +174,12 @@ class Footer:
         """The footer of a file that holds only some columns of these groups, at new offsets."""
         rows = sum(group.rows for group in groups)
         return self.types.footer(rows, [_moved(group, moved_to) for group in groups])
+
+    @cached_property
+    def _uncounted_bytes(self) -> int:
+        """Before 1.2.9, parquet-mr left a dictionary's header out of a column's size."""
+        last = self._data[-_PAGE_HEADER_BYTES:]
+        return min(_PAGE_HEADER_BYTES, len(self._data)) if _OLD_WRITER.search(last) else 0
 
     def _noted(self, key: bytes, opening: bytes) -> bytes | None:
         """A value of the file's metadata. It is searched for, since it follows all the row groups.
@@ -182,10 +196,11 @@ class Footer:
         return None
 
 
-def _column(leaf: Leaf, chunk: thrift.Struct) -> ColumnChunk:
+def _column(leaf: Leaf, chunk: thrift.Struct, uncounted_bytes: int) -> ColumnChunk:
     if 8 in chunk:
         return ColumnChunk(leaf.name, -1, -1, 0, {}, "encryption")
     metadata = chunk[3]
+    metadata[7] += uncounted_bytes
     dictionary, first_page = metadata.get(11), metadata[9]
     # Some writers put 0 for a dictionary that is not there.
     start = dictionary if dictionary and (dictionary < first_page or not first_page) else first_page

@@ -1,6 +1,7 @@
 """Fetching only the wanted columns of the wanted row groups, and having Polars decode them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import islice
@@ -194,9 +195,10 @@ def sampled_schema(file: InputFile, opened: Opened, get_all: GetAll) -> pl.Schem
         if name in footer.group(0).unsupported:
             continue
         scan = pl.scan_parquet(excerpt_of(file, opened, [footer.group(0)], [name], get_all))
-        sample = scan.select(pl.selectors.by_name(name)).head(_SAMPLED_ROWS).collect()
+        scan = scan.select(pl.selectors.by_name(name)).head(_SAMPLED_ROWS)
         try:
-            _timestamps(_cast(sample, footer).to_series(), dtype)
+            with suppress(UnsupportedError), parsing(file.name):  # The job may not read it.
+                _timestamps(_cast(scan.collect(), footer).to_series(), dtype)
         except int96.NanosecondsError:
             schema[name] = footer.types.in_nanoseconds[name]
     return schema

@@ -115,7 +115,9 @@ def _elements(node: Node, int96_as_bytes: bool, to_decode: bool) -> Iterator[byt
 
 def is_foreign(element: thrift.Struct) -> bool:
     """Whether Polars has no type for it."""
-    converted, logical = element.get(CONVERTED, 0), element.get(LOGICAL, {})
+    converted, logical = element.get(CONVERTED, -1), element.get(LOGICAL, {})
+    if converted == _CONVERTED_UTF8:
+        return element.get(TYPE) == FIXED_BYTES  # fastparquet's fixed_text.
     if converted == _DECIMAL or _DECIMAL in logical:
         digits = logical.get(_DECIMAL, {}).get(2) or element.get(PRECISION, 0)
         too_long = element[TYPE] == FIXED_BYTES and element[LENGTH] > _MOST_DECIMAL_BYTES
