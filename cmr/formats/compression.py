@@ -21,11 +21,14 @@ _NO_TEXT = {
     "a RAR archive": rb"Rar!\x1a\x07",
     "compressed by lzop": rb"\x89LZO\x00",
     "compressed by Unix compress": rb"\x1f\x9d",
+    "compressed by snappy-java": rb"\x82SNAPPY\x00",
+    "compressed by lz4-java": rb"LZ4Block[\x10-\x2f]...\x00",
     "Parquet": rb"PAR1\x15",
     "Avro": rb"Obj\x01",
     "ORC": rb"ORC.{0,8}[\x00-\x08]",
     "a Hadoop SequenceFile": rb"SEQ[\x04-\x06]",
 }
+_HADOOP_LENGTHS = re.compile(rb"(?!\0{4})\0...\0[\0-\x04]..[^\0]", re.DOTALL)
 
 
 def check_compression(name: str | None) -> None:
@@ -66,9 +69,16 @@ def decompressed(
     expected = codec_of(path, stated)
     for layer in range(_MOST_LAYERS):
         head, pieces = peeked(pieces, HEAD_BYTES)
-        codec = codec_in(head) or (None if layer or not head else expected)
+        codec = codec_in(head)
         if codec is None or (codec is ZIP and layer):
-            _refuse_unless_text(head, path)
+            _refuse_other_formats(head, path)
+            codec = None if layer or not head else expected
+        if codec is None:
+            if _HADOOP_LENGTHS.match(head):
+                raise DataError(
+                    f"{path} is not text, and begins as Hadoop's compressed blocks do. "
+                    "Pass compression='snappy' or compression='lz4'."
+                )
             return bool(layer), pieces
         plain = unzipped(open_file(), path) if codec is ZIP else codec.decompress(pieces)
         pieces = _naming_faults(plain, codec, path)
@@ -84,7 +94,7 @@ def peeked(pieces: Pieces, least_bytes: int) -> tuple[bytes, Pieces]:
     return head, chain(iter(seen), pieces)
 
 
-def _refuse_unless_text(head: bytes, path: str) -> None:
+def _refuse_other_formats(head: bytes, path: str) -> None:
     for kind, magic in (_NO_TEXT | {"a zip archive inside another": ZIP.magic or b""}).items():
         if re.match(magic, head, re.DOTALL):
             reader = "gb.read_parquet" if kind == "Parquet" else "cmr.read_files"

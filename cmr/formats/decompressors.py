@@ -25,7 +25,7 @@ ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile
 _STEP_BYTES = 256 << 10
 _LARGEST_XZ_WINDOW_BYTES = 256 << 20
 _LARGEST_HADOOP_BLOCK_BYTES = 256 << 20
-_NOT_DATA = re.compile(r"(.*/)?(__MACOSX/.*|\.[^/]*|)")
+_NOT_DATA = re.compile(r"(.*/)?(__MACOSX/.*|\.DS_Store|)")
 
 
 class UndoneError(Exception):
@@ -132,6 +132,7 @@ def unzipped(file: IO[bytes], path: str) -> Pieces:
     """Its directory is at its end, so it takes a file and not pieces."""
     with zipfile.ZipFile(file) as archive:
         names = [name for name in archive.namelist() if not _NOT_DATA.fullmatch(name)]
+        names = [name for name in names if not Path(name).name.startswith(".")] or names
         if len(names) > 1:
             raise DataError(
                 f"{path} is a zip archive of {len(names):,} files, such as {names[0]}, and only "
@@ -171,7 +172,7 @@ CODECS = (
     Codec(
         "zstd",
         (".zst", ".zstd"),
-        rb"\x28\xb5\x2f\xfd",
+        rb"(P\*M\x18.{8})?\x28\xb5\x2f\xfd",  # pzstd puts a frame of its own first.
         partial(_members, zstd.ZstdDecompressor),
         zstd.compress,
     ),
@@ -184,7 +185,7 @@ CODECS = (
     ),
     # Each of these has two forms. Hadoop's has no magic, and is the one that the name stands for.
     Codec("snappy", (".sz",), rb"\xff\x06\x00\x00sNaPpY", partial(_framed, "snappy")),
-    Codec("snappy", (".snappy",), None, partial(_hadoop_blocks, "snappy")),
+    Codec("snappy", (".snappy", ".hsnappy"), None, partial(_hadoop_blocks, "snappy")),
     Codec("lz4", (), rb"\x04\x22\x4d\x18", partial(_framed, "lz4")),
     Codec("lz4", (".lz4",), None, partial(_hadoop_blocks, "lz4")),
     ZIP,

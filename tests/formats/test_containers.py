@@ -53,6 +53,8 @@ PACKERS = {
     "a.zip": zipped,
     "zipped": zipped,
     "a.snappy": hadoop(cramjam.snappy.compress_raw),
+    "firehose.hsnappy": hadoop(cramjam.snappy.compress_raw),
+    "pzstd": lambda data: b"P*M\x18\x04" + bytes(7) + bytes(cramjam.zstd.compress(data)),
     "framed.snappy": lambda data: bytes(cramjam.snappy.compress(data)),
     "a.lz4": hadoop(lambda data: cramjam.lz4.compress_block(data, store_size=False)),
     "framed.lz4": lambda data: bytes(cramjam.lz4.compress(data)),
@@ -90,6 +92,27 @@ def test_archives_and_binary_formats_are_named_and_never_taken_for_text():
             with pytest.raises(DataError, match=kind) as caught:
                 read(put("file", data))
             assert "encoding=" not in str(caught.value)
+
+
+def test_other_forms_are_neither_text_nor_damaged():
+    for name in ("a.snappy", "a.lz4"):
+        with pytest.raises(DataError, match="compression='snappy' or"):
+            Direct().lines(put("part", PACKERS[name](DATA)), errors="replace")
+    for name, data, kind in [
+        ("spark.snappy", b"\x82SNAPPY\0\0\0\0\1", "compressed by snappy-java"),
+        ("spark.lz4", b"LZ4Block\x25\1\1\0\0", "compressed by lz4-java"),
+        ("a.parquet.gzip", b"PAR1\x15\4", "Parquet"),
+    ]:
+        with pytest.raises(DataError, match=f"is {kind}, and not text"):
+            Direct().lines(put(name, data))
+    for encoding in ("utf-16-be", "utf-32-be"):
+        assert Direct().lines(put("wide", "abcdef".encode(encoding)), encoding) == ["abcdef"]
+
+
+def test_the_only_file_of_a_zip_is_read_though_it_is_hidden():
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr(".history", "a")
+    assert Direct().lines("a.zip") == ["a"]
 
 
 ROWS = [{"n": n, "text": 'é }{ "],\n', "more": {"list": [n]}} for n in range(320)]
