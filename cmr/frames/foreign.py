@@ -31,9 +31,7 @@ def as_polars(frame: Any, role: str, like: Types | None = None) -> pl.DataFrame:
             # An index with a name holds data, as after a groupby. One without is only row numbers.
             named = any(name is not None for name in frame.index.names)
             columns = (frame.reset_index() if named else frame).items()
-            return side_by_side(
-                _from_pandas(str(name), values, like or {}) for name, values in columns
-            )
+            return side_by_side(_from_pandas(str(name), values, like) for name, values in columns)
         if isinstance(frame, pl.DataFrame):
             return frame.clone()
         if hasattr(frame, "__arrow_c_stream__") and not isinstance(frame, pl.Series):
@@ -47,9 +45,12 @@ def as_polars(frame: Any, role: str, like: Types | None = None) -> pl.DataFrame:
     )
 
 
-def _from_pandas(name: str, values: Any, like: Types) -> pl.Series:
-    if (maps := _with_maps(name, values, like)) is not None:
+def _from_pandas(name: str, values: Any, like: Types | None) -> pl.Series:
+    if (maps := _with_maps(name, values, like or {})) is not None:
         return maps
+    # Polars would call it text, whatever a function's other batches hold.
+    if like is not None and values.dtype == "O" and values.isna().all():
+        return pl.Series(name, dtype=pl.Null).clear(len(values))
     try:
         return pl.Series(name, values, nan_to_null=True)
     except (ValueError, TypeError, OverflowError) as error:
@@ -119,4 +120,4 @@ def from_format(result: Any, format: str, like: Types | None = None) -> pl.DataF
             _from_numpy(name, values, like or {}) for name, values in result.items()
         )
     foreign = format != "polars" and hasattr(result, "__arrow_c_stream__")
-    return as_polars(result, "map", like) if foreign else None
+    return as_polars(result, "map", like or {}) if foreign else None

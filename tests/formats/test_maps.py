@@ -9,6 +9,7 @@ from cmr.formats.table_writing import parquet_bytes
 from cmr.frames.checks import fitted
 from cmr.frames.foreign import from_format, in_format
 from cmr.frames.rows import column_of
+from cmr.frames.schemas import unify
 from cmr.frames.values import values_of
 from cmr.shuffle.hashing import buckets
 from tests.formats.direct import put
@@ -51,3 +52,8 @@ def test_nested_keys(key):
     column = entries.cast(pl.Map(pl.Series([key]).dtype, pl.Int64))
     assert column_of("m", values_of(column)).equals(column, check_dtypes=True)
     assert len(buckets([column], 4)) == 2
+
+
+def test_a_pandas_batch_of_only_nulls_does_not_make_a_column_text():
+    batches = (in_format(FRAME[n : n + 1], "pandas") for n in (0, 1))
+    assert unify(from_format(batch, "pandas").schema for batch in batches) == FRAME.schema
