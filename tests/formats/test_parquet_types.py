@@ -264,3 +264,18 @@ def test_sizes_that_early_parquet_mr_counted_short(by_ranges):
     data = patched(data, *(b"\x16" + thrift.integer(n) + b"\x26" for n in (size, size - 14)))
     data = patched(data, thrift.binary(metadata.created_by.encode()), b"\x0aparquet-mr")
     assert Direct().parquet(put("a", data))["s"].to_list() == ["a", "b"]
+
+
+def test_durations_as_fastparquet_writes_them():
+    ticks = [90_000 * 10**6, -5, None]
+    data = arrow({"d": pa.array(ticks)}, store_schema=False)
+    data = patched(data, b"\x18\x01d\x00", b"\x18\x01d\x25\x10\x00")  # TIME_MICROS.
+    with pytest.raises(UnsupportedError, match="a time outside the day"):
+        Direct().parquet(put("a", data))
+    writer = thrift.binary(pq.read_metadata("a").created_by.encode())
+    data = patched(data, writer, thrift.binary(b"fastparquet-python version 1.0.0 (build 0)"))
+    assert (
+        Direct()
+        .parquet(put("a", data))["d"]
+        .equals(pl.Series(ticks, dtype=pl.Duration("us")), check_dtypes=True)
+    )

@@ -39,7 +39,7 @@ _POLARS_LACKS_IT = re.compile(
     re.IGNORECASE,
 )
 _OLD_WRITER = re.compile(rb"\x0aparquet-mr|parquet-mr version 1\.([01]\.|2\.[0-8]\b)")
-_PAGE_HEADER_BYTES = 100
+_WRITER_BYTES = 100  # Also more than a dictionary's header takes.
 
 
 class ColumnChunk(NamedTuple):
@@ -119,6 +119,7 @@ class Footer:
 
     def __init__(self, data: bytes) -> None:
         self._data = data
+        self._writer = data[-_WRITER_BYTES:]  # The writers that need care put their names last.
         self._groups: list[RowGroup] = []
         at = number = 0
         while number != _ROW_GROUPS:
@@ -131,7 +132,8 @@ class Footer:
 
     @cached_property
     def types(self) -> Types:
-        return types_of(self._schema, self._noted(ARROW_KEY, b"/////"))
+        from_fastparquet = b"fastparquet-python" in self._writer
+        return types_of(self._schema, self._noted(ARROW_KEY, b"/////"), from_fastparquet)
 
     @cached_property
     def schema(self) -> pl.Schema:
@@ -178,8 +180,7 @@ class Footer:
     @cached_property
     def _uncounted_bytes(self) -> int:
         """Before 1.2.9, parquet-mr left a dictionary's header out of a column's size."""
-        last = self._data[-_PAGE_HEADER_BYTES:]
-        return min(_PAGE_HEADER_BYTES, len(self._data)) if _OLD_WRITER.search(last) else 0
+        return len(self._writer) if _OLD_WRITER.search(self._writer) else 0
 
     def _noted(self, key: bytes, opening: bytes) -> bytes | None:
         """A value of the file's metadata. It is searched for, since it follows all the row groups.
@@ -212,8 +213,10 @@ def _column(leaf: Leaf, chunk: thrift.Struct, uncounted_bytes: int) -> ColumnChu
 
 
 def _lacking(leaf: Leaf, column: ColumnChunk) -> str | None:
-    if leaf.day_length and int.from_bytes(column.bounds[1] or b"", "little") == leaf.day_length:
-        return "the time 24:00:00"  # Polars would make a null of it.
+    if leaf.day_length and any(
+        int.from_bytes(bound or b"", "little") >= leaf.day_length for bound in column.bounds
+    ):
+        return "a time outside the day, such as 24:00:00"  # Polars would make a null of it.
     codec, encoding = column.metadata[4], max(column.metadata[2], default=0)
     if codec == _LZO or codec > _LAST_KNOWN_CODEC:
         return "LZO compression" if codec == _LZO else f"compression number {codec}"

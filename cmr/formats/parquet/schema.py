@@ -20,7 +20,8 @@ _CONVERTED_UTF8, _CONVERTED_MAPS, _CONVERTED_LIST, _CONVERTED_INTERVAL = 0, (1, 
 _CONVERTED_TEXTS, _LOGICAL_TEXTS = (4, 19), (4, 12)  # Enum and JSON, which Polars gives as bytes.
 _LOGICAL_MAP, _LOGICAL_TIME, _LOGICAL_TIMESTAMP, _LOGICAL_NULL = 2, 7, 8, 11
 _LAST_KNOWN_LOGICAL = 15
-_CONVERTED_TIMES = {7: 1, 8: 2}  # With the numbers of their units.
+_CONVERTED_MICROS = 8
+_CONVERTED_TIMES = {7: 1, _CONVERTED_MICROS: 2}  # With the numbers of their units.
 _TIME_UNITS = {1: "ms", 2: "us", 3: "ns"}
 
 
@@ -76,6 +77,17 @@ def _subtrees(nodes: Iterator[Node]) -> Iterator[Node]:
         if len(node.children) != count:
             raise ValueError("its schema is cut short")
         yield node
+
+
+def without_durations(root: Node) -> list[str]:
+    """fastparquet calls a duration a time of day. Such columns become integers, and are named."""
+    names = []
+    for number, node in enumerate(root.children):
+        if node.element.get(CONVERTED) == _CONVERTED_MICROS:
+            bare = _bare(node.element)
+            root.children[number] = Node(thrift.read_struct(bare, 0)[0], bare, [])
+            names.append(node.name)
+    return names
 
 
 def reworded(root: Node, *, int96_as_bytes: bool, to_decode: bool) -> bytes:

@@ -10,7 +10,7 @@ import polars as pl
 from cmr.formats.parquet import thrift
 from cmr.formats.parquet.arrow import reworded_arrow
 from cmr.formats.parquet.int96 import in_microseconds
-from cmr.formats.parquet.schema import day_length, reworded, tree_of
+from cmr.formats.parquet.schema import day_length, reworded, tree_of, without_durations
 from cmr.formats.parquet.thrift import BINARY, I32, I64, LIST, STRUCT, binary, integer, sequence
 from cmr.frames.nesting import retyped
 
@@ -34,8 +34,9 @@ class Leaf(NamedTuple):
 
 
 class Types:
-    def __init__(self, schema: bytes, arrow: bytes | None) -> None:
+    def __init__(self, schema: bytes, arrow: bytes | None, from_fastparquet: bool) -> None:
         root = tree_of(schema)
+        durations = without_durations(root) if from_fastparquet else []
         self.time_units = {column.name: column.time_unit for column in root.children}
         """Those of the statistics, which need not be those of the columns as they are read."""
         self.leaves = [
@@ -59,7 +60,8 @@ class Types:
         }
         """The columns that hold INT96 at any depth, which an excerpt gives as bytes."""
         self.casts = {n: to for n, t in raw.items() if (to := retyped(t, _unpadded)) != decoded[n]}
-        """For the columns that hold a placeholder, or a map that is decoded as a list."""
+        """For the columns that hold a placeholder, or that are decoded as another type."""
+        self.casts |= dict.fromkeys(durations, pl.Duration("us"))
         columns = self.in_nanoseconds | self.casts | self.int96
         self.columns = pl.Schema({} if list(columns) == [PLACEHOLDER] else columns)
         """With INT96 in microseconds, which reach every year."""
