@@ -279,3 +279,9 @@ def test_durations_as_fastparquet_writes_them():
         .parquet(put("a", data))["d"]
         .equals(pl.Series(ticks, dtype=pl.Duration("us")), check_dtypes=True)
     )
+
+
+def test_a_garbled_name_at_any_depth_is_damage():
+    data = arrow({"s": [{"inner": 1}]}, store_schema=False)
+    with pytest.raises(DataError, match="is damaged"):
+        check(put("a", patched(data, b"inner", b"inn\xffr")))

@@ -67,6 +67,7 @@ def _nodes(schema: bytes) -> Iterator[Node]:
     count, _, at = thrift.read_list_header(schema, 0)
     for _ in range(count):
         element, end = thrift.read_struct(schema, at)
+        element[NAME].decode()  # Polars' refusal of a garbled name would pass for a feature.
         yield Node(element, schema[at:end], [])
         at = end
 
