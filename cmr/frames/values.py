@@ -5,6 +5,7 @@ from typing import Any
 
 import polars as pl
 
+from cmr.errors import DataError
 from cmr.frames.nanoseconds import with_nanoseconds
 from cmr.frames.nesting import SEQUENCES, items_of, nested_types
 
@@ -27,12 +28,22 @@ def holds_maps(dtype: pl.DataType | None) -> bool:
 
 
 def values_of(column: pl.Series) -> list[Any]:
+    try:
+        return _values(column)
+    except (pl.exceptions.PanicException, OverflowError, ValueError) as error:
+        raise DataError(
+            f"Column {column.name!r} has a value that Python cannot hold, such as an infinite date "
+            f"or one past the year 9999 ({error}). Filter it out, or cast the column, first."
+        ) from None
+
+
+def _values(column: pl.Series) -> list[Any]:
     dtype = column.dtype
     if not any(isinstance(t, pl.Map) or _in_nanoseconds(t) for _, t in nested_types(dtype)):
         return column.to_list()
     if isinstance(dtype, pl.Struct):
         fields = column.struct.unnest()
-        names, rows = fields.columns, zip(*map(values_of, fields), strict=True)
+        names, rows = fields.columns, zip(*map(_values, fields), strict=True)
         return [
             dict(zip(names, row, strict=True)) if present else None
             for row, present in zip(rows, column.is_not_null(), strict=True)
@@ -41,11 +52,11 @@ def values_of(column: pl.Series) -> list[Any]:
         inside, lengths = items_of(column)
         kind: Any = list
         if isinstance(dtype, pl.Map):
-            keys, values = map(values_of, inside.struct.unnest())
+            keys, values = map(_values, inside.struct.unnest())
             keys = list(map(_hashable, keys)) if dtype.key.is_nested() else keys
             kind, items = MapValue, zip(keys, values, strict=True)
         else:
-            items = iter(values_of(inside))  # type: ignore[assignment]
+            items = iter(_values(inside))  # type: ignore[assignment]
         return [None if n is None else kind(islice(items, n)) for n in lengths.to_list()]
     return _times(column.alias(""))
 

@@ -19,6 +19,7 @@ from cmr.formats.parquet import thrift
 from cmr.formats.parquet.footer import UnsupportedError
 from cmr.formats.splits import InputFile, Split
 from cmr.formats.table_writing import parquet_bytes
+from cmr.frames.values import values_of
 from cmr.services.interfaces import Span
 from cmr.services.routing import RoutingStore, absolute
 from tests.formats.direct import Direct, put
@@ -285,3 +286,10 @@ def test_a_garbled_name_at_any_depth_is_damage():
     data = arrow({"s": [{"inner": 1}]}, store_schema=False)
     with pytest.raises(DataError, match="is damaged"):
         check(put("a", patched(data, b"inner", b"inn\xffr")))
+
+
+@pytest.mark.parametrize("value", ["'infinity'::timestamp", "['10000-01-01'::date]"])
+def test_a_date_beyond_python_is_named_and_kills_no_process(value):
+    duckdb.sql(f"copy (select {value} t) to 'a.parquet'")
+    with pytest.raises(DataError, match="'t' has a value that Python cannot hold"):
+        values_of(Direct().parquet("a.parquet")["t"])
