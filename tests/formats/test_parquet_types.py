@@ -15,9 +15,11 @@ import gridbatch_ops as gb
 from cmr.errors import DataError
 from cmr.formats.parquet import checking as parquet_checking
 from cmr.formats.parquet import reading as parquet_reading
+from cmr.formats.parquet import thrift
 from cmr.formats.parquet.footer import UnsupportedError
 from cmr.formats.splits import InputFile, Split
 from cmr.formats.table_writing import parquet_bytes
+from cmr.frames.values import values_of
 from cmr.services.interfaces import Span
 from cmr.services.routing import RoutingStore, absolute
 from tests.formats.direct import Direct, put
@@ -217,3 +219,77 @@ def test_a_stored_table_keeps_an_extension_type():
     frame = pl.DataFrame({"e": pl.Series([1, None]).ext.to(pl.Extension("mine", pl.Int64))})
     gb.from_frame(frame).save("t")
     assert gb.table("t").collect().schema == frame.schema
+
+
+def test_a_map_whose_keys_are_optional_as_presto_writes_it():
+    end = dt.datetime(9999, 12, 31)
+    rows = [[{"k": "a", "v": end}, {"k": "b", "v": None}], [], None]
+    entry = pa.field("element", pa.struct({"k": pa.string(), "v": pa.timestamp("us")}), False)
+    options = {"store_schema": False, "use_deprecated_int96_timestamps": True}
+    data = arrow({"m": pa.array(rows, pa.list_(entry))}, **options)
+    data = patched(data, b"\x15\x06\x4c\x3c\x00\x00", b"\x15\x02\x4c\x2c\x00\x00")
+    data = patched(data, b"\x19\x6c", b"\x19\x5c")  # One group fewer: the entry is repeated.
+    data = patched(data, b"list\x15\x02\x00\x35\x00\x18\x07element", b"list")
+    assert Direct().parquet(put("a", data))["m"].to_list() == [{"a": end, "b": None}, {}, None]
+
+
+def test_maps_in_a_list_of_two_levels_as_avro_writes_them():
+    kind = pa.list_(pa.field("element", pa.map_(pa.int8(), pa.int8()), False))
+    data = arrow({"m": pa.array([[[(1, 2)], []], [], None], kind)}, store_schema=False)
+    data = patched(data, b"\x19\x7c", b"\x19\x6c")
+    data = patched(data, b"\x04list\x15\x02\x00\x35\x00\x18\x07element", b"\x05array")
+    assert Direct().parquet(put("a", data))["m"].to_list() == [[{1: 2}, {}], [], None]
+
+
+def test_what_only_polars_cannot_decode_is_not_damaged_and_blocks_no_other_column():
+    options = {"store_schema": False, "use_dictionary": False, "compression": None}
+    twice = pa.array([(1, 2)], pa.struct([("a", pa.int8()), ("a", pa.int8())]))
+    # As from fastparquet, 8 bytes follow a page's one value: here, an INT96 or a fixed text.
+    padded = arrow({"id": [1], "c": pa.array([bytes(20)], pa.binary(20))}, **options)
+    fixed = b"\x15\x0e\x15\x28\x15\x02\x18\x01c"
+    for data in (
+        arrow({"id": [1], "c": twice}),
+        patched(padded, fixed, b"\x15\x06\x25\x02\x18\x01c"),
+        patched(padded, fixed, b"\x15\x0e\x15\x18\x15\x02\x18\x01c\x25\x00"),
+    ):
+        check(put("a", data))
+        assert Direct().parquet("a", ["id"]).rows() == [(1,)]
+        with pytest.raises(UnsupportedError, match="Polars cannot decode"):
+            Direct().parquet("a")
+
+
+def test_sizes_that_early_parquet_mr_counted_short(by_ranges):
+    data = arrow({"s": ["a", "b"]}, store_schema=False)
+    metadata = pq.read_metadata(io.BytesIO(data))
+    size = metadata.row_group(0).column(0).total_compressed_size
+    data = patched(data, *(b"\x16" + thrift.integer(n) + b"\x26" for n in (size, size - 14)))
+    data = patched(data, thrift.binary(metadata.created_by.encode()), b"\x0aparquet-mr")
+    assert Direct().parquet(put("a", data))["s"].to_list() == ["a", "b"]
+
+
+def test_durations_as_fastparquet_writes_them():
+    ticks = [90_000 * 10**6, -5, None]
+    data = arrow({"d": pa.array(ticks)}, store_schema=False)
+    data = patched(data, b"\x18\x01d\x00", b"\x18\x01d\x25\x10\x00")  # TIME_MICROS.
+    with pytest.raises(UnsupportedError, match="a time outside the day"):
+        Direct().parquet(put("a", data))
+    writer = thrift.binary(pq.read_metadata("a").created_by.encode())
+    data = patched(data, writer, thrift.binary(b"fastparquet-python version 1.0.0 (build 0)"))
+    assert (
+        Direct()
+        .parquet(put("a", data))["d"]
+        .equals(pl.Series(ticks, dtype=pl.Duration("us")), check_dtypes=True)
+    )
+
+
+def test_a_garbled_name_at_any_depth_is_damage():
+    data = arrow({"s": [{"inner": 1}]}, store_schema=False)
+    with pytest.raises(DataError, match="is damaged"):
+        check(put("a", patched(data, b"inner", b"inn\xffr")))
+
+
+@pytest.mark.parametrize("value", ["'infinity'::timestamp", "['10000-01-01'::date]"])
+def test_a_date_beyond_python_is_named_and_kills_no_process(value):
+    duckdb.sql(f"copy (select {value} t) to 'a.parquet'")
+    with pytest.raises(DataError, match="'t' has a value that Python cannot hold"):
+        values_of(Direct().parquet("a.parquet")["t"])

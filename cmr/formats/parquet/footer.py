@@ -32,7 +32,14 @@ _MAX_FOOTER_BYTES = 256 << 20
 _SCHEMA, _ROW_GROUPS = 2, 4
 _LZO, _LAST_KNOWN_CODEC, _LAST_KNOWN_ENCODING = 3, 7, 9
 _DECODED_BYTES = {0: 1, 1: 4, 2: 8, 3: 8, 4: 4, 5: 8}  # By physical type. The rest take 16.
-_POLARS_LACKS_IT = re.compile("not (yet )?(supported|implemented)", re.IGNORECASE)
+_POLARS_LACKS_IT = re.compile(
+    "not (yet )?(supported|implemented)|duplicate struct field|Map keys cannot be null"
+    "|too many bytes for Decimal128"
+    "|binary data length .* is not divisible",  # fastparquet pads its pages.
+    re.IGNORECASE,
+)
+_OLD_WRITER = re.compile(rb"\x0aparquet-mr|parquet-mr version 1\.([01]\.|2\.[0-8]\b)")
+_WRITER_BYTES = 100  # Also more than a dictionary's header takes.
 
 
 class ColumnChunk(NamedTuple):
@@ -112,6 +119,7 @@ class Footer:
 
     def __init__(self, data: bytes) -> None:
         self._data = data
+        self._writer = data[-_WRITER_BYTES:]  # The writers that need care put their names last.
         self._groups: list[RowGroup] = []
         at = number = 0
         while number != _ROW_GROUPS:
@@ -124,7 +132,8 @@ class Footer:
 
     @cached_property
     def types(self) -> Types:
-        return types_of(self._schema, self._noted(ARROW_KEY, b"/////"))
+        from_fastparquet = b"fastparquet-python" in self._writer
+        return types_of(self._schema, self._noted(ARROW_KEY, b"/////"), from_fastparquet)
 
     @cached_property
     def schema(self) -> pl.Schema:
@@ -157,7 +166,8 @@ class Footer:
         while len(self._groups) <= number:
             group, self._at = thrift.read_struct(self._data, self._at)
             chunks = zip(self.types.leaves, group[1], strict=True)
-            self._groups.append(RowGroup(group[3], [_column(*pair) for pair in chunks]))
+            columns = [_column(leaf, chunk, self._uncounted_bytes) for leaf, chunk in chunks]
+            self._groups.append(RowGroup(group[3], columns))
             if len(self._groups) == self.group_count:  # Damage in the rest could hide a type.
                 thrift.read_struct(self._data, self._at)
         return self._groups[number]
@@ -166,6 +176,11 @@ class Footer:
         """The footer of a file that holds only some columns of these groups, at new offsets."""
         rows = sum(group.rows for group in groups)
         return self.types.footer(rows, [_moved(group, moved_to) for group in groups])
+
+    @cached_property
+    def _uncounted_bytes(self) -> int:
+        """Before 1.2.9, parquet-mr left a dictionary's header out of a column's size."""
+        return len(self._writer) if _OLD_WRITER.search(self._writer) else 0
 
     def _noted(self, key: bytes, opening: bytes) -> bytes | None:
         """A value of the file's metadata. It is searched for, since it follows all the row groups.
@@ -182,10 +197,11 @@ class Footer:
         return None
 
 
-def _column(leaf: Leaf, chunk: thrift.Struct) -> ColumnChunk:
+def _column(leaf: Leaf, chunk: thrift.Struct, uncounted_bytes: int) -> ColumnChunk:
     if 8 in chunk:
         return ColumnChunk(leaf.name, -1, -1, 0, {}, "encryption")
     metadata = chunk[3]
+    metadata[7] += uncounted_bytes
     dictionary, first_page = metadata.get(11), metadata[9]
     # Some writers put 0 for a dictionary that is not there.
     start = dictionary if dictionary and (dictionary < first_page or not first_page) else first_page
@@ -197,8 +213,10 @@ def _column(leaf: Leaf, chunk: thrift.Struct) -> ColumnChunk:
 
 
 def _lacking(leaf: Leaf, column: ColumnChunk) -> str | None:
-    if leaf.day_length and int.from_bytes(column.bounds[1] or b"", "little") == leaf.day_length:
-        return "the time 24:00:00"  # Polars would make a null of it.
+    if leaf.day_length and any(
+        int.from_bytes(bound or b"", "little") >= leaf.day_length for bound in column.bounds
+    ):
+        return "a time outside the day, such as 24:00:00"  # Polars would make a null of it.
     codec, encoding = column.metadata[4], max(column.metadata[2], default=0)
     if codec == _LZO or codec > _LAST_KNOWN_CODEC:
         return "LZO compression" if codec == _LZO else f"compression number {codec}"

@@ -13,13 +13,15 @@ from cmr.formats.parquet.thrift import BINARY, I32, STRUCT, integer
 
 TYPE, LENGTH, REPETITION, NAME, CHILDREN, CONVERTED, SCALE, PRECISION, _ID, LOGICAL = range(1, 11)
 INT32, INT96, BYTES, FIXED_BYTES = 1, 3, 6, 7
+_REQUIRED, _OPTIONAL, _REPEATED = range(3)
 _MOST_DIGITS, _MOST_DECIMAL_BYTES = 38, 16
 _DECIMAL = 5  # As a converted type, and as a logical one.
 _CONVERTED_UTF8, _CONVERTED_MAPS, _CONVERTED_LIST, _CONVERTED_INTERVAL = 0, (1, 2), 3, 21
 _CONVERTED_TEXTS, _LOGICAL_TEXTS = (4, 19), (4, 12)  # Enum and JSON, which Polars gives as bytes.
 _LOGICAL_MAP, _LOGICAL_TIME, _LOGICAL_TIMESTAMP, _LOGICAL_NULL = 2, 7, 8, 11
 _LAST_KNOWN_LOGICAL = 15
-_CONVERTED_TIMES = {7: 1, 8: 2}  # With the numbers of their units.
+_CONVERTED_MICROS = 8
+_CONVERTED_TIMES = {7: 1, _CONVERTED_MICROS: 2}  # With the numbers of their units.
 _TIME_UNITS = {1: "ms", 2: "us", 3: "ns"}
 
 
@@ -65,6 +67,7 @@ def _nodes(schema: bytes) -> Iterator[Node]:
     count, _, at = thrift.read_list_header(schema, 0)
     for _ in range(count):
         element, end = thrift.read_struct(schema, at)
+        element[NAME].decode()  # Polars' refusal of a garbled name would pass for a feature.
         yield Node(element, schema[at:end], [])
         at = end
 
@@ -77,12 +80,24 @@ def _subtrees(nodes: Iterator[Node]) -> Iterator[Node]:
         yield node
 
 
-def reworded(root: Node, *, int96_as_bytes: bool) -> bytes:
-    return thrift.sequence(STRUCT, list(_elements(root, int96_as_bytes)))
+def without_durations(root: Node) -> list[str]:
+    """fastparquet calls a duration a time of day. Such columns become integers, and are named."""
+    names = []
+    for number, node in enumerate(root.children):
+        if node.element.get(CONVERTED) == _CONVERTED_MICROS:
+            bare = _bare(node.element)
+            root.children[number] = Node(thrift.read_struct(bare, 0)[0], bare, [])
+            names.append(node.name)
+    return names
 
 
-def _elements(node: Node, int96_as_bytes: bool) -> Iterator[bytes]:
-    element = node.element
+def reworded(root: Node, *, int96_as_bytes: bool, to_decode: bool) -> bytes:
+    """Unless it is to decode pages with, it gives only the types."""
+    return thrift.sequence(STRUCT, list(_elements(root, int96_as_bytes, to_decode)))
+
+
+def _elements(node: Node, int96_as_bytes: bool, to_decode: bool) -> Iterator[bytes]:
+    element, children = node.element, node.children
     converted, logical = element.get(CONVERTED), next(iter(element.get(LOGICAL, {})), 0)
     if int96_as_bytes and element.get(TYPE) == INT96:  # The two types are stored alike.
         yield _bare(element | {TYPE: FIXED_BYTES, LENGTH: 12})
@@ -91,20 +106,31 @@ def _elements(node: Node, int96_as_bytes: bool) -> Iterator[bytes]:
         yield _bare(element | {TYPE: INT32}, (LOGICAL, STRUCT, null))
     elif converted in _CONVERTED_TEXTS or logical in _LOGICAL_TEXTS:
         yield _bare(element, (CONVERTED, I32, integer(_CONVERTED_UTF8)))
-    elif (converted in _CONVERTED_MAPS or logical == _LOGICAL_MAP) and _has_only_keys(node):
-        yield _bare(element, (CONVERTED, I32, integer(_CONVERTED_LIST)))
-        (entries,) = node.children
-        yield _bare(entries.element | {NAME: b"list"})
-        node = entries
+    elif (converted in _CONVERTED_MAPS or logical == _LOGICAL_MAP) and _holds_entries(node):
+        if element[REPETITION] == _REPEATED:  # In a list of two levels, which gets a third.
+            yield _bare(element | {NAME: b"list"})
+            element = element | {NAME: b"element", REPETITION: _REQUIRED}
+        (node,) = node.children
+        key, *value = node.children
+        if not value or (to_decode and key.element[REPETITION] == _OPTIONAL):  # As Presto's is.
+            yield _bare(element, (CONVERTED, I32, integer(_CONVERTED_LIST)))
+            yield _bare(node.element | {NAME: b"list"})
+            children = list(map(_changed, node.children, ({NAME: b"key"}, {NAME: b"value"})))
+        else:
+            yield _bare(element, (CONVERTED, I32, integer(_CONVERTED_MAPS[0])))
+            yield _bare(node.element)
+            children = [_changed(key, {REPETITION: _REQUIRED}), *value]
     else:
         yield _bare(element) if is_foreign(element) else node.encoded
-    for child in node.children:
-        yield from _elements(child, int96_as_bytes)
+    for child in children:
+        yield from _elements(child, int96_as_bytes, to_decode)
 
 
 def is_foreign(element: thrift.Struct) -> bool:
     """Whether Polars has no type for it."""
-    converted, logical = element.get(CONVERTED, 0), element.get(LOGICAL, {})
+    converted, logical = element.get(CONVERTED, -1), element.get(LOGICAL, {})
+    if converted == _CONVERTED_UTF8:
+        return element.get(TYPE) == FIXED_BYTES  # fastparquet's fixed_text.
     if converted == _DECIMAL or _DECIMAL in logical:
         digits = logical.get(_DECIMAL, {}).get(2) or element.get(PRECISION, 0)
         too_long = element[TYPE] == FIXED_BYTES and element[LENGTH] > _MOST_DECIMAL_BYTES
@@ -112,8 +138,20 @@ def is_foreign(element: thrift.Struct) -> bool:
     return bool(converted >= _CONVERTED_INTERVAL or max(logical, default=0) > _LAST_KNOWN_LOGICAL)
 
 
-def _has_only_keys(node: Node) -> bool:
-    return [len(child.children) for child in node.children] == [1] and node.element[REPETITION] < 2
+def _holds_entries(node: Node) -> bool:
+    shapes = [(child.element[REPETITION], len(child.children)) for child in node.children]
+    return shapes in ([(_REPEATED, 1)], [(_REPEATED, 2)])
+
+
+def _changed(node: Node, fields: thrift.Struct) -> Node:
+    element = node.element | fields
+    annotation, at, number = [], 0, 0
+    while node.encoded[at]:
+        number, kind, start = thrift.read_field_header(node.encoded, at, number)
+        at = thrift.read_value(node.encoded, start, kind)[1]
+        if number >= CONVERTED:
+            annotation.append((number, kind, node.encoded[start:at]))
+    return Node(element, _bare(element, *annotation), node.children)
 
 
 def _bare(element: thrift.Struct, *annotation: tuple[int, int, bytes]) -> bytes:
