@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress
-from urllib.parse import unquote
 
 import polars as pl
 
@@ -14,11 +13,11 @@ from cmr.connectors.listing import Listing
 from cmr.errors import DataError
 from cmr.expressions.expression import Expression
 from cmr.expressions.predicates import implied
+from cmr.formats.hive_paths import pairs_in
 from cmr.formats.stated_types import from_text, has_text_form
 from cmr.frames.schemas import side_by_side
 from cmr.task.context import Part
 
-_NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 
@@ -76,12 +75,7 @@ class Hive:
 
 
 def _pairs(root: str, path: str) -> dict[str, str | None]:
-    folders = (name.partition("=") for name in path.removeprefix(root).split("/")[:-1])
-    return {
-        unquote(key): None if value == _NULL else unquote(value)
-        for key, equals, value in folders
-        if key and equals
-    }
+    return dict(pairs_in(path.removeprefix(root).rpartition("/")[0]))
 
 
 def _type_of(values: set[str]) -> pl.DataType:

@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from cmr.execute.operators import Operator
+from cmr.execute.positions import POSITION
 from cmr.execute.shuffle import Partitioning
 from cmr.frames.batches import Frames, batch_bytes, rebatch, size_of, working_bytes
 from cmr.frames.checks import polars_errors, require
@@ -18,6 +19,8 @@ from cmr.task.sizing import Sizing
 from cmr.words import size
 
 _RANGE = "__cmr_range"
+_TIE = "__cmr_tie"
+WORTH_SHARING_BYTES = 128 << 20
 _SAMPLES_PER_RANGE = 100
 _MOST_SAMPLES = 1_000_000
 
@@ -56,6 +59,7 @@ class Sample:
     input: Operator
     order: Order
     sizing: Sizing
+    shares_keys: bool = False
 
     def plan(self, task: Task) -> Sequence[Part]:
         size_bytes = self.input.size_bytes(task)
@@ -64,14 +68,19 @@ class Sample:
             task.decisions.append(f"{size(size_bytes)} to sort: one task does it, with no shuffle")
             return []
         rows = min(count * _SAMPLES_PER_RANGE, _MOST_SAMPLES)
-        return [part._replace(detail=(part.detail, rows)) for part in self.input.plan(task)]
+        shares = self.shares_keys and size_bytes >= WORTH_SHARING_BYTES
+        detail = rows, size_bytes if shares else 0
+        return [part._replace(detail=(part.detail, *detail)) for part in self.input.plan(task)]
 
-    def run(self, detail: tuple[Any, int], task: Task) -> None:
-        inner, rows = detail
+    def run(self, detail: tuple[Any, int, int], task: Task) -> None:
+        inner, rows, shared_bytes = detail
         for frame in islice((f for f in self.input.read(inner, task) if f.height), 1):
             require(self.order.columns, frame.columns, "sort")
             every = max(1, frame.height * task.request.task_count // rows)
-            task.note = frame[:, list(self.order.columns)].gather_every(every, every // 2)
+            keys = frame[:, list(self.order.columns)]
+            if shared_bytes:
+                keys = _with_ties(frame, task)[:, [*keys.columns, _TIE]]
+            task.note = keys.gather_every(every, every // 2), shared_bytes
 
 
 def by_ranges(order: Order, sample: int, task: Task) -> Partitioning | None:
@@ -79,15 +88,33 @@ def by_ranges(order: Order, sample: int, task: Task) -> Partitioning | None:
         return None
     bounds = None
     if samples := [note for note in task.notes(sample) if note is not None]:
-        keys = order.sort(pl.concat(samples))
-        bounds = keys[[keys.height * n // count for n in range(1, count)]]
+        keys, shared_bytes = pl.concat(keys for keys, _ in samples), samples[0][1]
+        keys = (order.then(_TIE) if shared_bytes else order).sort(keys)
+        places = [keys.height * n // count for n in range(1, count)]
+        bounds = keys[places][:, list(order.columns)]
+        if shared_bytes:
+            share = max(WORTH_SHARING_BYTES / shared_bytes, 2 / count)
+            if (ties := _ties_of_huge_keys(keys, share).gather(places)).is_not_null().any():
+                order, bounds = order.then(_TIE), bounds.with_columns(ties)
     return Partitioning(partial(_ranges, order, bounds), count)
+
+
+def _with_ties(frame: pl.DataFrame, task: Task) -> pl.DataFrame:
+    """A number that never falls from one row to the next, so that a cut by it keeps the order."""
+    tie = pl.col(POSITION) if POSITION in frame.columns else pl.lit(task.id.number)
+    return frame.with_columns(tie.cast(pl.UInt64).alias(_TIE))
+
+
+def _ties_of_huge_keys(keys: pl.DataFrame, share: float) -> pl.Series:
+    """Null for the others, which puts a bound before all the rows of its key."""
+    huge = pl.len().over(pl.nth(range(keys.width - 1))) >= share * keys.height
+    return keys.select(pl.when(huge).then(_TIE)).to_series()
 
 
 def _ranges(
     order: Order, bounds: pl.DataFrame | None, frame: pl.DataFrame, count: int, task: Task
 ) -> pl.Series:
-    return range_numbers(order, bounds, frame)
+    return range_numbers(order, bounds, _with_ties(frame, task) if _TIE in order.columns else frame)
 
 
 def range_numbers(order: Order, bounds: pl.DataFrame | None, frame: pl.DataFrame) -> pl.Series:

@@ -60,12 +60,12 @@ def rebatch(frames: Iterable[pl.DataFrame], at_least_bytes: int) -> Iterator[pl.
     size = 0
     for frame in frames:
         if held and (size >= at_least_bytes or frame.schema != held[0].schema):
-            yield _take_all(held)
+            yield take_all(held)
             size = 0
         held.append(frame)
         size += size_of(frame)
     if held:
-        yield _take_all(held)
+        yield take_all(held)
 
 
 def of_height(
@@ -77,15 +77,15 @@ def of_height(
         held.append(frame)
         rows += frame.height
         while rows >= height:
-            joined, rows = _take_all(held), rows - height
+            joined, rows = take_all(held), rows - height
             held.append(joined.slice(height))
             yield joined.head(height)
     if rows:
-        yield _take_all(held)
+        yield take_all(held)
 
 
-def _take_all(held: list[pl.DataFrame]) -> pl.DataFrame:
-    joined = pl.concat(held)
+def take_all(held: list[pl.DataFrame]) -> pl.DataFrame:
+    joined = pl.concat(held) if held[1:] else held[0]
     held.clear()
     return joined
 

@@ -91,7 +91,8 @@ def _sort(node: Sort, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     elif node.uniform:
         rows = in_even_ranges(rows, order.columns[0], f"shuffle in ranges by {node.order}", stages)
     elif not node.within_chunks:
-        rows = _in_ranges(rows, node.order.leading(node.together or len(order.columns)), stages)
+        leading = node.order.leading(node.together or len(order.columns))
+        rows = _in_ranges(rows, leading, stages, shares_keys=node.shares_keys)
     if not (node.per or node.within_chunks):
         rows = replace(rows, index=None, grouped_by=order.columns[: node.together] or None)
     line = f"sort each chunk by {node.order}"
@@ -107,14 +108,14 @@ def _top_k(node: Sort, order: Order, rows: Pipeline, stages: Stages) -> Pipeline
     return rows.then(str(node), step, load=load, displaced=displaced)
 
 
-def _in_ranges(rows: Pipeline, order: Order, stages: Stages) -> Pipeline:
+def _in_ranges(rows: Pipeline, order: Order, stages: Stages, *, shares_keys: bool) -> Pipeline:
     if rows.single:
         return rows
     sizing, displaced = stages.job.sizing, rows.displaced
     rows = rereadable(replace(rows, index=None), stages)
     count = sizing.partitions(rows.load.size_bytes)
     load = rows.load if count > 1 else Load()
-    sampling = sort.Sample(rows.operator, order, sizing)
+    sampling = sort.Sample(rows.operator, order, sizing, shares_keys)
     sample = stages.add("map", sampling, rows, "sample the keys", load=load)
     decide, line = partial(sort.by_ranges, order, sample), f"shuffle in ranges by {order}"
     moved = shuffled(rows, decide, count, line, stages, after=[sample], likely=count > 1)

@@ -74,6 +74,8 @@ class Sort(SameRows):
     """Rows that are equal in this many of its first columns must come out in one part."""
     uniform: bool = False
     """Its key is spread over the range of a `UInt64`, and so needs no sample."""
+    shares_keys: bool = False
+    """The rows of a key that is too large for one part may be cut between several."""
 
     reads_all = True
 
