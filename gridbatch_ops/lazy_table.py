@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, NoReturn, TypeVar, Unpack, cast, overload
 
 import polars as pl
@@ -9,12 +10,10 @@ import polars as pl
 from cmr.client import actions, notebook, submit
 from cmr.client.job import Job
 from cmr.connectors.custom import CustomWriter, capture
-from cmr.connectors.folder import FolderWriter
 from cmr.connectors.interfaces import Sink
 from cmr.errors import UsageError
 from cmr.execute.frame_chunks import frames_of, in_one_frame
 from cmr.formats.table_writing import csv_format, parquet_format, table_jsonl_format
-from cmr.formats.writing import Format
 from cmr.frames.batches import of_height
 from cmr.frames.checks import names_of
 from cmr.frames.records import all_records
@@ -24,6 +23,7 @@ from cmr.plan import sampling
 from cmr.plan.checkpoints import checkpoint
 from cmr.plan.joins import JoinType
 from cmr.plan.nodes import Apply, Node, Write, repartitioned, union
+from cmr.plan.outputs import TableFileOptions, file_output
 from cmr.plan.tables import Call, Output, Repartition, UserFunction
 from cmr.shuffle.index import Index
 from cmr.task.options import Options, call_options
@@ -243,35 +243,41 @@ class Table(LazyFrameVerbs["Table"]):
         self,
         dest: Folder,
         *,
-        overwrite: bool = False,
         wait: bool = True,
         compression: str | None = "zstd",
+        **options: Unpack[TableFileOptions],
     ) -> Job:
-        """Write a folder of ordered Parquet files."""
-        return _write({dest: self.node}, parquet_format(compression), overwrite, wait)
+        """Write a folder of ordered Parquet files, a folder for each partition, or one file."""
+        output = file_output(self.node, dest, parquet_format, compression, **options)
+        return actions.write(output, wait=wait)
 
     def write_csv(
         self,
         dest: Folder,
         *,
-        overwrite: bool = False,
         wait: bool = True,
         compression: str | None = None,
         separator: str = ",",
+        escape_formulas: bool | None = None,
+        **options: Unpack[TableFileOptions],
     ) -> Job:
-        """Write a folder of ordered CSV files, each with a header."""
-        return _write({dest: self.node}, csv_format(compression, separator), overwrite, wait)
+        """The same as CSV, with a header in each file. A single file has its formulas escaped."""
+        escapes = bool(options.get("single_file") if escape_formulas is None else escape_formulas)
+        format_of = partial(csv_format, separator=separator, escape_formulas=escapes)
+        output = file_output(self.node, dest, format_of, compression, **options)
+        return actions.write(output, wait=wait)
 
     def write_jsonl(
         self,
         dest: Folder,
         *,
-        overwrite: bool = False,
         wait: bool = True,
         compression: str | None = None,
+        **options: Unpack[TableFileOptions],
     ) -> Job:
-        """Write a folder of ordered JSON Lines files."""
-        return _write({dest: self.node}, table_jsonl_format(compression), overwrite, wait)
+        """The same as JSON Lines."""
+        output = file_output(self.node, dest, table_jsonl_format, compression, **options)
+        return actions.write(output, wait=wait)
 
     def _repr_html_(self) -> str:
         return notebook.plan_as_html("table", self.explain)
@@ -311,12 +317,14 @@ def save(tables: Mapping[str, Table], *, overwrite: bool = False, wait: bool = T
 def write_parquet(
     tables: Mapping[Any, Table],
     *,
-    overwrite: bool = False,
     wait: bool = True,
     compression: str | None = "zstd",
+    **options: Unpack[TableFileOptions],
 ) -> Job:
-    """Write several tables, each to its folder, from one job."""
-    return _write(_nodes(tables, "write_parquet"), parquet_format(compression), overwrite, wait)
+    """Write several tables, each to its own destination, from one job."""
+    each = _nodes(tables, "write_parquet").items()
+    outputs = (file_output(rows, to, parquet_format, compression, **options) for to, rows in each)
+    return actions.write(*outputs, wait=wait)
 
 
 def _nodes(tables: Mapping[Any, Table], role: str) -> dict[Any, Node]:
@@ -328,11 +336,6 @@ def _nodes(tables: Mapping[Any, Table], role: str) -> dict[Any, Node]:
 def _batches(node: Node, height: int) -> Iterator[pl.DataFrame]:
     with actions.collected(node, at_once=False) as found:
         yield from of_height(frames_of(*found), height)
-
-
-def _write(tables: Mapping[Any, Node], format: Format, overwrite: bool, wait: bool) -> Job:
-    writers = (FolderWriter.of(folder, format, overwrite=overwrite) for folder in tables)
-    return actions.write(*map(Write, zip(tables.values()), writers), wait=wait)
 
 
 def _tables(node: Node, function: UserFunction | None) -> Table | tuple[Table, ...]:

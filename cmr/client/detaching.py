@@ -34,8 +34,10 @@ def let_go(submission: Submission, job: Job) -> Job:
 def _reads_output(reader: Submission, writer: Submission) -> bool:
     folders = tuple(f"{destination}/" for destination in writer.destinations)
     parts = [f"{folder}part-00000-{writer.id}" for folder in folders]
+    parts += writer.destinations  # One may be a single file.
     return (
-        any(pin.startswith(tuple(writer.updates)) for pin in reader.pins)
+        any(entry.url in writer.destinations for entry in reader.inputs)
+        or any(pin.startswith(tuple(writer.updates)) for pin in reader.pins)
         or any(entry.url.startswith(folders) for entry in reader.inputs)
         or any(matches(part) for matches in reader.input_patterns.values() for part in parts)
     )

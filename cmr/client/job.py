@@ -47,7 +47,7 @@ class Job:
     ) -> None:
         self.workspace = workspace
         self.id = id
-        self._after_success = list(after_success)
+        self.after_success = list(after_success)
         self._opened = view
         self._following: Future[JobRow] | None = None
         self._watchdog: Callable[[], None] | None = None
@@ -162,9 +162,9 @@ class Job:
             if as_owner:
                 self._interrupt()
             raise
-        while self._after_success and row.state == "succeeded":
-            self._after_success[0]()
-            del self._after_success[0]
+        while self.after_success and row.state == "succeeded":
+            self.after_success[0]()
+            del self.after_success[0]
         self.record_usage()
         if row.state != "succeeded":
             raise JobFailedError(_failure_message(self.workspace, row, self.prepare_for_resuming()))

@@ -15,6 +15,7 @@ from cmr.client.job import Job, submitted
 from cmr.client.progress import say
 from cmr.connectors.submission import Submission
 from cmr.errors import AccessError, Error, UsageError
+from cmr.formats.writing import ESCAPED_FORMULAS
 from cmr.lowering.compiler import Compiled
 from cmr.protocol import advance, jobs, names, presence, rows, takeovers
 from cmr.protocol.records import Environment, Graph, JobRow, Limits
@@ -25,6 +26,7 @@ from cmr.settings import Settings, current_settings
 from cmr.shipping.capture import Captured
 from cmr.shipping.reach import Code
 from cmr.shipping.variables import ship_variables
+from cmr.words import several
 
 _SLOTS_WHEN_UNKNOWN = 8
 
@@ -116,8 +118,18 @@ def run(compiled: Compiled, *, wait: bool = True) -> Job:
         job.record_usage()
     if submission.settings.detach:
         return detaching.let_go(submission, job)
+    if submission.escaping:
+        job.after_success.append(partial(_report_formulas, job, submission.escaping))
     job.follow(submission.settings)
     return job.wait() if wait else job
+
+
+def _report_formulas(job: Job, outputs: Sequence[str]) -> None:
+    if count := job.metrics[ESCAPED_FORMULAS]:
+        say(
+            f"cmr: Put ' before {several(count, 'cell')} of {', '.join(outputs)} that a "
+            "spreadsheet would run as a formula. For exact text, pass escape_formulas=False."
+        )
 
 
 def _start(

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from cmr.errors import DataError, MissingError, UsageError
+from cmr.formats.hive_paths import LONGEST_NAME_BYTES
 from cmr.formats.output_folders import files_in
 from cmr.formats.table_formats import parents
 from cmr.services.embedded.folder import is_draft, local_errors
 from cmr.services.interfaces import Store, is_remote
 
-_LONGEST_NAME_BYTES = 255
-_LONGEST_PATH_BYTES = 1023  # With the folder. S3 and macOS allow hardly more.
+LONGEST_PATH_BYTES = 1023  # With the folder. S3 and macOS allow hardly more.
 _UNUSABLE = re.compile("[\0-\x1f\x7f\ud800-\udfff\ufffe\uffff]")  # S3's listings are XML.
 
 
@@ -26,10 +26,10 @@ def check_path(path: str, folder: str, workspace: str) -> None:
         fault = "is empty, or has a part that is empty or '.'"
     elif _UNUSABLE.search(path):
         fault = "has a control character, or is not valid Unicode"
-    elif max(len(name.encode()) for name in names) > _LONGEST_NAME_BYTES:
-        fault = f"has a name of over {_LONGEST_NAME_BYTES} bytes"
-    elif len(os.fsencode(final)) > _LONGEST_PATH_BYTES:
-        fault = f"has over {_LONGEST_PATH_BYTES:,} bytes, together with {folder}"
+    elif max(len(name.encode()) for name in names) > LONGEST_NAME_BYTES:
+        fault = f"has a name of over {LONGEST_NAME_BYTES} bytes"
+    elif len(os.fsencode(final)) > LONGEST_PATH_BYTES:
+        fault = f"has over {LONGEST_PATH_BYTES:,} bytes, together with {folder}"
     elif any(map(is_draft, names)):
         fault = "has a name that cmr keeps for its drafts"
     elif workspace.startswith(f"{folder}/") and f"{final}/".startswith(f"{workspace}/"):

@@ -1,112 +1,59 @@
-"""Putting a job's files in the user's folder, so that whoever lists it sees each row once.
+"""The writer of a folder of part files. `destinations.py` puts them in place."""
 
-A late zombie can do no harm here. It copies only from staged files, which are gone by the time
-the job succeeds or another takes its folder, and deletes only what a committed plan froze.
-"""
-
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
+from cmr.connectors import moves
+from cmr.connectors.destinations import Destination, Overwrite, PartitionedDestination, Publication
 from cmr.connectors.interfaces import PublishingWriter
-from cmr.connectors.moves import (
-    Move,
-    copy_all,
-    copy_whole,
-    fetch,
-    in_shares,
-    must_be_fetched,
-    refuse_overlap,
-    stage,
-)
-from cmr.connectors.overwriting import old_output
 from cmr.connectors.submission import Change, Submission
-from cmr.errors import UsageError
 from cmr.formats import output_folders
-from cmr.formats.output_folders import MARKER, OUR_PART, SUCCESS
+from cmr.formats.compression import compressed, uncompressed
+from cmr.formats.hive_paths import partition_path
+from cmr.formats.output_folders import SUCCESS
 from cmr.formats.writing import Format
 from cmr.protocol import jobs
 from cmr.protocol.records import File
-from cmr.services.embedded.folder import remove_drafts
-from cmr.services.interfaces import Entry, Store, is_remote
+from cmr.services.interfaces import Store
 from cmr.services.routing import absolute
 from cmr.task.context import Part, this_task
+from cmr.task.files import read_files
 from cmr.task.request import Access
 
-COPIES_PER_TASK = 8
-
-
-class Publication(NamedTuple):
-    moves: list[Move]
-    marker: Move
-    """Its staged file is there for as long as the job may still publish."""
-    old_markers: list[str]
-    old_parts: list[str]
-    old_success: Entry | None
-
-
-@dataclass(frozen=True)
-class Destination:
-    folder: str
-    suffix: str
-    overwrite: bool
-
-    def prepare(self, access: Access, job: str, files: Sequence[File], staged: str) -> Publication:
-        if not is_remote(self.folder):
-            remove_drafts(self.folder)  # Or a zombie could give them names after we have looked.
-        old = old_output(access, self.folder, job, overwrite=self.overwrite)
-        markers, parts = (
-            [old[name].url for name in filter(kind.fullmatch, old)] for kind in (MARKER, OUR_PART)
-        )
-        access.store.put(staged, b"")
-        names = output_folders.part_names(job, len(files), self.suffix)
-        moves = [
-            Move(file.url, f"{self.folder}/{name}", file.size)
-            for file, name in zip(files, names, strict=True)
-        ]
-        marker = f"{self.folder}/{output_folders.marker_name(job, len(files), self.suffix)}"
-        return Publication(moves, Move(staged, marker, 0), markers, parts, old.get(SUCCESS))
-
-    def copy(self, store: Store, publication: Publication) -> None:
-        withdraw = partial(_withdraw_success, store, publication)
-        copy_all(store, self.folder, publication.moves, withdraw)
-
-    def seal(self, store: Store, publication: Publication) -> None:
-        marker, success = publication.marker, f"{self.folder}/{SUCCESS}"
-        if copy_whole(store, marker, marker.final) and not is_remote(self.folder):
-            remove_drafts(self.folder)
-        if publication.old_parts:
-            store.sync([marker.final])
-        store.delete(publication.old_markers)  # First, or one would vouch for files that are gone.
-        store.delete(publication.old_parts)
-        copy_whole(store, marker._replace(final=success), success)
-        store.sync([marker.final, success])
-        store.delete([marker.staged])
-
-
-def _withdraw_success(store: Store, publication: Publication) -> None:
-    """Before any new file is seen, so that it never vouches for a mix of old and new."""
-    # On S3 all empty files have one version, so a zombie must also see that it is one.
-    if publication.old_success and store.stat(publication.marker.staged):
-        store.delete_version(publication.old_success)
+MERGED_BYTES = 16 << 20
+"""In memory. An output up to this size becomes one file."""
 
 
 @dataclass(frozen=True)
 class FolderWriter(PublishingWriter):
+    """Beside its files, a partitioned one notes the types of its keys."""
+
     destination: Destination
     format: Format
+    merges: bool = False
     fetched: bool = False
 
     @classmethod
-    def of(cls, folder: Any, format: Format, *, overwrite: bool) -> "FolderWriter":
-        return cls(Destination(absolute(folder), format.suffix, overwrite), format)
+    def of(
+        cls, folder: Any, format: Format, *, overwrite: Overwrite, merges: bool = False
+    ) -> "FolderWriter":
+        folder, keys = absolute(folder), format.layout.keys
+        # A swap would leave the script in a folder that is gone.
+        may_swap = not f"{os.getcwd()}/".startswith(f"{os.path.realpath(folder)}/")
+        fields = folder, format.suffix, overwrite, may_swap
+        destination = PartitionedDestination(*fields, keys) if keys else Destination(*fields)
+        return cls(destination, format, merges)
 
     def __cmr_digest__(self) -> object:
-        return self.destination.folder, self.format
+        return self.destination.folder, self.format, self.destination.overwrite == "partitions"
 
     def __str__(self) -> str:
-        return f"write {self.format.suffix.lstrip('.')} files"
+        keys = ", ".join(self.format.layout.keys)
+        return f"write {self.format.suffix.lstrip('.')} files" + f" for each {keys}" * bool(keys)
 
     @property
     def publish_line(self) -> str:
@@ -116,37 +63,41 @@ class FolderWriter(PublishingWriter):
     def commit_line(self) -> str:
         return f"write {SUCCESS}"
 
+    def check(self, schema: Any) -> None:
+        self._key_types(schema)
+
     def opened(self, job: Submission) -> "FolderWriter":
-        access, folder, overwrite = job.access, self.destination.folder, self.destination.overwrite
-        refuse_overlap(job, folder)
-        _refuse_feedback(job, self.destination)
-        job.checks.append(
-            lambda: old_output(access, folder, job.id, overwrite=overwrite, look_above=True)
-        )
-        if must_be_fetched(job, folder):
-            job.after_success.append(partial(_download, job, len(job.fetched), self.destination))
+        access, folder, keys = job.access, self.destination.folder, self.format.layout.keys
+        moves.refuse_overlap(job, folder)
+        names = folder, partition_path(keys, [0] * len(keys)), f"part-00000-{job.id}"
+        moves.refuse_feedback(job, folder, "/".join(filter(None, names)) + self.format.suffix)
+        job.checks.append(partial(self.destination.check, access, job.id))
+        if self.format.escapes_formulas:
+            job.escaping.append(folder)
+        if moves.must_be_fetched(job, folder):
+            job.after_success.append(partial(self._download, job, len(job.fetched)))
             return replace(self, fetched=True)
         job.destinations.append(folder)
         job.outputs[folder] = Change(partial(output_folders.writer_of, access.store, folder))
         return self
 
-    def write(self, batches: Iterator[Any], attempt: str) -> list[File]:
-        task = this_task()
-        if self.format.suffix == ".parquet":
+    def write(self, batches: Iterator[Any], attempt: str) -> list[Any]:
+        task, notes = this_task(), []
+        if self.format.layout.keys:
+            first = next(batches)
+            batches, notes = chain([first], batches), [self._key_types(first.schema)]
+        elif self.format.suffix == ".parquet":
             from cmr.connectors.empty_tables import with_columns  # It imports Polars.
 
             batches = with_columns(self.destination.folder, batches, task)
-        return stage(self.format.step(batches, task), fetched=self.fetched)
+        return [*moves.stage(self.format.step(batches, task), fetched=self.fetched), *notes]
 
-    def plan_publishing(self, files: Iterable[File]) -> tuple[list[Publication], list[Part]]:
+    def plan_publishing(self, files: Iterable[Any]) -> tuple[list[Publication], list[Part]]:
         task, folder = this_task(), self.destination.folder
         task.link.call(jobs.take_destination, folder, task.id.job, publishing=True)
-        staged = f"{task.folder}/{SUCCESS}"
-        frozen = self.destination.prepare(task.link, task.id.job, list(files), staged)
-        return [frozen._replace(moves=[])], [
-            Part(frozen._replace(moves=share, old_parts=[]), folder)
-            for share in in_shares(frozen.moves, folder, COPIES_PER_TASK)
-        ]
+        frozen = self._prepare(task.link, task.id.job, list(files), task.folder)
+        shares = moves.in_shares(frozen.moves, folder)
+        return [frozen._replace(moves=[])], [Part(frozen.for_copying(s), folder) for s in shares]
 
     def publish(self, detail: Publication) -> None:
         store = this_task().store
@@ -156,24 +107,41 @@ class FolderWriter(PublishingWriter):
     def commit(self, files: Sequence[Publication], job: str) -> None:
         self.destination.seal(this_task().store, files[0])
 
+    def _key_types(self, schema: Any) -> tuple[str, ...]:
+        if not (self.format.layout.keys and schema):
+            return ()
+        from cmr.formats.partition_keys import key_types  # It imports Polars.
 
-def _download(job: Submission, place: int, destination: Destination) -> None:
-    access, store, paths = job.access, job.access.store, job.paths
+        return key_types(schema, self.format.layout.keys)
 
-    def publish(files: list[File]) -> None:
-        publication = destination.prepare(access, job.id, files, f"{paths.collected}/{SUCCESS}")
-        destination.copy(store, publication)
-        destination.seal(store, publication)
+    def _prepare(self, access: Access, job: str, written: list[Any], scratch: str) -> Publication:
+        files = [item for item in written if isinstance(item, File)]
+        types = max((item for item in written if not isinstance(item, File)), default=())
+        files = self._merged(access.store, files, f"{scratch}/staged-merged")
+        return self.destination.prepare(access, job, files, f"{scratch}/{SUCCESS}", types)
 
-    if output_folders.writer_of(store, destination.folder) != job.id:  # Or an earlier run did.
-        fetch(job, place, publish)
+    def _merged(self, store: Store, files: list[File], url: str) -> list[File]:
+        """A small output as one file, however many tasks wrote it."""
+        (_, max_rows, max_bytes), suffix = self.format.layout, self.format.suffix
+        rows, size = sum(f.rows for f in files), sum(max(f.size, f.memory_bytes) for f in files)
+        if not (self.merges and files[1:] and size <= MERGED_BYTES and rows <= (max_rows or rows)):
+            return files
+        plain = (uncompressed(data, suffix) for data in read_files(store, files))
+        data = compressed(b"".join(self.format.join(plain)), suffix)
+        if max_bytes and len(data) > max_bytes:
+            return files
+        store.put(url, data)
+        return [File("", url, len(data), rows)]
 
+    def _download(self, job: Submission, place: int) -> None:
+        store, destination = job.access.store, self.destination
 
-def _refuse_feedback(job: Submission, destination: Destination) -> None:
-    part = f"{destination.folder}/part-00000-{job.id}{destination.suffix}"
-    for pattern, matches in job.input_patterns.items():
-        if matches(part):
-            raise UsageError(
-                f"The output {destination.folder} is inside the input {pattern}, so the next run "
-                "would read it. Choose another folder."
-            )
+        def publish(written: list[Any]) -> None:
+            scratch = f"{job.paths.collected}/fetching-{place}"
+            publication = self._prepare(job.access, job.id, written, scratch)
+            destination.copy(store, publication)
+            destination.seal(store, publication)
+            store.delete([m.staged for m in publication.moves if m.staged.startswith(scratch)])
+
+        if output_folders.writer_of(store, destination.folder) != job.id:  # Or an earlier run did.
+            moves.fetch(job, place, publish)

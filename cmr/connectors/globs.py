@@ -13,8 +13,8 @@ Skips = Callable[[str], bool]
 
 _NAMES = re.compile(r"[^/]*/|[^/]+")
 _MARKER = re.compile(
-    r"_SUCCESS|_cmr\.[^/]*|\.cmr/|_metadata|_common_metadata|_(committed|started)_[^./]*"
-    r"|_temporary/|_spark_metadata/|\..*\.crc|.*_\$folder\$|\.DS_Store"
+    r"_SUCCESS|_cmr\.[^/]*/?|\.cmr/|\.cmr-draft-.*|_metadata|_common_metadata"
+    r"|_(committed|started)_[^./]*|_temporary/|_spark_metadata/|\..*\.crc|.*_\$folder\$|\.DS_Store"
 )
 
 

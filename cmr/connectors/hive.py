@@ -14,6 +14,7 @@ from cmr.errors import DataError
 from cmr.expressions.expression import Expression
 from cmr.expressions.predicates import implied
 from cmr.formats.hive_paths import pairs_in
+from cmr.formats.partition_keys import KEY_TYPES
 from cmr.formats.stated_types import from_text, has_text_form
 from cmr.frames.schemas import side_by_side
 from cmr.task.context import Part
@@ -36,7 +37,10 @@ class Hive:
         for url in listing.siblings:
             for key, value in _pairs(listing.root, url).items():
                 seen.get(key, set()).update([] if value is None else [value])
-        types = {key: (stated or {}).get(key) or _type_of(values) for key, values in seen.items()}
+        types = {
+            key: (stated or {}).get(key) or _as_written(listing, key, values) or _type_of(values)
+            for key, values in seen.items()
+        }
         return cls(listing.root, pl.Schema(types))
 
     def passes(self, paths: Sequence[str], predicate: pl.Expr | None) -> set[str]:
@@ -76,6 +80,14 @@ class Hive:
 
 def _pairs(root: str, path: str) -> dict[str, str | None]:
     return dict(pairs_in(path.removeprefix(root).rpartition("/")[0]))
+
+
+def _as_written(listing: Listing, key: str, values: set[str]) -> pl.DataType | None:
+    """Unless another program has since added a folder that the type cannot hold."""
+    names = [name for written, name in listing.key_types if written == key]
+    dtype = KEY_TYPES.get(names[0]) if len(names) == 1 else None
+    fits = dtype and not from_text(pl.Series(list(values), dtype=pl.String), dtype)[1].any()
+    return dtype if fits else None
 
 
 def _type_of(values: set[str]) -> pl.DataType:

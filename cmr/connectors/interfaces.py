@@ -143,6 +143,9 @@ class Writer(Sink):
     adoption: ClassVar[Literal["shared", "exclusive", "never"]] = "exclusive"
     """Whether a later job may take over what its tasks wrote. A commit may use that up."""
 
+    def check(self, schema: Any) -> None:
+        """Raises if it cannot write a table of that schema. It is called in the script."""
+
     def opened(self, job: "Submission") -> "Writer":
         """It tells the job what it will change."""
         return self

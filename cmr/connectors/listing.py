@@ -5,13 +5,14 @@ import os
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice, takewhile
 from typing import TypeVar
 
 from cmr.connectors.globs import Search, Skips, is_hidden_in_hadoop
+from cmr.connectors.partition_listing import committed
 from cmr.connectors.submission import Submission
 from cmr.errors import DataError, MissingError, UsageError
 from cmr.formats.output_folders import MARKER, OUR_PART, SUCCESS, files_in, finished_output
@@ -49,6 +50,8 @@ class Listing:
     """The deepest folder that holds everything that the user named."""
     siblings: Sequence[str] = ()
     """Other files in `key=value` folders below it, which have a say in the types of those keys."""
+    key_types: Collection[tuple[str, str]] = ()
+    """The keys that we wrote, each with the name of its type."""
 
 
 def list_files(
@@ -57,7 +60,7 @@ def list_files(
     store = job.access.store
     found: dict[str, Entry] = {}
     folders, passed_over, probed = [], set[str](), set[str]()
-    listed = _list_neighbours(store, wanted)
+    listed, key_types = _list_neighbours(store, wanted), set[tuple[str, str]]()
     for pattern in with_progress(wanted, "paths looked up"):
         entry = listed.get(pattern) or store.stat(pattern)
         if entry and not _stands_for_a_folder(store, entry):
@@ -66,7 +69,10 @@ def list_files(
             continue
         search, entries = _search(store, pattern, skips)
         job.input_patterns[pattern] = search.matches
-        files, others = _data_files(store, search, _without_folder_markers(entries))
+        current = committed(store, search, entries, partial(_entries, store, pattern, skips))
+        files, others = _data_files(store, search, _without_folder_markers(current.entries))
+        others |= set(filter(search.skipping_only_markers().matches, current.strays))
+        key_types |= current.key_types
         _refuse_tables(store, search, entries, files, probed)
         found |= {entry.url: entry for entry in files}
         passed_over |= others
@@ -80,7 +86,7 @@ def list_files(
         "=" in url.removeprefix(root).rpartition("/")[0] for url in found
     ):
         siblings = _in_partitions(store, root)
-    return Listing([found[url] for url in sorted(found)], root, siblings)
+    return Listing([found[url] for url in sorted(found)], root, siblings, sorted(key_types))
 
 
 def _in_partitions(store: Store, root: str) -> list[str]:
@@ -160,6 +166,10 @@ def _search(store: Store, pattern: str, skips: Skips) -> tuple[Search, list[Entr
     search = Search("/".join(names[: wild[0]]) or "/", tuple(names[wild[0] :]), skips)
     candidates = store.walk(search.folder) if is_remote(pattern) else _glob(store, search)
     return search, list(with_progress(candidates, what))
+
+
+def _entries(store: Store, pattern: str, skips: Skips) -> list[Entry]:
+    return _search(store, pattern, skips)[1]
 
 
 def _glob(store: Store, search: Search) -> Iterator[Entry]:

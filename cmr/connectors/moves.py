@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cmr.connectors.submission import Submission
 from cmr.errors import MissingError, ServiceError, UsageError
@@ -11,9 +11,12 @@ from cmr.protocol.view import read_results, stage_commits
 from cmr.services.embedded.folder import local_errors, new_draft
 from cmr.services.embedded.privacy import FOLDERS
 from cmr.services.interfaces import Entry, Span, Store, is_remote
-from cmr.task.context import this_task
+from cmr.task.context import note_of, this_task
 from cmr.task.files import Piece, outliving_the_job, put_pieces, require_whole, staged
 
+COPIES_PER_TASK = 8
+SMALL_COPIES_PER_TASK = 64
+_SMALL_FILE_BYTES = 8 << 20
 _TRIES_OF_A_COPY = 3
 
 
@@ -37,14 +40,26 @@ def must_be_fetched(job: Submission, folder: str) -> bool:
     return is_remote(job.access.url) and not is_remote(folder)
 
 
-def fetch(job: Submission, place: int, publish: Callable[[list[File]], None]) -> None:
-    """Publish, in the script, the files of one of the job's fetched stages."""
+def fetch(job: Submission, place: int, publish: Callable[[list[Any]], None]) -> None:
+    """Publish, in the script, what was written by one of the job's fetched stages."""
     store = job.access.store
     commits = job.access.call(stage_commits, job.id, job.fetched[place])
-    files = [file for result in read_results(store, job.paths, commits) for file in result.files]
-    publish(files)
+    results = list(read_results(store, job.paths, commits[1:]))
+    files = [file for result in results for file in result.files]
+    publish([*files, *(item for result in results for item in note_of(result) or ())])
     if not job.settings.name:  # A rerun of a named one may want them.
         store.delete([file.url for file in files])
+
+
+def fetch_once(
+    job: Submission, place: int, publish: Callable[[list[File]], None], exists: Callable[[], object]
+) -> None:
+    """For output that has no marker to say whether an earlier run of this name fetched it."""
+    store, receipt = job.access.store, f"{job.paths.collected}/downloaded-{place}"
+    if not (job.settings.name and store.stat(receipt) and exists()):
+        fetch(job, place, publish)
+        if job.settings.name:
+            store.put(receipt, b"")
 
 
 def refuse_overlap(job: Submission, folder: str) -> None:
@@ -56,9 +71,20 @@ def refuse_overlap(job: Submission, folder: str) -> None:
             raise UsageError(f"The outputs {other} and {folder} overlap.")
 
 
-def in_shares(moves: list[Move], folder: str, per_task: int) -> Iterator[list[Move]]:
+def refuse_feedback(job: Submission, destination: str, file: str) -> None:
+    for pattern, matches in job.input_patterns.items():
+        if matches(file):
+            raise UsageError(
+                f"The output {destination} is inside the input {pattern}, so the next run "
+                "would read it. Choose another folder."
+            )
+
+
+def in_shares(moves: list[Move], folder: str) -> Iterator[list[Move]]:
     """At least one. On a disk there is only one, since all are drafted before any is seen."""
     count = max(len(moves), 1)
+    small = all(move.size <= _SMALL_FILE_BYTES for move in moves)
+    per_task = SMALL_COPIES_PER_TASK if small else COPIES_PER_TASK
     step = per_task if is_remote(folder) else count
     return (moves[start : start + step] for start in range(0, count, step))
 
@@ -102,15 +128,19 @@ def copy_whole(store: Store, move: Move, target: str) -> bool:
             if copy and copy.version == move.old_version and target == move.final:
                 copy = copy if _has_the_staged_bytes(store, move, copy) else None
         except MissingError:
-            if not _is_moved(store, move):
-                raise MissingError(
-                    f"What was staged for {move.final} is gone. Run the job again."
-                ) from None
+            require_moved(store, move)
             return False
         if copy:
             require_whole(move.staged, copy.size, move.size)
             return True
     raise ServiceError(f"The copy of {move.staged} to {move.final} was accepted, but not made.")
+
+
+def require_moved(store: Store, move: Move) -> None:
+    if not _is_moved(store, move):
+        raise MissingError(
+            f"What was staged for {move.final} is gone. Run the job again."
+        ) from None
 
 
 def _has_the_staged_bytes(store: Store, move: Move, file: Entry) -> bool:

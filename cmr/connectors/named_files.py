@@ -12,11 +12,11 @@ from itertools import chain
 from typing import Any
 
 from cmr.connectors import file_paths, moves
-from cmr.connectors.folder import COPIES_PER_TASK
 from cmr.connectors.interfaces import PublishingWriter
 from cmr.connectors.moves import Move
 from cmr.connectors.overwriting import refuse_a_file
 from cmr.connectors.submission import Change, Submission
+from cmr.connectors.swapping import discard_all_drafts
 from cmr.errors import UsageError
 from cmr.protocol import jobs
 from cmr.protocol.records import File
@@ -25,9 +25,6 @@ from cmr.services.interfaces import Entry, Store, is_remote
 from cmr.task.context import Part, Task, this_task
 from cmr.task.files import Piece
 from cmr.task.request import Access
-
-SMALL_COPIES_PER_TASK = 64
-_SMALL_FILE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -70,9 +67,7 @@ class FilesWriter(PublishingWriter):
         task = this_task()
         task.link.call(jobs.take_destination, self.folder, task.id.job, publishing=True)
         planned = self._prepare(task.store, list(files))
-        small = all(move.size <= _SMALL_FILE_BYTES for move in planned)
-        per_task = SMALL_COPIES_PER_TASK if small else COPIES_PER_TASK
-        shares = moves.in_shares(planned, self.folder, per_task)
+        shares = moves.in_shares(planned, self.folder)
         return [], [Part(share, self.folder) for share in shares]
 
     def publish(self, detail: list[Move]) -> None:
@@ -97,7 +92,7 @@ class FilesWriter(PublishingWriter):
 
     def _prepare(self, store: Store, files: list[File]) -> list[Move]:
         if not is_remote(self.folder):
-            remove_drafts(self.folder)  # Or a zombie could give them names after we have looked.
+            discard_all_drafts(self.folder)
         paths = [file.output for file in files]
         file_paths.refuse_clashes(paths)
         self._require_room(store)
@@ -112,12 +107,12 @@ class FilesWriter(PublishingWriter):
         store.sync([move.final for move in planned])
 
     def _download(self, job: Submission, place: int) -> None:
-        store, receipt = job.access.store, f"{job.paths.collected}/downloaded-{place}"
-        if job.settings.name and store.stat(receipt) and self._any_file(store):
-            return  # In an earlier run.
-        moves.fetch(job, place, lambda files: self._copy(store, self._prepare(store, files)))
-        if job.settings.name:
-            store.put(receipt, b"")
+        store = job.access.store
+
+        def publish(files: list[File]) -> None:
+            self._copy(store, self._prepare(store, files))
+
+        moves.fetch_once(job, place, publish, partial(self._any_file, store))
 
     def _require_room(self, store: Store) -> None:
         refuse_a_file(store, self.folder, "files")

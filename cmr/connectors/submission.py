@@ -53,6 +53,8 @@ class Submission:
     destinations: list[str] = field(default_factory=list)
     updates: list[str] = field(default_factory=list)
     """For each stored table that the job changes, how the pins of that table begin."""
+    escaping: list[str] = field(default_factory=list)
+    """The outputs in which it escapes formulas."""
     fetched: list[int] = field(default_factory=list)
     """The stages whose results the script reads."""
 

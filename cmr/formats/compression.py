@@ -62,6 +62,12 @@ def compressed(data: bytes, suffix: str) -> bytes:
     return codec.compress(data) if codec and codec.compress else data
 
 
+def uncompressed(data: bytes, suffix: str) -> bytes:
+    """The reverse, for what we have just written."""
+    codec = codec_of(suffix)
+    return b"".join(codec.decompress(iter([data]))) if codec else data
+
+
 def decompressed(
     pieces: Pieces, path: str, stated: str | None, open_file: Callable[[], IO[bytes]]
 ) -> tuple[bool, Pieces]:

@@ -1,4 +1,4 @@
-"""The stored format of an output folder. docs/files.md describes it, and every release reads it.
+"""The stored format of an output folder. docs/output.md describes it, and every release reads it.
 
 Polars takes any file that is not empty for data, so all that we note there is in a file's name.
 """
@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cmr.errors import DataError
+from cmr.formats.partitioned_folders import PARTITION_PART, Log
 from cmr.protocol.names import JOB_ID
 from cmr.services.interfaces import Entry, Span, Store
 from cmr.services.records import VersionedModel
@@ -30,6 +31,11 @@ class _Version1(VersionedModel):
 
     job: str
     files: list[str]
+
+
+def is_our_part(path: str) -> bool:
+    name = path.rpartition("/")[2]
+    return bool(OUR_PART.fullmatch(name) or PARTITION_PART.fullmatch(name))
 
 
 def part_names(job: str, count: int, suffix: str) -> list[str]:
@@ -66,5 +72,8 @@ def files_in(store: Store, folder: str) -> dict[str, Entry]:
 def writer_of(store: Store, folder: str) -> str | None:
     """The job whose whole output is there."""
     files = files_in(store, folder)
+    if (log := Log.of(files)).marker:
+        whole = not log.pending and any(log.marker.job in name for name in files if "=" in name)
+        return log.marker.job if whole else None
     output = finished_output(store, files)
     return output.job if output and files.keys() >= {*output.files, SUCCESS} else None

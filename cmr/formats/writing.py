@@ -4,6 +4,7 @@ import codecs
 import dataclasses
 import datetime as dt
 import json
+import math
 import re
 from collections.abc import Callable, Iterator
 from decimal import Decimal
@@ -21,28 +22,49 @@ from cmr.formats.compression import compressed, suffix_of
 from cmr.task.context import Task
 from cmr.task.files import Piece, piece_bytes
 
+ESCAPED_FORMULAS = "escaped_formulas"
+"""The name of a metric."""
 _MAY_HAVE_BEEN_NO_STRING = re.compile(r'"(?:-?\d[\d.e+-]*|true|false|null)":')
+
+
+class Layout(NamedTuple):
+    """Which rows may share a file."""
+
+    keys: tuple[str, ...] = ()
+    max_rows: int | None = None
+    max_bytes: int | None = None
 
 
 class Format(NamedTuple):
     suffix: str
-    step: Callable[[Iterator[Any], Task], Iterator[Piece]]
+    pieces: Callable[[str, Layout, Iterator[Any], Task], Iterator[Piece]]
+    """It compresses each as the suffix says."""
+    join: Callable[[Iterator[bytes]], Iterator[bytes]]
+    """The bytes of one file, from those of several that are not compressed."""
+    layout: Layout = Layout()
+    escapes_formulas: bool = False
+
+    def step(self, batches: Iterator[Any], task: Task) -> Iterator[Piece]:
+        return self.pieces(self.suffix, self.layout, batches, task)
 
 
 def text_format(compression: str | None = None) -> Format:
-    suffix = f".txt{suffix_of(compression)}"
-    return Format(suffix, partial(_pieces, text_line, suffix))
+    return Format(f".txt{suffix_of(compression)}", partial(_pieces, text_line), joined_lines)
 
 
 def jsonl_format(compression: str | None = None) -> Format:
-    suffix = f".jsonl{suffix_of(compression)}"
-    return Format(suffix, partial(_pieces, json_line, suffix))
+    return Format(f".jsonl{suffix_of(compression)}", partial(_pieces, json_line), joined_lines)
+
+
+def joined_lines(files: Iterator[bytes]) -> Iterator[bytes]:
+    for number, data in enumerate(files):
+        yield data.removeprefix(codecs.BOM_UTF8) if number else data
 
 
 def _pieces(
-    encode: Callable[[Any], bytes], suffix: str, batches: Iterator[Any], task: Task
+    encode: Callable[[Any], bytes], suffix: str, layout: Layout, batches: Iterator[Any], task: Task
 ) -> Iterator[Piece]:
-    limit_bytes = piece_bytes(task)
+    limit_bytes, max_rows = min(piece_bytes(task), layout.max_bytes or math.inf), layout.max_rows
     data, rows = bytearray(), 0
     for record in chain.from_iterable(batches):
         try:
@@ -52,21 +74,23 @@ def _pieces(
         except DataError as error:
             task.reject(record, error)
             continue
+        if rows and (len(data) + len(line) >= limit_bytes or rows == max_rows):
+            yield _piece(data, rows, suffix)
+            rows = 0
+        # A reader drops one byte-order mark, which must not be the record's own.
+        if not rows and line.startswith(codecs.BOM_UTF8):
+            data += codecs.BOM_UTF8
         data += line
         data += b"\n"
         rows += 1
-        if len(data) >= limit_bytes:
-            yield _piece(data, rows, suffix)
-            rows = 0
     if rows:
         yield _piece(data, rows, suffix)
 
 
 def _piece(data: bytearray, rows: int, suffix: str) -> Piece:
-    # A reader drops one byte-order mark, which must not be the record's own.
-    whole = (codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b"") + data
+    whole = bytes(data)
     data.clear()
-    return Piece(compressed(whole, suffix), rows)
+    return Piece(compressed(whole, suffix), rows, memory_bytes=len(whole))
 
 
 def text_line(record: Any) -> bytes:

@@ -196,6 +196,8 @@ def _materialize(node: Materialize, inputs: list[Pipeline], stages: Stages) -> P
 
 @lower.register
 def _write(node: Write, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    if node.input.schema:
+        node.writer.check(node.input.schema)
     return write(inputs[0], node.writer, stages)
 
 

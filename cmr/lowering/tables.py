@@ -92,7 +92,7 @@ def _sort(node: Sort, inputs: list[Pipeline], stages: Stages) -> Pipeline:
         rows = in_even_ranges(rows, order.columns[0], f"shuffle in ranges by {node.order}", stages)
     elif not node.within_chunks:
         leading = node.order.leading(node.together or len(order.columns))
-        rows = _in_ranges(rows, leading, stages, shares_keys=node.shares_keys)
+        rows = _in_ranges(rows, leading, stages, shares_keys=node.shares_keys and not node.together)
     if not (node.per or node.within_chunks):
         rows = replace(rows, index=None, grouped_by=order.columns[: node.together] or None)
     line = f"sort each chunk by {node.order}"

@@ -18,7 +18,6 @@ from typing import Any, Generic, TypeVar, Unpack, overload
 from cmr.client import actions, notebook
 from cmr.client.job import Job
 from cmr.connectors.custom import CustomWriter, capture
-from cmr.connectors.folder import FolderWriter
 from cmr.connectors.interfaces import Sink, Writer
 from cmr.connectors.named_files import FilesWriter
 from cmr.connectors.queue import QueueWriter, check_name
@@ -29,6 +28,7 @@ from cmr.mapreduce import arranging
 from cmr.mapreduce.round import Round
 from cmr.plan.checkpoints import checkpoint
 from cmr.plan.nodes import Apply, Node, Write, limit, repartitioned, union
+from cmr.plan.outputs import FileOptions, TableFileOptions, file_output
 from cmr.services.routing import absolute
 from cmr.shipping.capture import capture_function
 from cmr.task.options import Options, call_options
@@ -179,43 +179,42 @@ class Dataset(Generic[T_co]):
         self,
         dest: Folder,
         *,
-        overwrite: bool = False,
         wait: bool = True,
         compression: str | None = None,
+        **options: Unpack[FileOptions],
     ) -> Job:
-        """Write one JSON value to a line, in a folder of ordered part files."""
-        return self._write(
-            FolderWriter.of(dest, jsonl_format(compression), overwrite=overwrite), wait
-        )
+        """Write one JSON value to a line, in a folder of ordered part files or in one file."""
+        output = file_output(self.node, dest, jsonl_format, compression, **options)
+        return actions.write(output, wait=wait)
 
     def write_text(
         self,
         dest: Folder,
         *,
-        overwrite: bool = False,
         wait: bool = True,
         compression: str | None = None,
+        **options: Unpack[FileOptions],
     ) -> Job:
         """Write one record to a line, with a tab between the items of a pair."""
-        return self._write(
-            FolderWriter.of(dest, text_format(compression), overwrite=overwrite), wait
-        )
+        output = file_output(self.node, dest, text_format, compression, **options)
+        return actions.write(output, wait=wait)
 
     def write_parquet(
         self,
         dest: Folder,
         schema: Mapping[str, Any] | None = None,
         *,
-        overwrite: bool = False,
         wait: bool = True,
         compression: str | None = "zstd",
+        **options: Unpack[TableFileOptions],
     ) -> Job:
-        """Write records such as dicts or dataclasses as rows, in a folder of ordered files."""
+        """Write records such as dicts or dataclasses as the rows of Parquet files."""
         from cmr.formats.table_writing import parquet_format  # These import Polars.
         from cmr.plan.tables import from_records
 
-        writer = FolderWriter.of(dest, parquet_format(compression), overwrite=overwrite)
-        return actions.write(Write((from_records(self.node, schema),), writer), wait=wait)
+        rows = from_records(self.node, schema)
+        output = file_output(rows, dest, parquet_format, compression, **options)
+        return actions.write(output, wait=wait)
 
     def write_queue(self, name: str, *, overwrite: bool = False, wait: bool = True) -> Job:
         """Send the records as JSON to an output queue, for `read_queue` or any SQS client."""

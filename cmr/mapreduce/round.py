@@ -31,6 +31,10 @@ class Round(Node):
     def scrambles(self) -> bool:
         return True
 
+    @property
+    def states_parts(self) -> bool:
+        return bool(self.partitions or self.partitioner)
+
     def roles(self, *roles: str) -> list[str]:
         return [f"{role} {function.name}" for role in roles if (function := getattr(self, role))]
 

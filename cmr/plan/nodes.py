@@ -142,6 +142,11 @@ class Node(metaclass=_Interned):
         return False
 
     @property
+    def states_parts(self) -> bool:
+        """Whether its user chose how its rows are divided."""
+        return False
+
+    @property
     def takes_displaced(self) -> bool:
         """Whether it can be given its rows out of order, each with its position."""
         return False
@@ -358,6 +363,10 @@ class Slice(SameRows):
         return (
             f"take {'all' if self.length is None else f'{self.length:,}'} from row {self.offset:,}"
         )
+
+    @property
+    def states_parts(self) -> bool:
+        return bool(self.parts)
 
     @cached_property
     def indexed_by(self) -> None:

@@ -95,7 +95,8 @@ class Sort(SameRows):
     @cached_property
     def schema(self) -> Schema | None:
         if self.input.schema:
-            require(self.order.columns, self.input.schema, "sort")
+            verb = "partition_by" if self.shares_keys else "sort"
+            require(self.order.columns, self.input.schema, verb)
         return self.input.schema
 
     @cached_property
@@ -131,6 +132,10 @@ class Repartition(SameRows):
     @property
     def calls_user(self) -> bool:
         return self.index.partitioner is not None
+
+    @property
+    def states_parts(self) -> bool:
+        return True
 
     @property
     def scrambles(self) -> bool:

@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from cmr.connectors.folder import COPIES_PER_TASK, FolderWriter
+from cmr.connectors.folder import FolderWriter
+from cmr.connectors.moves import COPIES_PER_TASK
 from cmr.connectors.submission import Submission
 from cmr.execute.chunks import Counter
 from cmr.execute.writing import PublishStage, WriteStage

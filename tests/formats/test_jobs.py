@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import cmr
-from cmr.connectors.folder import Destination
+from cmr.connectors.destinations import Destination
 from cmr.errors import MissingError
 from cmr.protocol.records import File
 from cmr.services.interfaces import Span

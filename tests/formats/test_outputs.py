@@ -14,7 +14,7 @@ import pytest
 import cmr
 import gridbatch_ops as gb
 from cmr.client.session import close_sessions, session
-from cmr.connectors.folder import Destination
+from cmr.connectors.destinations import Destination
 from cmr.protocol.records import File
 from tests.conftest import python, script
 

@@ -1,7 +1,12 @@
 """What must be true after every write, whatever has gone wrong."""
 
 import asyncio
+import re
+from contextlib import suppress
 
+from cmr.connectors.globs import Search, is_hidden_in_hadoop
+from cmr.connectors.partition_listing import committed
+from cmr.errors import DataError
 from cmr.formats.output_folders import OUR_PART, SUCCESS, files_in, finished_output
 from cmr.protocol import names
 from cmr.protocol.records import Graph, JobRow
@@ -9,6 +14,8 @@ from cmr.services.interfaces import Span
 from tests.simulator.process import URL
 
 OUTPUT = "s3://simulated/output"
+LAKE = "s3://simulated/lake"
+PAIR = (1, 2)
 
 
 class Audit:
@@ -18,6 +25,7 @@ class Audit:
         """The latest row of each job, even after gc."""
         self.commits, self.graphs = {}, {}
         self._changed = asyncio.Event()
+        self._lake_was_whole = False
 
     async def until_ended(self, job):
         while self.jobs[job].state == "running":
@@ -49,6 +57,8 @@ class Audit:
         self._require(not (new.publishing and new.state == "cancelled"), "cancelled too late")
 
     def file_changed(self, url):
+        if url.startswith(LAKE):
+            self._lake_changed()
         if not url.startswith(OUTPUT):
             return
         store, (folder, _, name) = self._world.store, url.rpartition("/")
@@ -63,6 +73,22 @@ class Audit:
             found = sorted(name for name in files if not name.startswith("_"))
             whole = output and found == output.files and len(files) == len(found) + 2
             self._require(whole, f"{SUCCESS} vouches for {list(files)}")
+
+    def _lake_changed(self):
+        """Every job writes all of `PAIR`, and each of its files holds one row."""
+        store, search = self._world.store, Search(LAKE, (), is_hidden_in_hadoop)
+        listed, seen = list(store.walk(LAKE)), []
+        with suppress(DataError):  # It is unfinished.
+            seen = committed(store, search, listed, lambda: listed).entries
+        data = [entry.url for entry in seen if search.matches(entry.url)]
+        pair = [url for url in data if any(f"/k={key}/" in url for key in PAIR)]
+        writers = {tuple(re.findall(names.JOB_ID, url)) for url in pair}
+        self._require(len(pair) in (0, 2) and len(writers) < 2, f"a reader sees {data}")
+        self._require(pair or not self._lake_was_whole, f"a reader sees only {data}")
+        self._lake_was_whole = bool(pair)
+        if store.stat(f"{LAKE}/{SUCCESS}"):
+            every = [entry.url for entry in listed if search.matches(entry.url)]
+            self._require(sorted(every) == sorted(data), f"{SUCCESS} vouches for {every}")
 
     def _require(self, holds, problem):
         # Not raised here, where the code under test could catch it.

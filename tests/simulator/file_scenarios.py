@@ -1,7 +1,6 @@
 """`write_files` in the simulator."""
 
 import cmr
-from cmr.connectors import named_files
 from cmr.formats.output_folders import files_in
 from cmr.services.interfaces import Span
 from tests.simulator.scenarios import counters_of, dice, expect
@@ -17,8 +16,6 @@ def marked(path):
 
 async def files_over_files(world):
     """The first job's zombies meet the second's files, which have the same names."""
-    if world.random.random() < 0.5:
-        world.patch.setattr(named_files, "SMALL_COPIES_PER_TASK", 1)
 
     def contents():
         found = files_in(world.store, FOLDER)

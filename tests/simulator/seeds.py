@@ -3,11 +3,11 @@
 import asyncio
 from random import Random
 
-from cmr.connectors import folder
+from cmr.connectors import folder, moves
 from cmr.protocol import attempts, names, view
 from cmr.shuffle import spills
 from cmr.task import execute, pace, shared
-from tests.simulator import expensive_scenarios, scenarios, table_scenarios
+from tests.simulator import expensive_scenarios, output_scenarios, scenarios, table_scenarios
 from tests.simulator.process import URL
 from tests.simulator.world import simulate
 
@@ -16,6 +16,8 @@ SCENARIOS = {
     scenarios.one_stage: 28,
     scenarios.overwrite: 10,
     scenarios.rivals: 10,
+    output_scenarios.partition_overwrites: 2,
+    output_scenarios.single_files: 1,
     scenarios.shuffle: 12,
     scenarios.random_rounds: 3,
     scenarios.relayed: 2,
@@ -49,7 +51,8 @@ _SHRUNK_LIMITS = [
     (execute, "PAGE_BYTES", 1),
     (spills, "INLINE_SEGMENT_BYTES", 0),
     (shared, "INLINE_SHARED_BYTES", 0),
-    (folder, "COPIES_PER_TASK", 1),
+    (moves, "SMALL_COPIES_PER_TASK", 1),
+    (folder, "MERGED_BYTES", 0),
     (pace, "SLICE_SECONDS", 1),
 ]
 

@@ -8,7 +8,7 @@ import pytest
 import cmr
 import gridbatch_ops as gb
 from cmr.client.session import session
-from cmr.connectors.folder import Destination, Move, Publication
+from cmr.connectors.destinations import Destination, Move, Publication
 from cmr.errors import UsageError
 from cmr.formats.output_folders import marker_name
 from cmr.protocol import jobs, names, outputs

@@ -9,7 +9,7 @@ from cmr.errors import DataError
 from cmr.formats.blocks import Block, count_lines, line_at
 from cmr.formats.csv.grammar import Dialect, grammar_of
 from cmr.formats.csv.options import CsvOptions
-from cmr.formats.output_folders import OUR_PART
+from cmr.formats.output_folders import is_our_part
 from cmr.formats.text_formats import SPACES
 
 MAX_COLUMNS = 20_000
@@ -58,7 +58,7 @@ class _Row(NamedTuple):
 def read_header(path: str, blocks: Iterable[Block], options: CsvOptions) -> Header | None:
     """`None` for a file with nothing in it."""
     data, offset = _sample(iter(blocks), options)
-    ours = bool(OUR_PART.fullmatch(path.rpartition("/")[2]))
+    ours = is_our_part(path)
     hint = _EXCELS_HINT.match(data)
     start = hint.end() if hint else 0
     if b"\0" in line_at(data, start) and options.separator != "\0":

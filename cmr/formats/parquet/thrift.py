@@ -19,6 +19,25 @@ def read_struct(data: bytes, at: int) -> tuple[Struct, int]:
     return fields, at + 1
 
 
+def raw_fields(data: bytes) -> list[tuple[int, int, bytes]]:
+    """A struct as `struct` takes it, with each value still encoded."""
+    fields, at, number = [], 0, 0
+    while data[at]:
+        number, kind, start = read_field_header(data, at, number)
+        at = read_value(data, start, kind)[1]
+        fields.append((number, kind, data[start:at]))
+    return fields
+
+
+def raw_items(data: bytes) -> list[bytes]:
+    """The same for a list of structs."""
+    items, (count, _, at) = [], read_list_header(data, 0)
+    for _ in range(count):
+        start, at = at, read_struct(data, at)[1]
+        items.append(data[start:at])
+    return items
+
+
 def read_field_header(data: bytes, at: int, previous: int) -> tuple[int, int, int]:
     """The field's number and kind."""
     header = data[at]

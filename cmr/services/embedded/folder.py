@@ -51,14 +51,21 @@ class FolderStore(Store):
         real = os.path.realpath(folder)
         if real in ancestors:  # A link to a folder above it would never end.
             return
-        children = []
+        files, folders = self._children(folder)
+        yield from files
+        for path in folders:
+            yield from self._walk(path, ancestors | {real})
+
+    def _children(self, folder: str) -> tuple[list[Entry], list[str]]:
+        """Of one folder, even if another is swapped in for it meanwhile."""
         with suppress(MissingError), local_errors(folder):
-            children = list(os.scandir(folder))
-        for child in children:
-            if child.is_dir():
-                yield from self._walk(child.path, ancestors | {real})
-            elif not _DRAFT.fullmatch(child.name) and (entry := self.stat(child.path)):
-                yield entry
+            while True:
+                inode, children = os.stat(folder).st_ino, list(os.scandir(folder))
+                paths = (c.path for c in children if not (c.is_dir() or is_draft(c.name)))
+                files = [entry for entry in map(self.stat, paths) if entry]
+                if os.stat(folder).st_ino == inode:
+                    return files, sorted(child.path for child in children if child.is_dir())
+        return [], []
 
     def copy(self, source: str, target: str) -> None:
         def link_or_copy(draft: str) -> None:

@@ -1,0 +1,130 @@
+"""What a job may replace in a partitioned folder."""
+
+import re
+import sys
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from cmr.connectors.globs import is_hidden_in_hadoop, is_marker
+from cmr.connectors.overwriting import DATA_FILE, files_of_destination, holds_files, would_mix
+from cmr.errors import DataError, UsageError
+from cmr.formats.hive_paths import pairs_in
+from cmr.formats.output_folders import SUCCESS, is_our_part
+from cmr.formats.partitioned_folders import Log, Marker, is_in_log, pending_name, replaced
+from cmr.formats.table_formats import parents
+from cmr.protocol import jobs
+from cmr.services.interfaces import Entry, is_remote
+from cmr.task.request import Access
+
+_FORMATS = re.compile(r"\.(parquet|orc|avro|csv|tsv|json)l?(\.\w+)?$")
+
+
+class Lake(NamedTuple):
+    """A partitioned folder as a job finds it. Its files are by their paths within it."""
+
+    folder: str
+    files: dict[str, Entry]
+    """Those that count."""
+    leftovers: list[Entry]
+    """What a job that was cut off had yet to delete, or had written and not committed."""
+    pending: list[str]
+    marker: Marker | None
+
+    @classmethod
+    def of(cls, access: Access, folder: str, job: str, *, look_above: bool = False) -> "Lake":
+        found = files_of_destination(access.store, folder, look_above=look_above)
+        # Some tools mark a folder on S3 with an empty object of the same name.
+        folders = parents(found)
+        found = {name: e for name, e in found.items() if job not in name and name not in folders}
+        log = Log.of(found)
+        void, pending = log.void(found), set(map(pending_name, log.pending))
+        leftovers = {name for name in void if _is_deletable(name)} - {SUCCESS}
+        files = {name: found[name] for name in found.keys() - leftovers - pending}
+        return cls(
+            folder, files, [found[n] for n in sorted(leftovers)], sorted(log.pending), log.marker
+        )
+
+    def require_empty(self, access: Access) -> None:
+        visible = [name for name in self.files if not name.startswith(".")]
+        # A job that this workspace does not know may still be running.
+        visible += [pending_name(job) for job in self.pending if not access.call(jobs.find, job)]
+        if visible:
+            raise holds_files(self.folder, visible, 'overwrite=True or overwrite="partitions"')
+
+    def require_only_ours(self) -> None:
+        if foreign := [name for name in self._data() if not is_our_part(name)]:
+            raise UsageError(
+                f"{self.folder} holds {min(foreign)}, which cmr did not write and so will not "
+                'delete. Move it, or pass overwrite="partitions" to replace only the partitions '
+                "that are written."
+            )
+
+    def require_layout(self, keys: Sequence[str], suffix: str) -> None:
+        ours = _FORMATS.search(suffix)
+        for name in sorted(self._data()):
+            folder, theirs = name.rpartition("/")[0], _FORMATS.search(name)
+            if [key for key, _ in pairs_in(folder)] != [*keys] or name.count("/") != len(keys):
+                problem = f"is not partitioned by {', '.join(keys)}"
+            elif ours and theirs and ours[1] != theirs[1]:
+                problem = f"does not hold {ours[0]} files"
+            else:
+                continue
+            raise UsageError(
+                f'{self.folder} {problem}: it has {name}. overwrite="partitions" needs the layout '
+                "that is there. Keep to it, or choose another folder."
+            )
+
+    def types_with(self, keys: Sequence[str], types: Sequence[str]) -> tuple[str, ...]:
+        """Those that hold both the new values and the values that stay."""
+        olds = self.marker.types if self.marker and any(self._data()) else ()
+        if not (olds and types):
+            return tuple(types or olds)
+        for key, old, new in zip(keys, olds, types, strict=True):
+            if old != new and not ("Int" in old and "Int" in new):
+                raise UsageError(
+                    f"{self.folder} is partitioned by {key!r} as {old}, and this table has it as "
+                    f"{new}. Cast it, or replace the whole output with overwrite=True."
+                )
+        return tuple(old if old == new else "Int64" for old, new in zip(olds, types, strict=True))
+
+    def replaced_by(self, marker: Marker, new: Collection[str]) -> list[Entry]:
+        self._refuse_folded_names(new, marker)
+        names = sorted(replaced(self.files, marker, new) - {SUCCESS})
+        if unknown := [n for n in names if would_mix(n) and not _is_deletable(n)]:
+            raise UsageError(
+                f"{self.folder} holds {unknown[0]}, which is not known to be a part file, so cmr "
+                "will not delete it. It would be mixed with the new rows. Move it."
+            )
+        return [self.files[name] for name in names if _is_deletable(name)]
+
+    def _data(self) -> Iterable[str]:
+        return (
+            name
+            for name in self.files
+            if would_mix(name) or (is_our_part(name) and not _is_hidden(name))
+        )
+
+    def _refuse_folded_names(self, new: Collection[str], marker: Marker) -> None:
+        """A Mac's disk takes `k=a` and `k=A` for one folder, which would change a value."""
+        if sys.platform != "darwin" or is_remote(self.folder):
+            return
+        seen: dict[str, str] = {}
+        for folder in sorted(parents([*new, *self._data()])):
+            other = seen.setdefault(unicodedata.normalize("NFD", folder).casefold(), folder)
+            if other != folder:
+                raise DataError(f"On this disk, {other} and {folder} would be one folder.")
+
+
+def _is_hidden(name: str) -> bool:
+    return any(map(is_hidden_in_hadoop, name.split("/")))
+
+
+def _is_deletable(name: str) -> bool:
+    """Data files and markers in partitions, and our own anywhere. The user's other files stay."""
+    folder, _, file = name.rpartition("/")
+    if is_in_log(name) or file.startswith("_cmr.") or "/_cmr." in folder:
+        return True
+    if _is_hidden(folder) or not (folder or is_our_part(file)):
+        return False
+    return is_marker(file) or (bool(DATA_FILE.fullmatch(file)) and not is_hidden_in_hadoop(file))
