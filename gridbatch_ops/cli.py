@@ -50,6 +50,14 @@ def show(
 
 
 @app.command()
+def history(name: Name, workspace: WorkspaceOption = None, localstack: LocalStack = False) -> None:
+    """List the versions of a table that can still be read."""
+    for version, created, operation, rows, files, _ in gb.table(name).history().iter_rows():
+        size = f"{rows:,} rows in {files:,} files"
+        echo(f"{version}  {created:%Y-%m-%d %H:%M:%S} UTC  {operation or 'change':8}{size}")
+
+
+@app.command()
 def compact(name: Name, workspace: WorkspaceOption = None, localstack: LocalStack = False) -> None:
     """Merge a table's small files. `cmr gc` later removes the old ones."""
     table = gb.table(name)
@@ -71,7 +79,7 @@ def _facts(table: gb.StoredTable) -> dict[str, Any]:
         "name": table.name,
         "version": table.version,
         "rows": manifest.rows,
-        "bytes": sum(file.size for file in manifest.files),
+        "bytes": manifest.size,
         "schema": {name: str(dtype) for name, dtype in manifest.polars_schema.items()},
         "index": index and {"columns": index.columns, "chunks": index.chunks},
     }
@@ -79,7 +87,8 @@ def _facts(table: gb.StoredTable) -> dict[str, Any]:
 
 def _summary(table: gb.StoredTable) -> str:
     facts, index = _facts(table), table.snapshot.manifest.index
-    size = f"{facts['rows']:,} rows, {facts['bytes']:,} bytes in {len(table.files):,} files"
+    count = table.snapshot.manifest.file_count
+    size = f"{facts['rows']:,} rows, {facts['bytes']:,} bytes in {count:,} files"
     return f"{table.name}  version {table.version}, {size}" + (
         f", indexed by {index}" if index else ""
     )

@@ -8,7 +8,7 @@ from cmr.connectors.csv import CsvReader
 from cmr.connectors.custom import CustomItems, CustomTable, capture
 from cmr.connectors.interfaces import Reader, Source
 from cmr.connectors.jsonl import JsonlReader
-from cmr.connectors.listing import Paths, patterns
+from cmr.connectors.listing import Inputs, Paths
 from cmr.connectors.parquet import ParquetReader
 from cmr.errors import UsageError
 from cmr.formats.csv.options import CsvOptions
@@ -39,6 +39,7 @@ def read_csv(
     date_format: str | None = None,
     keep_blank_rows: bool = False,
     skip_damaged_files: bool = False,
+    bookmark: str | None = None,
 ) -> Table:
     """The rows of CSV or TSV files, by path and then by position.
 
@@ -60,7 +61,7 @@ def read_csv(
         date_format=date_format,
         keep_blank_rows=keep_blank_rows,
     )
-    return _table(CsvReader, patterns(paths), options, bool(skip_damaged_files))
+    return _table(CsvReader, Inputs.of(paths, bookmark), options, bool(skip_damaged_files))
 
 
 def read_jsonl(
@@ -70,15 +71,18 @@ def read_jsonl(
     encoding: str = "utf-8",
     compression: str | None = None,
     skip_damaged_files: bool = False,
+    bookmark: str | None = None,
 ) -> Table:
     """One row for each JSON object. `schema` may name only some of the columns."""
     parser = JsonParser(checked_schema(schema), Encoding.checked(encoding, compression=compression))
-    return _table(JsonlReader, patterns(paths), parser, bool(skip_damaged_files))
+    return _table(JsonlReader, Inputs.of(paths, bookmark), parser, bool(skip_damaged_files))
 
 
-def read_parquet(paths: Paths, *, skip_damaged_files: bool = False) -> Table:
+def read_parquet(
+    paths: Paths, *, skip_damaged_files: bool = False, bookmark: str | None = None
+) -> Table:
     """The rows of Parquet files, by path and then by position."""
-    return _table(ParquetReader, patterns(paths), bool(skip_damaged_files))
+    return _table(ParquetReader, Inputs.of(paths, bookmark), bool(skip_damaged_files))
 
 
 def from_frame(frame: Any) -> Table:

@@ -2,16 +2,21 @@
 
 from collections.abc import Callable
 from html import escape
+from itertools import takewhile
 from typing import Any
 
 import polars as pl
 
 from cmr.client import actions, naming, submit
 from cmr.client.job import Job
+from cmr.client.progress import say
 from cmr.client.session import session
-from cmr.errors import UsageError
-from cmr.frames.checks import require, schema_from
+from cmr.errors import JobFailedError, UsageError
+from cmr.expressions.expression import column
+from cmr.frames.batches import encode
+from cmr.frames.checks import names_of, require, schema_from
 from cmr.frames.foreign import as_polars
+from cmr.frames.schemas import conform
 from cmr.plan.nodes import Read, Write
 from cmr.protocol import jobs
 from cmr.protocol.cleanup import Swept
@@ -19,19 +24,32 @@ from cmr.services.interfaces import Span
 from cmr.settings import current_settings
 from cmr.shuffle.hashing import buckets
 from cmr.shuffle.index import may_call_hash
-from cmr.task.sizing import check_partitions
+from cmr.task.sizing import check_count, check_partitions
 from gridbatch_ops.lazy_table import Columns, Schema, Table
-from gridbatch_ops.operators import saving
+from gridbatch_ops.operators import editing, saving
 from gridbatch_ops.operators.distribute import new_index
 from gridbatch_ops.sources import from_frame
 from gridbatch_ops.storage import catalog, changes
 from gridbatch_ops.storage.catalog import Snapshot
-from gridbatch_ops.storage.manifest import Manifest
+from gridbatch_ops.storage.changes import Append, Base, Compact, Edit
+from gridbatch_ops.storage.manifest import DataFile, Manifest
+from gridbatch_ops.storage.pages import Pages, PageWriter
 from gridbatch_ops.storage.reading import SmallFilesReader, TableReader, TableVersion, runs_to_merge
 from gridbatch_ops.storage.sweep import sweep_table
 from gridbatch_ops.storage.writing import TableWriter, append_frame
 
 _DEFAULT_CHUNKS = 16
+_TRIES_OF_AN_EDIT = 10
+_HISTORY = pl.Schema(
+    {
+        "version": pl.Int64(),
+        "created": pl.Datetime("us", "UTC"),
+        "operation": pl.String(),
+        "rows": pl.Int64(),
+        "files": pl.Int64(),
+        "writer": pl.String(),
+    }
+)
 
 
 class StoredTable(Table):
@@ -49,40 +67,104 @@ class StoredTable(Table):
     @property
     def files(self) -> list[str]:
         """This version's Parquet files, for DuckDB, Spark or any other reader."""
-        paths, _, manifest = self.snapshot
-        return [paths.data(file.name) for file in sorted(manifest.files, key=lambda f: f.chunk)]
+        files = sorted(self._files(), key=lambda file: file.chunk)
+        return [self.snapshot.paths.data(file.name) for file in files]
+
+    def history(self) -> pl.DataFrame:
+        """This version and the earlier ones that can still be read, the latest first."""
+        versions = catalog.history(session(self.snapshot.paths.workspace), self.snapshot)
+        manifests = takewhile(lambda m: not m.dropped, (each.manifest for each in versions))
+        rows = [
+            (
+                m.version,
+                int(m.created * 1e6),
+                m.operation or None,
+                m.rows,
+                m.file_count,
+                m.writers[-1],
+            )
+            for m in manifests
+        ]
+        return pl.DataFrame(rows, _HISTORY, orient="row")
 
     def append(
-        self, rows: pl.DataFrame | Table, token: str | None = None, *, wait: bool = True
+        self,
+        rows: pl.DataFrame | Table,
+        token: str | None = None,
+        *,
+        add_columns: bool = False,
+        wait: bool = True,
     ) -> Job | None:
         """Add rows atomically, keeping the index. A token that was used before adds nothing.
 
-        A frame is written from here, with no job.
+        A frame is written from here, with no job. With `add_columns`, the table gains the columns
+        that it lacks, and those that the rows lack are null.
         """
         rows = rows if isinstance(rows, Table) else as_polars(rows, "append")
         token, latest, job = None if token is None else str(token), self._latest(), None
-        index, run = latest.manifest.index, current_settings().name
+        access, index, run = session(), latest.manifest.index, current_settings().name
         if isinstance(rows, pl.DataFrame) and run and token is None:
-            token = naming.token_for_append(session(), run, self.name, rows, latest.manifest.tokens)
+            used = Pages(access.store, latest.paths).tokens(latest.manifest)
+            token = naming.token_for_append(access, run, self.name, rows, used)
         if isinstance(rows, pl.DataFrame) and index and may_call_hash(index):
             rows = from_frame(rows)  # Only in tasks is `hash` the same every time.
-        if isinstance(rows, Table):
-            if token in latest.manifest.tokens:
+        change = Append(self.name, Base.of(latest.manifest), token, bool(add_columns))
+        if catalog.has_token(access, latest, token):
+            if isinstance(rows, Table):
                 submit.pass_over()
-            else:
-                job = actions.write(saving.append(rows.node, latest, token), wait=wait)
-        elif token not in latest.manifest.tokens:
-            append_frame(session(), rows, latest, token)
+        elif isinstance(rows, Table):
+            job = actions.write(saving.append(rows.node, change), wait=wait)
+        else:
+            append_frame(access, rows, change)
         self._move_on()
         return job
+
+    def merge(
+        self,
+        rows: pl.DataFrame | Table,
+        on: Columns,
+        token: str | None = None,
+        *,
+        wait: bool = True,
+    ) -> Job | None:
+        """Add rows, and remove those that have the same keys, atomically: an upsert.
+
+        Each key may come once in `rows`, and none may be null. `token` is as for `append`.
+        """
+        new = rows if isinstance(rows, Table) else from_frame(as_polars(rows, "merge"))
+        keys, token = names_of(on, "on"), None if token is None else str(token)
+
+        def plan(latest: Snapshot) -> Write | None:
+            require(keys, latest.manifest.polars_schema, "merge")
+            if catalog.has_token(session(), latest, token):
+                return None
+            change = Edit(self.name, Base.of(latest.manifest), keys, token)
+            added = saving.for_table(new.node, change)
+            columns = [column(key).polars for key in keys]
+            counts = Table(added).group_by(columns).agg(pl.len().alias(editing.COUNT))
+            unique = Table(editing.UniqueKeys((counts.node,), self.name))
+            placed = Table(editing.placed_rows(latest))
+            old = placed.join(unique, on=columns, how="semi", together=False)
+            return editing.edit(latest, change, old.node, added)
+
+        return self._edit(plan, wait)
+
+    def delete(self, predicate: Any, *, wait: bool = True) -> Job | None:
+        """Remove the rows that `filter(predicate)` would keep, atomically."""
+
+        def plan(latest: Snapshot) -> Write:
+            old = Table(editing.placed_rows(latest)).filter(predicate)
+            return editing.edit(latest, Edit(self.name, Base.of(latest.manifest)), old.node)
+
+        return self._edit(plan, wait)
 
     def compact(self, *, wait: bool = True) -> Job | None:
         """Merge small files, if there are any. Appends and reads may go on meanwhile."""
         latest, job = self._latest(), None
-        if runs := runs_to_merge(latest.manifest):
+        if runs := runs_to_merge(catalog.files(session(), latest), latest.manifest.index):
             small = Read((), SmallFilesReader, (TableVersion(latest),), gives_frames=True)
-            writer = TableWriter(changes.Compact(self.name, runs))
-            job = actions.write(Write((small,), writer), wait=wait)
+            bare = [[file._replace(bounds=None) for file in run] for run in runs]
+            job = actions.write(Write((small,), TableWriter(Compact(self.name, bare))), wait=wait)
         else:
             submit.pass_over()
         self._move_on()
@@ -90,9 +172,10 @@ class StoredTable(Table):
 
     def preview(self, n: int = 5) -> pl.DataFrame:
         """Up to `n` rows of its first file, read here with no job."""
-        if not self.files:
-            return self.snapshot.manifest.polars_schema.to_frame()
-        return pl.read_parquet(session().store.get(Span(self.files[0])), n_rows=n)
+        schema = self.snapshot.manifest.polars_schema
+        if not (files := self.files):
+            return schema.to_frame()
+        return conform(pl.read_parquet(session().store.get(Span(files[0])), n_rows=n), schema)
 
     def __repr__(self) -> str:
         manifest = self.snapshot.manifest
@@ -101,6 +184,27 @@ class StoredTable(Table):
 
     def _repr_html_(self) -> str:
         return f"<b>{escape(repr(self)[1:-1])}</b>{self.preview()._repr_html_()}"
+
+    def _edit(self, plan: Callable[[Snapshot], Write | None], wait: bool) -> Job | None:
+        """One that loses to another has changed nothing, so it is planned anew on the winner's."""
+        job, tries = None, 1 if current_settings().name else _TRIES_OF_AN_EDIT
+        for tries_left in reversed(range(tries)):
+            if (write := plan(latest := self._latest())) is None:
+                submit.pass_over()
+                break
+            try:
+                job = actions.write(write, wait=wait)
+                break
+            except JobFailedError as error:
+                rival = self._latest().manifest.last_save <= latest.manifest.version
+                if not (tries_left and rival and changes.CONFLICT in str(error)):
+                    raise
+                say(f"Another job changed {self.name} first. Trying again.")
+        self._move_on()
+        return job
+
+    def _files(self) -> list[DataFile]:
+        return catalog.files(session(self.snapshot.paths.workspace), self.snapshot)
 
     def _latest(self) -> Snapshot:
         access = session()
@@ -117,9 +221,11 @@ class StoredTable(Table):
         self.node = Read((), TableReader, (TableVersion(snapshot),), gives_frames=True)
 
 
-def table(name: str) -> StoredTable:
-    """A stored table, at its present version."""
-    return StoredTable(catalog.get(session(), name))
+def table(name: str, version: int | None = None) -> StoredTable:
+    """A stored table, at its present version or at one from its `history`."""
+    if version is None:
+        return StoredTable(catalog.get(session(), name))
+    return StoredTable(catalog.get_version(session(), name, check_count(version, "version", 1)))
 
 
 def tables() -> list[StoredTable]:
@@ -148,9 +254,11 @@ def create_table(
             [columns.to_frame()[key] for key in index.columns], 1
         )  # Refuses what cannot be a key.
 
-    def change(old: Manifest | None) -> Manifest | None:
+    def change(old: Manifest | None, pages: PageWriter) -> Manifest | None:
         if old is None:
-            return changes.Save(name, index, overwrite=False).apply(columns, [], None)
+            return Manifest(
+                operation="create", arrow_schema=encode(columns.to_frame()), index=index
+            )
         if not exist_ok:
             raise UsageError(f"The table {name} exists. Pass exist_ok=True, or drop it first.")
         wanted = (

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import time
 from typing import Annotated
 
 import typer
@@ -11,6 +12,7 @@ from cmr.cli import fleet
 from cmr.cli.app import LocalStack, WorkspaceOption
 from cmr.errors import UsageError
 from cmr.terminal import echo
+from cmr.words import several
 
 app = typer.Typer()
 
@@ -112,6 +114,45 @@ def checkpoints(
         session().call(checkpoints.forget, drop)
     else:
         raise UsageError(f"There is no checkpoint {drop!r}. `cmr checkpoints` lists them.")
+
+
+@app.command()
+def bookmarks(
+    reset: Annotated[
+        str | None, Option(metavar="NAME", help="Forget its files, so that all are new again.")
+    ] = None,
+    release: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Give up the failed job that holds it. Its files stay new."),
+    ] = None,
+    files: Annotated[
+        str | None, Option(metavar="NAME", help="Print the files that it has moved past.")
+    ] = None,
+    workspace: WorkspaceOption = None,
+    localstack: LocalStack = False,
+) -> None:
+    """List the bookmarks, each with the number of files that have been loaded under it."""
+    from cmr.client.session import session
+    from cmr.protocol import bookmarks, jobs
+
+    access = session()
+    rows = access.call(bookmarks.by_name)
+    for name in filter(None, (reset, release, files)):
+        if name not in rows:
+            raise UsageError(f"There is no bookmark {name!r}. `cmr bookmarks` lists them.")
+    if release and (claimant := rows[release].claimant):
+        if (job := access.call(jobs.get, claimant)).state == "running":
+            raise UsageError(f"Job {claimant} is still running. Finish it: cmr resume {claimant}")
+        access.call(bookmarks.release, release, job)
+    if reset:
+        access.call(bookmarks.reset, reset)
+    for url in sorted(access.call(bookmarks.load, files)[1]) if files else ():
+        echo(url)
+    for name, row in rows.items() if not (reset or release or files) else ():
+        when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(row.moved or 0))
+        moved = f", last moved {when} by job {row.job}" if row.moved else ""
+        claimed = f". Job {row.claimant} has yet to move it" if row.claimant else ""
+        echo(f"{name}  {several(row.files, 'file')}{moved}{claimed}")
 
 
 @app.command()

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from weakref import WeakKeyDictionary
 
 from cmr.client import detaching, submit
+from cmr.client.bookmarks import settle_bookmarks
 from cmr.client.job import Job
 from cmr.errors import Error
 from cmr.execute.chunks import Counter
@@ -20,7 +21,10 @@ _last_jobs: WeakKeyDictionary[Node, Job] = WeakKeyDictionary()
 
 
 def write(*plan: Write, wait: bool) -> Job:
-    return _run(compile_plan(list(plan), submit.new_submission()), wait)
+    settle_bookmarks(plan)
+    submission = submit.new_submission()
+    submission.moves_bookmarks = True
+    return _run(compile_plan(list(plan), submission), wait)
 
 
 def count(node: Node) -> int:

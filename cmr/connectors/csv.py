@@ -3,7 +3,7 @@
 Where `schema=` names every column of the first and last files, they are read with no stage before.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any
@@ -12,6 +12,7 @@ import polars as pl
 
 from cmr.connectors.csv_columns import CsvTable, Foresight, check_headers, column_names
 from cmr.connectors.interfaces import Pushdown, check_required, pick
+from cmr.connectors.listing import Inputs
 from cmr.connectors.submission import Submission
 from cmr.connectors.table_files import TextTable
 from cmr.errors import DataError, UsageError
@@ -40,11 +41,11 @@ class CsvReader(TextTable):
     kind = "CSV"
 
     def __init__(
-        self, job: Submission, patterns: Sequence[str], options: CsvOptions, skip_damaged: bool
+        self, job: Submission, inputs: Inputs, options: CsvOptions, skip_damaged: bool
     ) -> None:
         self.options, self._share = options, 1.0
         self._headers: dict[str, Header] = {}
-        super().__init__(job, patterns, options.schema, options.encoding, skip_damaged)
+        super().__init__(job, inputs, options.schema, options.encoding, skip_damaged)
         unnamed = any(header.unnamed for header in self._headers.values())
         self.sampled_columns = all(self.seen.values()) and not unnamed and not self.skips_damaged
         self._foresight: Foresight | None = None

@@ -3,12 +3,14 @@
 import copy
 import pickle
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any, Self
 
+from cmr.connectors.bookmarks import Bookmark
 from cmr.connectors.globs import Skips, is_hidden, is_hidden_in_hadoop
-from cmr.connectors.interfaces import Pushdown, Reader
-from cmr.connectors.listing import list_files
+from cmr.connectors.interfaces import InferringReader, Pushdown, Reader
+from cmr.connectors.listing import Inputs, Listing, list_files
 from cmr.connectors.submission import Submission
 from cmr.errors import DataError
 from cmr.formats.blocks import SAMPLE_BYTES, BlockReader, Framing
@@ -19,6 +21,7 @@ from cmr.formats.splits import Extent, InputFile, Split, label, pack, work_bytes
 from cmr.formats.streams import Stream
 from cmr.services.interfaces import Entry, Span
 from cmr.task.context import Part, Task, this_task
+from cmr.words import several
 
 MAX_FILE_BYTES = 2 << 30
 _CHECKED_AT_ONCE_BYTES = 1 << 20
@@ -39,18 +42,36 @@ class FileReader(Reader):
     def __init__(
         self,
         job: Submission,
-        patterns: Sequence[str],
+        inputs: Inputs,
         skips: Skips = is_hidden_in_hadoop,
         *,
         skip_damaged: bool = False,
     ) -> None:
-        self.listing = list_files(job, patterns, skips)
+        self.listing, self.paths = list_files(job, inputs, skips), str(inputs)
+        self.bookmark = inputs.bookmark
+        if inputs.bookmark:
+            self.listing = self._new_to(job.bookmark(inputs.bookmark), job)
         self.entries = self.listing.entries
-        more = f" and {len(patterns) - 1:,} more" if len(patterns) > 1 else ""
-        self.paths = patterns[0] + more
         self.skips_damaged = skip_damaged and any(
             self.extent_to_check(InputFile.of(entry)) for entry in self.entries
         )
+
+    def _new_to(self, bookmark: Bookmark, job: Submission) -> Listing:
+        """With no new file, the latest old one stands in, so that a table has its columns."""
+        every, earlier = self.listing.entries, set(bookmark.rewritten)
+        new = [entry for entry in every if bookmark.is_new(job.access.store, entry)]
+        count = f"{len(new):,} of the {several(len(every), 'file')}"
+        line = f"The bookmark {bookmark.name} leaves {count} in {self.paths} to read."
+        if changed := bookmark.rewritten - earlier:
+            line += (
+                f" {len(changed):,} were loaded before with other bytes, such as {min(changed)}."
+            )
+        job.notices.append(line)
+        if not new and isinstance(self, InferringReader):
+            new = sorted(every, key=lambda entry: (entry.size > 0, entry.modified))[-1:]
+            self.gives_no_rows = bool(new)
+        siblings = [*self.listing.siblings, *(entry.url for entry in every)]
+        return replace(self.listing, entries=new, siblings=siblings)
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("listing", "entries")}
@@ -149,8 +170,8 @@ class WholeFiles(FileReader):
     kind = "whole files"
     rereadable = True
 
-    def __init__(self, job: Submission, patterns: Sequence[str]) -> None:
-        super().__init__(job, patterns, is_hidden)
+    def __init__(self, job: Submission, inputs: Inputs) -> None:
+        super().__init__(job, inputs, is_hidden)
         for entry in self.entries:
             if entry.size > MAX_FILE_BYTES:
                 raise DataError(
@@ -173,8 +194,8 @@ class Streams(FileReader):
     kind = "streams"
     rereadable = True
 
-    def __init__(self, job: Submission, patterns: Sequence[str]) -> None:
-        super().__init__(job, patterns, is_hidden)
+    def __init__(self, job: Submission, inputs: Inputs) -> None:
+        super().__init__(job, inputs, is_hidden)
 
     def read(self, split: list[Split]) -> Iterator[tuple[str, Stream]]:
         task = this_task()

@@ -91,6 +91,9 @@ class Reader(Source):
     """With no schema, `known_columns` are still all that some of its files have."""
     skips_rows = False
     """It makes use of a predicate that is known only once the job runs."""
+    bookmark: str | None = None
+    gives_no_rows = False
+    """Its splits are there only for their columns."""
     finish_line = ""
     """If set, `finish` is the last step of a job that has read all of it. It is for `explain`."""
 

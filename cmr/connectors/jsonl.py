@@ -4,7 +4,7 @@ No stage looks at them first where `schema=` names every column that the job use
 a sample of their lines.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import groupby, islice
@@ -15,6 +15,7 @@ import polars as pl
 
 from cmr.connectors.hive import Hive
 from cmr.connectors.interfaces import Pushdown, check_required, pick
+from cmr.connectors.listing import Inputs
 from cmr.connectors.submission import Submission
 from cmr.connectors.table_files import SAMPLE_BYTES, TextTable
 from cmr.errors import DataError
@@ -47,11 +48,11 @@ class JsonlReader(TextTable):
     framing = ROWS
 
     def __init__(
-        self, job: Submission, patterns: Sequence[str], parser: JsonParser, skip_damaged: bool
+        self, job: Submission, inputs: Inputs, parser: JsonParser, skip_damaged: bool
     ) -> None:
         self.parser = parser
         self._whole_schema: pl.Schema | None = None
-        super().__init__(job, patterns, parser.stated, parser.encoding, skip_damaged)
+        super().__init__(job, inputs, parser.stated, parser.encoding, skip_damaged)
         if parser.stated and any(self.seen.values()) and None not in self.seen.values():
             with suppress(DataError):  # The first pass reports it.
                 self._foresee(BlockReader(job.access.store, self.encoding, SAMPLE_BYTES, ROWS))

@@ -9,13 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice, takewhile
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cmr.connectors.globs import Search, Skips, is_hidden_in_hadoop
 from cmr.connectors.submission import Submission
 from cmr.errors import DataError, MissingError, UsageError
 from cmr.formats.output_folders import MARKER, OUR_PART, SUCCESS, files_in, finished_output
 from cmr.formats.table_formats import find_table, parents
+from cmr.protocol.bookmarks import check_name
 from cmr.services.interfaces import Entry, Store, is_remote
 from cmr.services.routing import absolute
 from cmr.terminal import echo
@@ -30,15 +31,26 @@ _MOST_SIBLINGS = 20_000
 _LISTED_IN_THE_TIME_OF_A_REQUEST = 100
 
 
-def patterns(paths: Paths) -> tuple[str, ...]:
-    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
-    given = list(paths) if several else [paths]  # type: ignore[arg-type]
-    if not given:
-        raise UsageError("The list of input paths is empty.")
-    for path in given:
-        if not isinstance(path, str | os.PathLike):
-            raise UsageError(f"An input is a file, a folder or a glob, not {path!r}.")
-    return tuple(map(absolute, given))  # type: ignore[arg-type]
+class Inputs(NamedTuple):
+    """The files of a source, as they were declared."""
+
+    patterns: tuple[str, ...]
+    bookmark: str | None = None
+
+    @classmethod
+    def of(cls, paths: Paths, bookmark: str | None = None) -> "Inputs":
+        several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+        given: list[Any] = list(paths) if several else [paths]  # type: ignore[arg-type]
+        if not given:
+            raise UsageError("The list of input paths is empty.")
+        for path in given:
+            if not isinstance(path, str | os.PathLike):
+                raise UsageError(f"An input is a file, a folder or a glob, not {path!r}.")
+        return cls(tuple(map(absolute, given)), None if bookmark is None else check_name(bookmark))
+
+    def __str__(self) -> str:
+        more = len(self.patterns) - 1
+        return self.patterns[0] + (f" and {more:,} more" if more else "")
 
 
 @dataclass(frozen=True)
@@ -51,10 +63,8 @@ class Listing:
     """Other files in `key=value` folders below it, which have a say in the types of those keys."""
 
 
-def list_files(
-    job: Submission, wanted: Sequence[str], skips: Skips = is_hidden_in_hadoop
-) -> Listing:
-    store = job.access.store
+def list_files(job: Submission, inputs: Inputs, skips: Skips = is_hidden_in_hadoop) -> Listing:
+    store, wanted = job.access.store, inputs.patterns
     found: dict[str, Entry] = {}
     folders, passed_over, probed = [], set[str](), set[str]()
     listed = _list_neighbours(store, wanted)
@@ -67,6 +77,12 @@ def list_files(
         search, entries = _search(store, pattern, skips)
         job.input_patterns[pattern] = search.matches
         files, others = _data_files(store, search, _without_folder_markers(entries))
+        if files is None:
+            advice = _passing_over(others) if others else "Check the path."
+            if not inputs.bookmark:
+                raise MissingError(f"No files match {search}. {advice}")
+            job.notices.append(f"No files match {search}.")  # They may have been cleared away.
+            files = []
         _refuse_tables(store, search, entries, files, probed)
         found |= {entry.url: entry for entry in files}
         passed_over |= others
@@ -173,8 +189,10 @@ def _glob(store: Store, search: Search) -> Iterator[Entry]:
         yield from [entry] if entry else store.walk(path)
 
 
-def _data_files(store: Store, search: Search, entries: list[Entry]) -> tuple[list[Entry], set[str]]:
-    """The files to read, and the URLs of those passed over that might hold data too."""
+def _data_files(
+    store: Store, search: Search, entries: list[Entry]
+) -> tuple[list[Entry] | None, set[str]]:
+    """The files to read, if any match, and the URLs of those passed over that may hold data."""
     folders: dict[str, dict[str, Entry]] = defaultdict(dict)
     markers: dict[str, dict[str, Entry]] = defaultdict(dict)
     for entry in entries:
@@ -190,10 +208,7 @@ def _data_files(store: Store, search: Search, entries: list[Entry]) -> tuple[lis
     ]
     others = (entry.url for entry in set(entries).difference(taken))
     passed_over = set(filter(search.skipping_only_markers().matches, others))
-    if not folders:
-        advice = _passing_over(passed_over) if passed_over else "Check the path."
-        raise MissingError(f"No files match {search}. {advice}")
-    return taken, passed_over
+    return taken if folders else None, passed_over
 
 
 def _refuse_tables(

@@ -11,6 +11,7 @@ import polars as pl
 
 from cmr.connectors.hive import Hive
 from cmr.connectors.interfaces import Pushdown, check_required, pick
+from cmr.connectors.listing import Inputs
 from cmr.connectors.submission import Submission
 from cmr.connectors.table_files import FILES_PER_TASK, TableFiles, in_tasks
 from cmr.errors import DataError
@@ -46,8 +47,8 @@ class ParquetReader(TableFiles):
     kind = "Parquet"
     rereadable = skips_rows = True
 
-    def __init__(self, job: Submission, patterns: Sequence[str], skip_damaged: bool) -> None:
-        super().__init__(job, patterns, skip_damaged=skip_damaged)
+    def __init__(self, job: Submission, inputs: Inputs, skip_damaged: bool) -> None:
+        super().__init__(job, inputs, skip_damaged=skip_damaged)
         self.entries = [entry for entry in self.entries if entry.size]
         files, get_all = list(map(InputFile.of, self.entries)), job.access.store.get_all
         self.infers_schema = len(files) > FOOTERS_IN_THE_SCRIPT and not self.are_uploaded(job)

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
+from cmr.connectors.bookmarks import Bookmark
 from cmr.connectors.interfaces import Reader
 from cmr.errors import ChangedError
 from cmr.protocol.fingerprints import Fingerprint
@@ -46,6 +47,8 @@ class Submission:
     resumable: Collection[str] = ()
     """The jobs whose stages it may adopt."""
     checkpoints: dict[str, Fingerprint] = field(default_factory=dict)
+    bookmarks: dict[str, Bookmark] = field(default_factory=dict)
+    moves_bookmarks: bool = False
     notices: list[str] = field(default_factory=list)
     """What to tell the user as it starts."""
 
@@ -72,6 +75,11 @@ class Submission:
     def sizing(self) -> Sizing:
         budget_bytes, stated = self.settings.planned_budget_bytes, self.settings.split_bytes
         return Sizing(self.slots, budget_bytes, is_remote(self.access.url), stated and int(stated))
+
+    def bookmark(self, name: str) -> Bookmark:
+        if name not in self.bookmarks:
+            self.bookmarks[name] = Bookmark.load(self.access, name)
+        return self.bookmarks[name]
 
     def attach(self, make: Callable[[], bytes]) -> str:
         """The URL at which tasks will find these bytes. Only a job that is submitted makes them."""

@@ -10,7 +10,7 @@ no column and rules out no folder.
 import copy
 import pickle
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, Self
@@ -20,6 +20,7 @@ import polars as pl
 from cmr.connectors.files import FileReader
 from cmr.connectors.hive import Hive
 from cmr.connectors.interfaces import InferringReader, Pushdown
+from cmr.connectors.listing import Inputs
 from cmr.connectors.submission import Submission
 from cmr.errors import DataError
 from cmr.formats.blocks import BlockReader, line_extent
@@ -117,12 +118,12 @@ class TextTable(TableFiles):
     def __init__(
         self,
         job: Submission,
-        patterns: Sequence[str],
+        inputs: Inputs,
         stated: Mapping[str, pl.DataType],
         encoding: Encoding,
         skip_damaged: bool,
     ) -> None:
-        super().__init__(job, patterns, skip_damaged=skip_damaged)
+        super().__init__(job, inputs, skip_damaged=skip_damaged)
         self.encoding, self._stated = encoding, stated
         blocks = BlockReader(job.access.store, encoding, SAMPLE_BYTES, self.framing)
         ends = dict.fromkeys([] if self.skips_damaged else self.entries[:1] + self.entries[-1:])

@@ -1,11 +1,12 @@
 """Text files, one record to a line."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from operator import length_hint
 from typing import Any, NamedTuple
 
 from cmr.connectors.files import FileReader
+from cmr.connectors.listing import Inputs
 from cmr.connectors.submission import Submission
 from cmr.formats.blocks import BlockReader, Places, line_extent
 from cmr.formats.encodings import Encoding
@@ -25,12 +26,12 @@ class Lines(FileReader):
     def __init__(
         self,
         job: Submission,
-        patterns: Sequence[str],
+        inputs: Inputs,
         encoding: Encoding,
         skip_damaged: bool,
     ) -> None:
         self.encoding = encoding
-        super().__init__(job, patterns, skip_damaged=skip_damaged)
+        super().__init__(job, inputs, skip_damaged=skip_damaged)
         self.rereadable = not job.settings.max_bad_records  # Or a bad line would count twice.
 
     def extent(self, entry: Entry) -> Extent:

@@ -60,9 +60,12 @@ class FinalStage:
         raise NotImplementedError
 
 
-def commit(writer: Writer, stage: int, task: Task) -> None:
-    frozen = isinstance(writer, PublishingWriter)
-    writer.commit(task.plan_note(stage) if frozen else list(written(stage, task)), task.id.job)
+def commit(writer: Writer, stages: Sequence[int], task: Task) -> None:
+    if isinstance(writer, PublishingWriter):
+        files = task.plan_note(stages[0])
+    else:
+        files = [item for stage in stages for item in written(stage, task)]
+    writer.commit(files, task.id.job)
 
 
 def finish(reader: Reader, task: Task) -> None:

@@ -17,7 +17,15 @@ from cmr.protocol import checkpoints, cleanup, jobs, names, presence, rows
 from cmr.protocol.calls import for_each
 from cmr.services.aws.names import bucket_and_key
 from cmr.services.embedded.privacy import DATABASE, FOLDERS, remove_ignore_files
-from cmr.services.interfaces import OUTPUT_QUEUES, TABLES, TASK_QUEUES, Entry, LedgerKey, is_remote
+from cmr.services.interfaces import (
+    BOOKMARKS,
+    OUTPUT_QUEUES,
+    TABLES,
+    TASK_QUEUES,
+    Entry,
+    LedgerKey,
+    is_remote,
+)
 from cmr.services.routing import RoutingStore, absolute
 from cmr.services.workspace import Workspace, marker_url
 from cmr.task.request import Access
@@ -28,7 +36,7 @@ _OURS = {
     "jobs": f"{names.JOB_ID}/",
     "scratch": f"{names.JOB_ID}/",
 }
-_OUR_TABLES = {TABLES: rf"[^/]+/(data|manifests)/{names.JOB_ID}\."}
+_OUR_TABLES = {TABLES: rf"([^/]+/(data|manifests)|\.bookmarks)/{names.JOB_ID}\."}
 
 
 @dataclass
@@ -178,8 +186,11 @@ def _remove_folder(url: str) -> None:
 
 
 def _keep_tables(access: Access) -> None:
-    if stored := access.call(rows.group, TABLES):
-        access.store.put(kept_url(access.url), KeptTables(rows=stored).dump().encode())
+    stored, marks = (access.call(rows.group, group) for group in (TABLES, BOOKMARKS))
+    if stored or marks:
+        access.store.put(
+            kept_url(access.url), KeptTables(rows=stored, bookmarks=marks).dump().encode()
+        )
 
 
 async def _cancel_all(workspace: Workspace) -> None:
@@ -194,7 +205,7 @@ async def _empty_ledger(workspace: Workspace, tables: bool) -> None:
         await checkpoints.forget(workspace, name)
     await cleanup.collect_garbage(workspace, 0)
     groups = [names.JOBS, names.ACTIVE, names.DESTINATIONS, OUTPUT_QUEUES]
-    for group in groups + [TABLES] * tables:
+    for group in groups + [TABLES, BOOKMARKS] * tables:
         await workspace.ledger.delete(
             [LedgerKey(group, name) for name in await workspace.ledger.rows(group)]
         )

@@ -10,7 +10,7 @@ from cmr.lowering.stages import Lowered, Stages
 from cmr.plan.explain import explain
 from cmr.plan.fingerprints import Walk
 from cmr.plan.limits import mark_limits
-from cmr.plan.nodes import Node, Read, Scan
+from cmr.plan.nodes import Node, Read, Scan, limit
 from cmr.plan.rewriting import Plan, bottom_up, inputs_first
 from cmr.protocol.fingerprints import StageFingerprint
 from cmr.protocol.records import Stage
@@ -50,7 +50,8 @@ def resolve(plan: Plan, job: Submission) -> Plan:
     def opened(node: Node) -> Node:
         if isinstance(node, Read):
             job.readers[node] = node.reader(job, *node.arguments)
-            return Scan((), node, job.readers[node])
+            scan = Scan((), node, job.readers[node])
+            return limit(scan, 0) if scan.reader.gives_no_rows else scan
         if not node.tabular:
             return node
         from cmr.plan.resolving import resolved  # It imports Polars.

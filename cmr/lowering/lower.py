@@ -16,6 +16,7 @@ from cmr.execute.operators import Concatenated
 from cmr.execute.scan import InferSchema, Scanner
 from cmr.execute.writing import FinalStage, PublishStage, WriteStage
 from cmr.formats.blocks import request_bytes
+from cmr.lowering.bookmarks import add_claims
 from cmr.lowering.calls import gated
 from cmr.lowering.checks import check_for_damage
 from cmr.lowering.stages import Flow, Load, Pipeline, Stages, branches
@@ -42,6 +43,7 @@ def lower_plan(plan: Plan, job: Submission) -> Stages:
         if (readers[node] > 1 and not pipeline.rereadable) or pipeline.depth > _MOST_FUSED_STEPS:
             pipeline = stored(in_order(pipeline, stages), stages)
         pipelines[node] = pipeline
+    add_claims(stages)
     for add_stages in [*stages.commits, *stages.finishes.values()]:
         add_stages()
     return stages
@@ -98,9 +100,7 @@ def _scan(scan: Scan, builds: list[Pipeline], stages: Stages) -> Pipeline:
         after.add(scanner.inference)
     if reader.finish_line and scan.whole:
         last = FinalStage(partial(writing.finish, reader))
-        stages.finishes[scan.declared] = lambda: stages.add(
-            "seal", last, None, reader.finish_line, after=range(len(stages.all)), publishes=True
-        )
+        stages.finishes[scan.declared] = partial(stages.add_last, last, reader.finish_line)
     return Pipeline(
         scanner,
         scan.tabular,
@@ -210,21 +210,21 @@ def write(rows: Pipeline, writer: Writer, stages: Stages) -> Pipeline:
         program = WriteStage(rows.operator, writer, rows.tabular)
         stage = stages.add("map", program, rows, str(writer), may_split=True)
     stages.index = rows.index
-
-    def add_commit() -> None:
-        last, verb = stage, "commit"
-        if isinstance(writer, PublishingWriter):
-            publishing = PublishStage(writer, stage)
-            last = stages.add("publish", publishing, None, writer.publish_line, publishes=True)
-            verb = "seal"
-        commit = FinalStage(partial(writing.commit, writer, last))
-        stages.add(verb, commit, None, writer.commit_line, after=[last], publishes=True)
-
     if writer.fetched:
         stages.job.fetched.append(stage)
     else:
-        stages.commits.append(add_commit)
+        stages.commits.append(partial(add_commit, writer, [stage], stages))
     return rows
+
+
+def add_commit(writer: Writer, written: Sequence[int], stages: Stages) -> None:
+    verb = "commit"
+    if isinstance(writer, PublishingWriter):
+        publishing = PublishStage(writer, written[0])
+        written = [stages.add("publish", publishing, None, writer.publish_line, publishes=True)]
+        verb = "seal"
+    commit = FinalStage(partial(writing.commit, writer, written))
+    stages.add(verb, commit, None, writer.commit_line, after=written, publishes=True)
 
 
 def chunk_writer(

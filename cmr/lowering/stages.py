@@ -147,8 +147,10 @@ class Stages:
     """That of the rows that were last written."""
     commits: list[Callable[[], object]] = field(default_factory=list)
     """Each adds stages that publish. They come after all of the job's real work."""
-    finishes: dict[Node, Callable[[], object]] = field(default_factory=dict)
+    finishes: dict[object, Callable[[], object]] = field(default_factory=dict)
     """The same for sources, whose stages come last of all."""
+    claims: list[int] = field(default_factory=list)
+    """The stages that come before any other that publishes."""
     gate_numbers: Iterator[int] = field(default_factory=count)
 
     checks: dict[Node, int] = field(default_factory=dict)
@@ -170,7 +172,7 @@ class Stages:
         """A stage `may_split` if its readers take any number of results for a part."""
         parents = {*after, *(input.after if input else ())}
         if publishes:  # Nothing may be seen until nothing is left that can fail on the data.
-            parents |= self._last_working_stages()
+            parents |= self._last_working_stages().union(self.claims)
         load = load or (input.load if input else Load())
         needs = [f"each task needs {described(input.needs)}"] if input and input.needs else []
         lines = (*(input.lines if input else ()), last_line, *needs)
@@ -186,6 +188,9 @@ class Stages:
         )
         self.all.append(Lowered(stage, program, load, shuffles_into))
         return StageNumber(len(self.all) - 1)
+
+    def add_last(self, program: Program, line: str) -> int:
+        return self.add("seal", program, None, line, after=range(len(self.all)), publishes=True)
 
     def _last_working_stages(self) -> set[int]:
         working = {n for n, lowered in enumerate(self.all) if not lowered.stage.publishes}

@@ -7,7 +7,7 @@ from cmr.connectors.custom import CustomRecords, capture
 from cmr.connectors.files import Streams, WholeFiles
 from cmr.connectors.interfaces import Reader, Source
 from cmr.connectors.items import ItemReader, Items
-from cmr.connectors.listing import Paths, patterns
+from cmr.connectors.listing import Inputs, Paths
 from cmr.connectors.queue import QueueInput, QueueReader, check_name
 from cmr.connectors.text import JsonValues, Lines
 from cmr.formats.encodings import Encoding
@@ -24,19 +24,24 @@ def read_text(
     *,
     compression: str | None = None,
     skip_damaged_files: bool = False,
+    bookmark: str | None = None,
 ) -> Dataset[str]:
     """One string for each line, without its ending."""
     stated = Encoding.checked(encoding, errors, compression)
-    return _dataset(Lines, patterns(paths), stated, bool(skip_damaged_files))
+    return _dataset(Lines, Inputs.of(paths, bookmark), stated, bool(skip_damaged_files))
 
 
 @overload
-def read_files(paths: Paths, stream: Literal[False] = ...) -> Dataset[tuple[str, bytes]]: ...
+def read_files(
+    paths: Paths, stream: Literal[False] = ..., *, bookmark: str | None = ...
+) -> Dataset[tuple[str, bytes]]: ...
 @overload
-def read_files(paths: Paths, stream: Literal[True]) -> Dataset[tuple[str, BinaryIO]]: ...
-def read_files(paths: Paths, stream: bool = False) -> Dataset[Any]:
+def read_files(
+    paths: Paths, stream: Literal[True], *, bookmark: str | None = ...
+) -> Dataset[tuple[str, BinaryIO]]: ...
+def read_files(paths: Paths, stream: bool = False, *, bookmark: str | None = None) -> Dataset[Any]:
     """One `(path, bytes)` for each file, as stored. With `stream`, a file object of any size."""
-    return _dataset(Streams if stream else WholeFiles, patterns(paths))
+    return _dataset(Streams if stream else WholeFiles, Inputs.of(paths, bookmark))
 
 
 def read_jsonl(
@@ -45,10 +50,11 @@ def read_jsonl(
     *,
     compression: str | None = None,
     skip_damaged_files: bool = False,
+    bookmark: str | None = None,
 ) -> Dataset[Any]:
     """One JSON value for each line."""
     stated = Encoding.checked(encoding, compression=compression)
-    return _dataset(JsonValues, patterns(paths), stated, bool(skip_damaged_files))
+    return _dataset(JsonValues, Inputs.of(paths, bookmark), stated, bool(skip_damaged_files))
 
 
 def from_items(items: Iterable[T]) -> Dataset[T]:

@@ -6,7 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from cmr.errors import DataError
-from cmr.protocol import checkpoints, jobs, names, outputs, presence, rates, segments, usage
+from cmr.protocol import (
+    bookmarks,
+    checkpoints,
+    jobs,
+    names,
+    outputs,
+    presence,
+    rates,
+    segments,
+    usage,
+)
 from cmr.protocol.calls import for_each
 from cmr.protocol.records import PLAN, ActiveRow, JobRow, TaskId
 from cmr.protocol.view import JobView, rows_with_children
@@ -47,6 +57,9 @@ async def collect_garbage(workspace: Workspace, older_than_seconds: float) -> Sw
     needed = await outputs.jobs_with_unread_output(workspace)
     needed.update(pin for row in rows.values() if row.may_run for pin in row.pins)
     needed.update(checkpoint.job for checkpoint in (await checkpoints.by_name(workspace)).values())
+    needed.update(
+        filter(None, (row.claimant for row in (await bookmarks.by_name(workspace)).values()))
+    )
     orphaned = workspace.now() - ORPHAN_SECONDS
     old = [job for job, row in rows.items() if row.ended is not None and row.ended <= cutoff]
     waiting = [job for job in old if job not in needed]
@@ -64,6 +77,7 @@ async def collect_garbage(workspace: Workspace, older_than_seconds: float) -> Sw
         await usage.forget(workspace, job)
         await rates.forget(workspace, job)
     await asyncio.to_thread(_sweep_files, workspace.store, workspace.url, rows, orphaned, swept)
+    await asyncio.to_thread(workspace.store.delete, await bookmarks.stale_files(workspace))
     await _delete_job_rows(workspace, rows, orphaned)
     await presence.forget_silent(workspace)
     return swept

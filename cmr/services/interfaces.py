@@ -17,7 +17,8 @@ MASTER_REDUCE_QUEUE = "reduce"
 TASK_QUEUES = (INPUT_QUEUE, MASTER_REDUCE_QUEUE)
 TABLES = "tables"
 OUTPUT_QUEUES = "output-queues"
-DURABLE_GROUPS = (TABLES, OUTPUT_QUEUES)
+BOOKMARKS = "bookmarks"
+DURABLE_GROUPS = (TABLES, OUTPUT_QUEUES, BOOKMARKS)
 """The ledger's rows that name users' data. A write to one survives a loss of power."""
 MAX_MESSAGE_BYTES = 1 << 20
 

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import chain
 from typing import Any
@@ -12,6 +12,8 @@ import polars as pl
 from pydantic import Field
 
 from cmr.errors import UsageError
+from cmr.expressions.bounds import sought_values
+from cmr.expressions.expression import Expression
 from cmr.frames.batches import partitioned, python_slices
 from cmr.frames.checks import require
 from cmr.services.records import Model
@@ -21,6 +23,8 @@ from cmr.shuffle.builtin_hash import hash_by_value
 from cmr.shuffle.hashing import HASH_VERSION, buckets
 from cmr.task.context import USER_ERRORS
 from cmr.task.failures import show
+
+_MOST_SOUGHT_KEYS = 1_000_000
 
 Fail = Callable[[Any, BaseException], object]
 """Told of a key, and of what a partitioner raised for it."""
@@ -74,6 +78,19 @@ def require_placeable(index: Index) -> None:
             f"The index by {index} was made with {maker}, and only that can place rows in it. "
             "Use it, or distribute the table again and save it."
         )
+
+
+def chunks_sought(
+    index: Index, schema: Mapping[str, pl.DataType], conditions: Sequence[Expression]
+) -> set[int] | None:
+    """The only chunks with rows that can meet the conditions, if those list the keys."""
+    keys = pl.DataFrame()
+    for name in index.columns if can_place(index) and not index.partitioner else ():
+        values = sought_values(conditions, name, schema[name])
+        if values is None or len(values) * keys.height > _MOST_SOUGHT_KEYS:
+            return None
+        keys = keys.join(values.to_frame(), how="cross") if keys.width else values.to_frame()
+    return set(buckets(keys.get_columns(), index.chunks)) if keys.width else None
 
 
 def chunks_of(index: Index, frame: pl.DataFrame, fail: Fail) -> pl.Series:

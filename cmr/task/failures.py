@@ -36,7 +36,10 @@ def describe(error: BaseException, *, in_user_code: bool = False) -> Failure:
     stack = clip("".join(frames), _TRACEBACK_CHARACTERS)
     if isinstance(error, Error):
         return Failure(
-            kind="refusal", message=clip(str(error)), traceback=stack if in_user_code else ""
+            kind="refusal",
+            message=clip(str(error)),
+            traceback=stack if in_user_code else "",
+            of_a_service=isinstance(error, ServiceError),
         )
     if isinstance(error, MemoryError):
         return Failure(kind="memory", message="The task ran out of memory.", traceback=stack)

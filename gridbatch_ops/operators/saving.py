@@ -13,13 +13,12 @@ from cmr.frames.checks import require
 from cmr.lowering.lower import lower, write
 from cmr.lowering.shuffles import distributed, is_laid_out, with_chunks
 from cmr.lowering.stages import Pipeline, Stages
-from cmr.plan.nodes import Node, Read, Write, node
+from cmr.plan.nodes import Node, Read, Schema, Write, node
 from cmr.plan.rewriting import inputs_first
 from cmr.plan.tables import Repartition
 from cmr.shuffle.index import Index, require_placeable
 from cmr.task.context import Task
-from gridbatch_ops.storage.catalog import Snapshot
-from gridbatch_ops.storage.changes import Append, Save
+from gridbatch_ops.storage.changes import Append, Edit, Save
 from gridbatch_ops.storage.writing import FILE_BYTES, TableWriter, fitted
 
 _WORTH_A_FILE_BYTES = 2 << 20
@@ -31,17 +30,31 @@ class WriteTable(Write):
     writer: TableWriter
     index: Index | None = None
     """To distribute the rows by. Without one, a save keeps the layout that they have."""
-    fields: tuple[tuple[str, pl.DataType], ...] = ()
-    """Those of the table that they are appended to."""
 
     @cached_property
     def schema(self) -> None:
-        if schema := self.input.schema:
-            require(
-                self.index.columns if self.index and not self.fields else (), schema, "distribute"
-            )
-            if self.fields:
-                fitted(self.writer.change.name, pl.Schema(self.fields), pl.DataFrame(schema=schema))
+        if self.index and (schema := self.input.schema):
+            require(self.index.columns, schema, "distribute")
+
+
+@node
+class Fitted(Node):
+    """Rows in the types of the table that they are to join."""
+
+    change: Append | Edit
+
+    def __str__(self) -> str:
+        return f"give them the types of table {self.change.name}"
+
+    @property
+    def parameters(self) -> list[object]:
+        return ["Fitted", self.change.name]
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        if self.input.schema or not getattr(self.change, "add_columns", False):
+            return fitted(self.change, pl.DataFrame(schema=self.input.schema)).schema
+        return None
 
 
 def saves(tables: Mapping[str, Node], overwrite: bool) -> list[Write]:
@@ -56,11 +69,12 @@ def saves(tables: Mapping[str, Node], overwrite: bool) -> list[Write]:
     ]
 
 
-def append(rows: Node, snapshot: Snapshot, token: str | None) -> Write:
-    index, schema = snapshot.manifest.index, snapshot.manifest.polars_schema
-    writer = TableWriter(Append(snapshot.paths.name, index, token))
-    rows = _parsed_as(rows, snapshot.paths.name, schema)
-    return WriteTable((rows,), writer, index, tuple(schema.items()))
+def append(rows: Node, change: Append) -> Write:
+    return WriteTable((for_table(rows, change),), TableWriter(change), change.index)
+
+
+def for_table(rows: Node, change: Append | Edit) -> Fitted:
+    return Fitted((_parsed_as(rows, change.name, pl.Schema(change.base.fields)),), change)
 
 
 def _parsed_as(rows: Node, name: str, schema: pl.Schema) -> Node:
@@ -72,21 +86,29 @@ def _parsed_as(rows: Node, name: str, schema: pl.Schema) -> Node:
 
 
 @lower.register
+def _fitted(node: Fitted, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+    (rows,), step = inputs, partial(_all_fitted, node.change)
+    # A partitioner may tell 1 from 1.0.
+    converted = not dict(node.input.schema or {}).items() >= set(node.change.base.fields)
+    return rows.row_by_row("", step, index=None if converted else rows.index)
+
+
+@lower.register
 def _write_table(node: WriteTable, inputs: list[Pipeline], stages: Stages) -> Pipeline:
-    (rows,), writer = inputs, node.writer
-    if schema := pl.Schema(node.fields):
-        converted = dict(node.input.schema or {}) != dict(
-            schema
-        )  # A partitioner may tell 1 from 1.0.
-        step = partial(_all_fitted, writer.change.name, schema)
-        rows = rows.row_by_row("", step, index=None if converted else rows.index)
-    index = node.index and with_chunks(node.index, rows, stages)
+    return write(*laid_out(inputs[0], node.writer, node.index, stages), stages)
+
+
+def laid_out(
+    rows: Pipeline, writer: TableWriter, index: Index | None, stages: Stages
+) -> tuple[Pipeline, TableWriter]:
+    """So that each file that it writes of them lies within a chunk."""
+    index = index and with_chunks(index, rows, stages)
     if isinstance(writer.change, Save):
         writer = replace(writer, change=replace(writer.change, index=index or rows.index))
     if index and not is_laid_out(rows, index) and _makes_few_files(rows, index, stages):
         require_placeable(index)
-        return write(rows, replace(writer, cut_by=index), stages)
-    return write(distributed(rows, index, stages) if index else rows, writer, stages)
+        return rows, replace(writer, cut_by=index)
+    return (distributed(rows, index, stages) if index else rows), writer
 
 
 def _makes_few_files(rows: Pipeline, index: Index, stages: Stages) -> bool:
@@ -98,5 +120,5 @@ def _makes_few_files(rows: Pipeline, index: Index, stages: Stages) -> bool:
     return rows.bounded and batches * index.chunks <= most_files
 
 
-def _all_fitted(name: str, schema: pl.Schema, frames: Frames, task: Task) -> Frames:
-    return (fitted(name, schema, frame) for frame in frames)
+def _all_fitted(change: Append | Edit, frames: Frames, task: Task) -> Frames:
+    return (fitted(change, frame) for frame in frames)

@@ -1,7 +1,7 @@
 """The stored format of a table. docs/tables.md describes it, and every release must read it."""
 
 import re
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import polars as pl
 from pydantic import Field
@@ -14,6 +14,10 @@ from cmr.services.records import VersionedModel
 from cmr.shuffle.index import Index
 
 _NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
+FORMAT = 2
+Operation = Literal["", "create", "save", "append", "merge", "delete", "compact", "drop"]
+Bounds = dict[str, tuple[Any, Any]]
+"""Each column's least and greatest value, or `None` for one that is unknown."""
 
 
 class DataFile(NamedTuple):
@@ -22,31 +26,73 @@ class DataFile(NamedTuple):
     """Always 0 in a plain table, whose files are its chunks."""
     rows: int
     size: int
+    bounds: Bounds | None = None
+
+
+class FilePage(NamedTuple):
+    name: str
+    length: int
+    rows: int
+    size: int
+
+
+class TextPage(NamedTuple):
+    name: str
+    length: int
+    least: str
+    most: str
+
+
+class Page(VersionedModel):
+    """A stretch of one of a manifest's lists. Any number of versions share it."""
+
+    format: int = FORMAT
+    files: list[DataFile] = Field(default_factory=list)
+    texts: list[str] = Field(default_factory=list)
 
 
 class Manifest(VersionedModel):
-    """One version of a table. It never changes."""
+    """One version of a table. It never changes. Each list is what its pages hold, and then more."""
 
+    format: int = FORMAT
     version: int = 0
     previous: str | None = None
     created: float = 0
+    operation: Operation = ""
     dropped: bool = False
     arrow_schema: bytes = b""
     index: Index | None = None
+    file_pages: list[FilePage] = Field(default_factory=list)
     files: list[DataFile] = Field(default_factory=list)
+    writer_pages: list[TextPage] = Field(default_factory=list)
     writers: list[str] = Field(default_factory=list)
     """Who has committed, so that a repeated commit adds nothing. It outlives a drop."""
+    token_pages: list[TextPage] = Field(default_factory=list)
     tokens: list[str] = Field(default_factory=list)
     origin: str = ""
     """Who last replaced the table by rows that did not come from it."""
+    last_save: int = 0
+    """The version that last replaced all of its files."""
+    last_merge: int = 0
 
     @property
     def rows(self) -> int:
-        return sum(file.rows for file in self.files)
+        return sum(page.rows for page in self.file_pages) + sum(file.rows for file in self.files)
+
+    @property
+    def size(self) -> int:
+        return sum(page.size for page in self.file_pages) + sum(file.size for file in self.files)
+
+    @property
+    def file_count(self) -> int:
+        return sum(page.length for page in self.file_pages) + len(self.files)
 
     @property
     def polars_schema(self) -> pl.Schema:
         return decode(self.arrow_schema).schema
+
+
+DROPPED = Manifest.model_construct(operation="drop", dropped=True)
 
 
 class Pointer(VersionedModel):

@@ -1,7 +1,7 @@
 """Reading one version of a stored table."""
 
 import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -11,14 +11,23 @@ from cmr.connectors.interfaces import Pushdown, Reader, pick
 from cmr.connectors.submission import Submission
 from cmr.formats.parquet.reading import RowGroupReader
 from cmr.formats.splits import InputFile, Split
+from cmr.frames.batches import Frames
 from cmr.frames.framing import at_least_one
+from cmr.frames.schemas import conform
+from cmr.hidden import HIDDEN
 from cmr.services.interfaces import Span
+from cmr.shuffle.index import Index
 from cmr.task.context import Part, this_task
 from cmr.task.shared import Shared, share
 from gridbatch_ops.storage import catalog
 from gridbatch_ops.storage.catalog import Snapshot
-from gridbatch_ops.storage.manifest import DataFile, Manifest, output_name
+from gridbatch_ops.storage.manifest import DataFile, TablePaths, output_name
+from gridbatch_ops.storage.statistics import files_to_read
 
+Schema = Mapping[str, pl.DataType]
+
+FILE, ROW = f"{HIDDEN}file", f"{HIDDEN}row_in_file"
+_PLACE = {FILE: pl.UInt32(), ROW: pl.UInt32()}
 _COMPRESSION = 3
 _VALUE_BYTES = 16
 _COMPACTED_BYTES = 32 << 20
@@ -42,6 +51,8 @@ class TableVersion:
 
 
 class TableReader(Reader):
+    """The list of files may be long, so only planners load it."""
+
     rereadable = skips_rows = True
 
     def __init__(self, job: Submission, version: TableVersion) -> None:
@@ -50,23 +61,17 @@ class TableReader(Reader):
         job.pins.append(paths.pin(pointer.manifest))
         job.sources.add(output_name(paths.name))
         job.before_start.append(partial(catalog.check_not_retired, job.access, version.snapshot))
-        self._paths, self._schema, self.index = paths, manifest.polars_schema, manifest.index
-        self._rows, self._stored_bytes = manifest.rows, sum(file.size for file in manifest.files)
+        self._schema, self.index = manifest.polars_schema, manifest.index
+        self._rows, self._stored_bytes = manifest.rows, manifest.size
         self._read: Collection[str] = self._schema
-        self._groups = self.groups(manifest, job.sizing.split_bytes(self._stored_bytes))
-        self.split_count = len(self._groups)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "snapshot"}
+        self._split_bytes = job.sizing.split_bytes(manifest.size)
+        by_size = min(-(-manifest.size // self._split_bytes), manifest.file_count)
+        self.split_count = self.index.chunks if self.index else max(by_size, 1)
 
     def __str__(self) -> str:
+        paths, _, manifest = self.snapshot
         indexed = f", indexed by {self.index}" if self.index else ""
-        return f"table {self._paths.name} (version {self.snapshot.manifest.version}{indexed})"
-
-    def groups(self, manifest: Manifest, split_bytes: int) -> list[list[DataFile]]:
-        if manifest.index:
-            return _files_by_chunk(manifest)
-        return _runs_of(manifest.files, split_bytes) or [[]]
+        return f"table {paths.name} (version {manifest.version}{indexed})"
 
     def schema(self) -> pl.Schema:
         return self._schema
@@ -82,23 +87,41 @@ class TableReader(Reader):
 
     def prepared(self, job: Submission, pushdown: Pushdown) -> Self:
         reader = copy.copy(self)
-        reader.snapshot, reader._read = self.snapshot, pick(self._schema, pushdown.columns)
+        reader._read = pick(self._schema, pushdown.columns)
         return reader
 
+    def groups(self, files: Sequence[DataFile]) -> Sequence[Sequence[DataFile]]:
+        if self.index:
+            return _files_by_chunk(files, self.index)
+        return _runs_of(files, self._split_bytes) or [[]]
+
     def splits(self, columns: Any, predicate: pl.Expr | None, limit: Any) -> list[Part]:
-        shared = share(predicate, this_task())
+        task, (paths, _, manifest) = this_task(), self.snapshot
+        every = catalog.files(task.link, self.snapshot)
+        files = files_to_read(every, manifest.polars_schema, manifest.index, predicate)
+        if len(files) < len(every):
+            task.decisions.append(
+                f"read {len(files):,} of the {len(every):,} files of {paths.name}"
+            )
+        numbers, shared = {file.name: n for n, file in enumerate(every)}, share(predicate, task)
         return [
-            Part((files, shared), f"table {self._paths.name}, chunk {number}", home=number)
-            for number, files in enumerate(self._groups)
+            Part(
+                ({numbers[file.name]: file._replace(bounds=None) for file in group}, shared),
+                f"table {paths.name}, chunk {number}",
+                home=number,
+            )
+            for number, group in enumerate(self.groups(files))
         ]
 
-    def read(self, split: tuple[list[DataFile], Shared[pl.Expr | None]]) -> Iterator[pl.DataFrame]:
+    def read(self, split: tuple[dict[int, DataFile], Shared[pl.Expr | None]]) -> Frames:
         task, schema = this_task(), {name: self._schema[name] for name in self._read}
-        urls = ((self._paths.data(file.name), file.size) for file in split[0])
-        splits = [Split(InputFile(url, Span(url), size)) for url, size in urls]
-        get_all = partial(task.link.cache.get_all, metrics=task.metrics)
-        read = RowGroupReader(schema, get_all, task, split[1].load(task)).read(splits)
-        return at_least_one((frame for _, _, frame in read), schema)
+        return at_least_one(self._frames(split[0], schema, split[1].load(task)), schema)
+
+    def _frames(
+        self, files: Mapping[int, DataFile], schema: Schema, predicate: pl.Expr | None
+    ) -> Frames:
+        read = read_files(self.snapshot.paths, files.values(), schema, predicate)
+        return (frame for _, _, frame in read)
 
     def _memory_bytes(self, columns: Collection[str]) -> int:
         variable = {
@@ -112,27 +135,53 @@ class TableReader(Reader):
         )
 
 
+class PlacedRowsReader(TableReader):
+    """It adds where each row is: the number of its file in the table, and its own in that file."""
+
+    def __init__(self, job: Submission, version: TableVersion) -> None:
+        super().__init__(job, version)
+        self._read = self._schema = pl.Schema(self._schema | _PLACE)
+
+    def _frames(
+        self, files: Mapping[int, DataFile], schema: Schema, predicate: pl.Expr | None
+    ) -> Frames:
+        paths, stored = self.snapshot.paths, {n: t for n, t in schema.items() if n not in _PLACE}
+        numbers = {paths.data(file.name): number for number, file in files.items()}
+        for file, row, frame in read_files(paths, files.values(), stored, predicate):
+            rows = pl.int_range(row, row + frame.height, dtype=pl.UInt32, eager=True)
+            place = pl.lit(numbers[file.name], pl.UInt32).alias(FILE), rows.alias(ROW)
+            yield conform(frame.with_columns(place), schema)
+
+
 class SmallFilesReader(TableReader):
     """One split for each run of files that a compaction merges."""
 
     def __init__(self, job: Submission, version: TableVersion) -> None:
         super().__init__(job, version)
-        self.index = None
+        self.index = self.split_count = None
 
-    def groups(self, manifest: Manifest, split_bytes: int) -> list[list[DataFile]]:
-        return runs_to_merge(manifest)
-
-
-def runs_to_merge(manifest: Manifest) -> list[list[DataFile]]:
-    runs = (run for files in _files_by_chunk(manifest) for run in _runs_of(files, _COMPACTED_BYTES))
-    return [run for run in runs if len(run) > 1]
+    def groups(self, files: Sequence[DataFile]) -> Sequence[Sequence[DataFile]]:
+        return runs_to_merge(files, self.snapshot.manifest.index)
 
 
-def _files_by_chunk(manifest: Manifest) -> list[list[DataFile]]:
-    chunks: list[list[DataFile]] = [
-        [] for _ in range(manifest.index.chunks if manifest.index else 1)
-    ]
-    for file in manifest.files:
+def read_files(
+    paths: TablePaths, files: Iterable[DataFile], schema: Schema, predicate: pl.Expr | None = None
+) -> Iterator[tuple[InputFile, int, pl.DataFrame]]:
+    """Each frame, with its file and the number of its first row there."""
+    task, urls = this_task(), ((paths.data(file.name), file.size) for file in files)
+    splits = [Split(InputFile(url, Span(url), size)) for url, size in urls]
+    get_all = partial(task.link.cache.get_all, metrics=task.metrics)
+    return RowGroupReader(schema, get_all, task, predicate).read(splits)
+
+
+def runs_to_merge(files: Sequence[DataFile], index: Index | None) -> list[list[DataFile]]:
+    chunks = _files_by_chunk(files, index) if index else [files]
+    return [run for some in chunks for run in _runs_of(some, _COMPACTED_BYTES) if len(run) > 1]
+
+
+def _files_by_chunk(files: Sequence[DataFile], index: Index) -> Sequence[Sequence[DataFile]]:
+    chunks: list[list[DataFile]] = [[] for _ in range(index.chunks)]
+    for file in files:
         chunks[file.chunk].append(file)
     return chunks
 

@@ -1,6 +1,5 @@
 """Removing the files of old versions, and those of writers that never committed."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 from cmr.errors import MissingError
@@ -10,7 +9,8 @@ from cmr.services.interfaces import TABLES
 from cmr.task.request import Access
 from gridbatch_ops.storage import catalog
 from gridbatch_ops.storage.catalog import Snapshot
-from gridbatch_ops.storage.manifest import Manifest, name_of_folder, writer_of
+from gridbatch_ops.storage.manifest import DROPPED, name_of_folder, writer_of
+from gridbatch_ops.storage.pages import Pages
 
 
 def sweep_tables(access: Access, older_than_seconds: float, swept: Swept) -> None:
@@ -28,18 +28,25 @@ def sweep_table(access: Access, name: str, older_than_seconds: float, swept: Swe
     snapshot = _retire(access, name, now - older_than_seconds, fence)
     paths, pointer, latest = snapshot
 
-    history = list(_history(access, snapshot))
+    pages, kept = Pages(access.store, paths), set[str]()
+    try:
+        finished = set(pages.writers(latest))
+        for version in catalog.history(access, snapshot):
+            _keep(version, pages, kept)
+    except MissingError:  # A later gc has swept it, and we cannot tell what is still wanted.
+        return
     # Only now look for pins. A reader that pins later will find its version retired: by us, or
     # by another gc that has cut our history short.
     pins = [pin for row in access.call(jobs.all_jobs) if row.may_run for pin in row.pins]
-    kept: set[str] = set()
-    for file, manifest in [*history, *_pinned(access, snapshot, pins)]:
-        kept.update([paths.manifest(file)], (paths.data(data.name) for data in manifest.files))
-    finished = set(latest.writers)
+    prefix = paths.pin("")
+    for file in {pin.removeprefix(prefix) for pin in pins if pin.startswith(prefix)}:
+        with suppress(MissingError):  # Pinned too late, so its job was refused.
+            manifest = catalog.read_manifest(access, paths, file)
+            _keep(Snapshot(paths, pointer.changed(manifest=file), manifest), pages, kept)
     unwanted = [
         entry
         for entry in access.store.walk(paths.folder)
-        if entry.url not in kept
+        if entry.url.rpartition("/")[2] not in kept
         and (writer := writer_of(entry.url.removeprefix(f"{access.url}/{TABLES}/")))
         and (writer in finished or writer < pointer.fence)
     ]
@@ -54,13 +61,11 @@ def _retire(access: Access, name: str, cutoff: float, fence: str) -> Snapshot:
         snapshot = catalog.find(access, name)
         if snapshot is None:  # Its first save never committed. A row is needed to fence that.
             writer = access.call(jobs.new_id)
-            catalog.commit(
-                access, name, writer, lambda old: None if old else Manifest(dropped=True)
-            )
+            catalog.commit(access, name, writer, lambda old, _: None if old else DROPPED)
             continue
         paths, old, _ = snapshot
         # A version is wanted until its successor is older than the cutoff.
-        for _, manifest in _history(access, snapshot):
+        for _, _, manifest in catalog.history(access, snapshot):
             oldest = manifest.version
             if manifest.created <= cutoff:
                 break
@@ -69,18 +74,12 @@ def _retire(access: Access, name: str, cutoff: float, fence: str) -> Snapshot:
             return snapshot._replace(pointer=new)
 
 
-def _history(access: Access, snapshot: Snapshot) -> Iterator[tuple[str, Manifest]]:
-    """The versions that are not retired, latest first."""
-    paths, pointer, manifest = snapshot
-    yield pointer.manifest, manifest
-    with suppress(MissingError):  # Another gc has retired more.
-        while (file := manifest.previous) and manifest.version > pointer.retired_below:
-            manifest = catalog.read_manifest(access, paths, file)
-            yield file, manifest
-
-
-def _pinned(access: Access, snapshot: Snapshot, pins: list[str]) -> Iterator[tuple[str, Manifest]]:
-    prefix = snapshot.paths.pin("")
-    for file in {pin.removeprefix(prefix) for pin in pins if pin.startswith(prefix)}:
-        with suppress(MissingError):  # Pinned too late, so its job was refused.
-            yield file, catalog.read_manifest(access, snapshot.paths, file)
+def _keep(snapshot: Snapshot, pages: Pages, kept: set[str]) -> None:
+    """Add the names of all that a version needs. A page that versions share is read once."""
+    _, pointer, manifest = snapshot
+    kept.update([pointer.manifest], (file.name for file in manifest.files))
+    kept.update(page.name for page in (*manifest.writer_pages, *manifest.token_pages))
+    for page in manifest.file_pages:
+        if page.name not in kept:
+            kept.update(file.name for file in pages.files_in([page]))
+            kept.add(page.name)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import polars as pl
 
@@ -11,39 +11,44 @@ from cmr.connectors.interfaces import Writer
 from cmr.connectors.submission import Change, Submission
 from cmr.errors import UsageError
 from cmr.formats.table_writing import parquet_bytes
-from cmr.frames.batches import Frames, rebatch, slices
+from cmr.frames.batches import Frames, partitioned, rebatch, slices
 from cmr.frames.schemas import conform, unify
 from cmr.protocol import jobs
 from cmr.protocol.records import File
 from cmr.shuffle.index import Index, cut, require_placeable
-from cmr.task.context import Task, this_task
+from cmr.task.context import this_task
 from cmr.task.files import Piece, piece_bytes, put_pieces
 from cmr.task.request import Access
 from gridbatch_ops.storage import catalog
 from gridbatch_ops.storage.catalog import Snapshot
-from gridbatch_ops.storage.changes import Append, Compact, Save, conflict
-from gridbatch_ops.storage.manifest import DataFile, Manifest, TablePaths, output_name
-from gridbatch_ops.storage.reading import TableReader
+from gridbatch_ops.storage.changes import Append, Compact, Edit, Save, Source, Written, conflict
+from gridbatch_ops.storage.manifest import Bounds, DataFile, TablePaths, output_name
+from gridbatch_ops.storage.pages import Pages
+from gridbatch_ops.storage.reading import FILE, ROW, TableReader, read_files
+from gridbatch_ops.storage.statistics import bounds_of
 
 FILE_BYTES = 128 << 20
 
 
-class _Written(NamedTuple):
-    """Follows the files of one task."""
+class _Batch(NamedTuple):
+    """It follows some files of one task, and says what they are."""
 
-    task: int
     schema: pl.Schema
+    chunks: list[int]
+    bounds: list[Bounds]
+    replaces: str | None
 
 
 @dataclass(frozen=True, eq=False)
 class TableWriter(Writer):
-    change: Save | Append | Compact
+    change: Save | Append | Edit | Compact
     cut_by: Index | None = None
     """Set if its tasks are not the index's chunks, so that each must cut its rows into those."""
 
     def __cmr_digest__(self) -> object:
         change = self.change
-        return change.name, type(change), getattr(change, "token", None), self.cut_by
+        options = [getattr(change, name, None) for name in ("token", "on", "add_columns")]
+        return change.name, type(change), options, self.cut_by
 
     def __str__(self) -> str:
         cutting = f", cut by {self.cut_by}, straight into their files" if self.cut_by else ""
@@ -53,83 +58,118 @@ class TableWriter(Writer):
     def commit_line(self) -> str:
         return f"commit them to table {self.change.name}"
 
-    def opened(self, job: Submission) -> "TableWriter":
+    def opened(self, job: Submission) -> Self:
         change, name = self.change, self.change.name
+        paths = TablePaths(job.access.url, name)
         if isinstance(change, Save):
             existing = catalog.find(job.access, name)
             change = replace(change, read=existing and _version_read(job, existing))
-            job.checks.append(partial(change.check, existing.manifest if existing else None))
-        job.updates.append(TablePaths(job.access.url, name).pin(""))
+            old = existing.manifest if existing else None
+            job.checks.append(partial(change.check, old, Pages(job.access.store, paths)))
+        job.updates.append(paths.pin(""))
         replaced = isinstance(change, Save) and not change.read
         origin, last = (partial(f, job.access, name) for f in (catalog.origin, catalog.last_writer))
         job.outputs[output_name(name)] = Change(origin, replaced, last)
         return replace(self, change=change)
 
-    def write(self, batches: Frames, attempt: str) -> list[File | _Written]:
-        task, schemas = this_task(), list[pl.Schema]()
-        paths = TablePaths(task.request.workspace, self.change.name)
+    def write(self, batches: Frames, attempt: str) -> list[Any]:
+        number = this_task().id.number
+        if isinstance(self.change, Compact):
+            first = self.change.groups[number][0]
+            return self._stored(batches, attempt, first.chunk, first.name)
+        return self._stored(batches, attempt, number if self.change.index else 0)
 
-        def url_of(task: Task, number: int) -> str:
-            return paths.data(f"{task.id.job}.{attempt}.{number}.parquet")
-
-        files = put_pieces(self._pieces(batches, schemas, task), task, url_of)
-        task.store.start_sync([file.url for file in files])
-        return [*files, _Written(task.id.number, unify(schemas[-1:]))]
-
-    def commit(self, files: Sequence[File | _Written], job: str) -> None:
-        change, by_task, own = self.change, list[list[DataFile]](), list[File]()
+    def commit(self, files: Sequence[File | _Batch], job: str) -> None:
+        own, added, replacements = list[File](), list[DataFile](), dict[str, list[DataFile]]()
+        schemas = []
         for item in files:
             if isinstance(item, File):
                 own.append(item)
-            else:
-                by_task.append([self._data_file(file, item.task) for file in own])
-                own = []
-        if isinstance(change, Compact):
-            apply: Any = partial(change.apply, by_task)
-        else:
-            schema = unify(item.schema for item in files if isinstance(item, _Written))
-            apply = partial(change.apply, schema, [file for some in by_task for file in some])
-        catalog.commit(this_task().link, change.name, job, apply)
+                continue
+            described = zip(own[: len(item.chunks)], item.chunks, item.bounds, strict=True)
+            some = [
+                DataFile(f.url.rpartition("/")[2], c, f.rows, f.size, b) for f, c, b in described
+            ]
+            del own[: len(some)]
+            (replacements.setdefault(item.replaces, []) if item.replaces else added).extend(some)
+            schemas.append(item.schema)
+        written = Written(unify(schemas), added, replacements)
+        change = partial(self.change.apply, written)
+        catalog.commit(this_task().link, self.change.name, job, change, written.files)
 
-    def _pieces(self, frames: Frames, schemas: list[pl.Schema], task: Task) -> Iterator[Piece]:
-        """A piece's output is its chunk, if that does not follow from the task's number."""
-        for frame in rebatch(frames, piece_bytes(task)):
-            schemas[:] = [frame.schema]
-            if self.cut_by:
-                for chunk, rows in cut(self.cut_by, frame, task.fail):
-                    yield Piece(parquet_bytes(rows), rows.height, str(chunk))
-            elif frame.height:
-                yield Piece(parquet_bytes(frame), frame.height)
+    def _stored(
+        self, frames: Frames, stem: str, chunk: int, replaces: str | None = None
+    ) -> list[Any]:
+        task, batch = this_task(), _Batch(pl.Schema(), [], [], replaces)
+        paths = TablePaths(task.request.workspace, self.change.name)
 
-    def _data_file(self, file: File, task: int) -> DataFile:
-        if isinstance(self.change, Compact):
-            chunk = self.change.groups[task][0].chunk
-        else:
-            chunk = int(file.output or task) if self.change.index else 0
-        return DataFile(file.url.rpartition("/")[2], chunk, file.rows, file.size)
+        def pieces() -> Iterator[Piece]:
+            for frame in rebatch(frames, piece_bytes(task)):
+                batch.schema.update(frame.schema)
+                cuts = cut(self.cut_by, frame, task.fail) if self.cut_by else [(chunk, frame)]
+                for number, rows in cuts if frame.height else ():
+                    batch.chunks.append(number)
+                    batch.bounds.append(bounds_of(rows))
+                    yield Piece(parquet_bytes(rows), rows.height)
+
+        files = put_pieces(
+            pieces(), task, lambda _, n: paths.data(f"{task.id.job}.{stem}.{n}.parquet")
+        )
+        task.store.start_sync([file.url for file in files])
+        return [*files, batch]
 
 
-def _version_read(job: Submission, table: Snapshot) -> Manifest | None:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rewriter(TableWriter):
+    """Given the places of rows, all of a file's together, it writes the files without them."""
+
+    snapshot: Snapshot
+
+    def __str__(self) -> str:
+        return f"write the files of table {self.change.name} that hold those rows, without them"
+
+    def write(self, batches: Frames, attempt: str) -> list[Any]:
+        files, kept = list[DataFile](), dict[int, pl.Series]()
+        for frame in batches:
+            for number, places in partitioned(frame, frame[FILE]):
+                files = files or catalog.files(this_task().link, self.snapshot)
+                if number not in kept:
+                    kept[number] = pl.repeat(True, files[number].rows, eager=True)
+                kept[number] = kept[number].scatter(places[ROW], False)
+        return [
+            item
+            for number, flags in sorted(kept.items())
+            for file in [files[number]]
+            for item in self._stored(
+                self._only(file, flags), f"{attempt}.{number}", file.chunk, file.name
+            )
+        ]
+
+    def _only(self, file: DataFile, flags: pl.Series) -> Frames:
+        paths, _, manifest = self.snapshot
+        for _, row, frame in read_files(paths, [file] * flags.any(), manifest.polars_schema):
+            yield frame.filter(flags.slice(row, frame.height))
+
+
+def _version_read(job: Submission, table: Snapshot) -> Source | None:
     """The latest of that table that the job reads, as a table or as `table.files`."""
     stored = (r.snapshot for r in job.readers.values() if isinstance(r, TableReader))
-    versions = [read.manifest for read in stored if read.paths.name == table.paths.name]
+    versions = [read for read in stored if read.paths.name == table.paths.name]
     folder = table.paths.data("")
     if names := {e.url.removeprefix(folder) for e in job.inputs if e.url.startswith(folder)}:
-        places = {file.name: place for place, file in enumerate(table.manifest.files, 1)}
-        if not names <= places.keys():
+        listed = [file.name for file in catalog.files(job.access, table)]
+        if not names.issubset(listed):
             raise conflict(table.paths.name, "replaced or compacted since those files were listed")
-        return table.manifest.changed(
-            files=table.manifest.files[: max(map(places.__getitem__, names))]
-        )
-    return max(versions, key=lambda manifest: manifest.version, default=None)
+        count = max(place for place, name in enumerate(listed, 1) if name in names)
+        return Source(table.manifest, listed[:count])
+    if read := max(versions, key=lambda snapshot: snapshot.manifest.version, default=None):
+        return Source(read.manifest, [file.name for file in catalog.files(job.access, read)])
+    return None
 
 
-def append_frame(
-    access: Access, frame: pl.DataFrame, snapshot: Snapshot, token: str | None
-) -> None:
-    paths, _, manifest = snapshot
-    schema, index, writer = manifest.polars_schema, manifest.index, access.call(jobs.new_id)
-    frame = fitted(paths.name, schema, frame)
+def append_frame(access: Access, frame: pl.DataFrame, change: Append) -> None:
+    paths, index = TablePaths(access.url, change.name), change.index
+    frame, writer = fitted(change, frame), access.call(jobs.new_id)
     if index:
         require_placeable(index)
     files: list[DataFile] = []
@@ -137,24 +177,29 @@ def append_frame(
     def encoded() -> Iterator[tuple[str, bytes]]:
         for chunk, rows in cut(index, frame, _raise) if index else [(0, frame)]:
             for piece in slices(rows, FILE_BYTES):
-                data = parquet_bytes(piece)
-                files.append(
-                    DataFile(f"{writer}.{len(files)}.parquet", chunk, piece.height, len(data))
-                )
-                yield paths.data(files[-1].name), data
+                name, data = f"{writer}.{len(files)}.parquet", parquet_bytes(piece)
+                files.append(DataFile(name, chunk, piece.height, len(data), bounds_of(piece)))
+                yield paths.data(name), data
 
     access.store.put_all(encoded())
-    change = partial(Append(paths.name, index, token).apply, schema, files)
-    if not catalog.commit(access, paths.name, writer, change):  # The token was used meanwhile.
+    apply = partial(change.apply, Written(frame.schema, files))
+    if not catalog.commit(
+        access, paths.name, writer, apply, files
+    ):  # The token was used meanwhile.
         access.store.delete([paths.data(file.name) for file in files])
 
 
-def fitted(name: str, schema: pl.Schema, frame: pl.DataFrame) -> pl.DataFrame:
-    """Rows with exactly the schema of the table that they are appended to."""
-    if frame.width and set(frame.columns) != set(schema):
+def fitted(change: Append | Edit, frame: pl.DataFrame) -> pl.DataFrame:
+    """Rows with exactly the table's schema, and then any columns that they may add to it."""
+    schema = dict(change.base.fields)
+    if isinstance(change, Append) and change.add_columns:
+        # A column of nothing but nulls has no type yet.
+        schema |= {n: t for n, t in frame.schema.items() if n not in schema and t != pl.Null}
+    elif frame.width and set(frame.columns) != set(schema):
+        advice = " To add columns, or to leave some null, append with add_columns=True."
         raise UsageError(
-            f"The table {name} has the columns {schema.names()}, and these rows have "
-            f"{frame.columns}. Nothing was appended."
+            f"The table {change.name} has the columns {list(schema)}, and these rows have "
+            f"{frame.columns}. Nothing was changed.{advice}"
         )
     return conform(frame, schema)
 

@@ -6,7 +6,7 @@ import pytest
 import cmr
 import gridbatch_ops as gb
 from cmr.connectors import listing
-from cmr.connectors.listing import list_files, patterns
+from cmr.connectors.listing import Inputs, list_files
 from cmr.errors import DataError, MissingError, UsageError
 from cmr.services.routing import RoutingStore
 from tests.formats.direct import Direct, put
@@ -15,7 +15,7 @@ PART = "part-0000{}-270101-000000-abcdef0123.txt"
 
 
 def names(root, *paths):
-    entries = list_files(Direct().job, patterns([f"{root}/{path}" for path in paths])).entries
+    entries = list_files(Direct().job, Inputs.of([f"{root}/{path}" for path in paths])).entries
     return [entry.url.removeprefix(f"{root}/") for entry in entries]
 
 
@@ -177,4 +177,4 @@ def test_a_local_glob_visits_only_what_it_could_match(tmp_path, monkeypatch):
 @pytest.mark.parametrize("paths", [[], None, b"a", [1], "", "https://example.invalid/a"])
 def test_what_is_no_path_is_refused(paths):
     with pytest.raises(UsageError):
-        patterns(paths)
+        Inputs.of(paths)

@@ -10,6 +10,7 @@ from cmr import settings
 from cmr.services.interfaces import Span
 from cmr.task.sizing import Sizing
 from gridbatch_ops.storage.manifest import TABLES, Manifest, Pointer, TablePaths
+from gridbatch_ops.storage.pages import Pages
 from tests.simulator.process import URL
 from tests.simulator.scenarios import dice, expect, records_in, writing
 from tests.simulator.world import CutOffError
@@ -19,7 +20,7 @@ def files_of(world, name):
     paths = TablePaths(URL, name)
     pointer = Pointer.load(world.ledger.texts[TABLES][name])
     manifest = Manifest.load(world.store.get(Span(paths.manifest(pointer.manifest))))
-    return [paths.data(file.name) for file in manifest.files]
+    return [paths.data(file.name) for file in Pages(world.store, paths).files(manifest)]
 
 
 def files_of_all_tables(world):

@@ -1,0 +1,33 @@
+"""The stages that move a job's bookmark: a claim before any commit, and the move after them all."""
+
+from functools import partial
+
+from cmr.connectors.bookmarks import Move
+from cmr.errors import UsageError
+from cmr.execute.writing import FinalStage
+from cmr.lowering.stages import Stages
+
+
+def add_claims(stages: Stages) -> None:
+    job = stages.job
+    moving = [b for _, b in sorted(job.bookmarks.items()) if b.unmarked and job.moves_bookmarks]
+    if moving and job.fetched:
+        raise UsageError(
+            "A bookmark moves with a commit, and workers on AWS cannot make one in a local folder. "
+            "Write to S3."
+        )
+    for scan in stages.scans.values() if moving else ():
+        if scan.reader.bookmark and not (scan.whole or scan.reader.gives_no_rows):
+            raise UsageError(
+                f"head would leave some of the files unread that the bookmark "
+                f"{scan.reader.bookmark} is to move past. Leave one or the other out."
+            )
+    for bookmark in moving:
+        name, marks_url = bookmark.name, job.attach(partial(bookmark.new_marks, job.access.store))
+        move, line = Move(name, bookmark.since, marks_url), f"claim the bookmark {name}"
+        stages.claims.append(
+            stages.add("claim", FinalStage(move.claim), None, line, publishes=True)
+        )
+        stages.finishes[name] = partial(
+            stages.add_last, FinalStage(move.finish), f"move the bookmark {name}"
+        )
