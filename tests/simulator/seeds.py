@@ -7,7 +7,8 @@ from cmr.connectors import folder
 from cmr.protocol import attempts, names, view
 from cmr.shuffle import spills
 from cmr.task import execute, pace, shared
-from tests.simulator import expensive_scenarios, scenarios, table_scenarios
+from gridbatch_ops.storage import pages
+from tests.simulator import expensive_scenarios, lake_scenarios, scenarios, table_scenarios
 from tests.simulator.process import URL
 from tests.simulator.world import simulate
 
@@ -31,6 +32,8 @@ SCENARIOS = {
     table_scenarios.appends: 6,
     table_scenarios.compaction: 3,
     table_scenarios.snapshot_read: 3,
+    lake_scenarios.edits: 3,
+    lake_scenarios.bookmarked: 3,
     expensive_scenarios.splitting: 8,
     expensive_scenarios.splitting_a_shuffle: 2,
     expensive_scenarios.splitting_at_a_later_gate: 3,
@@ -50,6 +53,7 @@ _SHRUNK_LIMITS = [
     (spills, "INLINE_SEGMENT_BYTES", 0),
     (shared, "INLINE_SHARED_BYTES", 0),
     (folder, "COPIES_PER_TASK", 1),
+    (pages, "FAN_OUT", 2),
     (pace, "SLICE_SECONDS", 1),
 ]
 
