@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from functools import partial
 from hashlib import sha256
 from random import Random
+from weakref import WeakValueDictionary
 
 import pytest
 
@@ -317,6 +318,8 @@ def simulate(story, seed=0, rates=None, worlds=None):
         return world
 
     with pytest.MonkeyPatch.context() as patch:
+        # Worlds repeat their ids, so a node that an earlier one left could pass for a new one.
+        patch.setattr("cmr.plan.nodes._nodes", WeakValueDictionary())
         return loop.run(main(patch))
 
 
