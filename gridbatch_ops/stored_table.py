@@ -153,6 +153,7 @@ class StoredTable(Table):
         """Remove the rows that `filter(predicate)` would keep, atomically."""
 
         def plan(latest: Snapshot) -> Write:
+            StoredTable(latest).filter(predicate)  # Its errors name only the table's own columns.
             old = Table(editing.placed_rows(latest)).filter(predicate)
             return editing.edit(latest, Edit(self.name, Base.of(latest.manifest)), old.node)
 
