@@ -7,7 +7,14 @@ from cmr.connectors import folder, moves
 from cmr.protocol import attempts, names, view
 from cmr.shuffle import spills
 from cmr.task import execute, pace, shared
-from tests.simulator import expensive_scenarios, output_scenarios, scenarios, table_scenarios
+from gridbatch_ops.storage import pages
+from tests.simulator import (
+    expensive_scenarios,
+    lake_scenarios,
+    output_scenarios,
+    scenarios,
+    table_scenarios,
+)
 from tests.simulator.process import URL
 from tests.simulator.world import simulate
 
@@ -33,6 +40,8 @@ SCENARIOS = {
     table_scenarios.appends: 6,
     table_scenarios.compaction: 3,
     table_scenarios.snapshot_read: 3,
+    lake_scenarios.edits: 3,
+    lake_scenarios.bookmarked: 3,
     expensive_scenarios.splitting: 8,
     expensive_scenarios.splitting_a_shuffle: 2,
     expensive_scenarios.splitting_at_a_later_gate: 3,
@@ -53,6 +62,7 @@ _SHRUNK_LIMITS = [
     (shared, "INLINE_SHARED_BYTES", 0),
     (moves, "SMALL_COPIES_PER_TASK", 1),
     (folder, "MERGED_BYTES", 0),
+    (pages, "FAN_OUT", 2),
     (pace, "SLICE_SECONDS", 1),
 ]
 
