@@ -113,9 +113,9 @@ class Destination:
 
     def seal(self, store: Store, publication: Publication) -> None:
         marker, success = publication.marker, f"{self.folder}/{SUCCESS}"
-        # Before the commit, so that readers never have to weigh two jobs that were cut off.
-        _delete(store, publication.leftovers)
-        store.delete(publication.old_pending)
+        if publication.old_pending:  # First, so that readers never have two commits to weigh.
+            _delete(store, publication.leftovers)
+            store.delete(publication.old_pending)
         if copy_whole(store, marker, marker.final) and not is_remote(self.folder):
             remove_drafts(self.folder)
         if publication.old_parts:

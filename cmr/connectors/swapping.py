@@ -5,13 +5,12 @@ since the staged files are gone.
 """
 
 import ctypes
-import errno
 import hashlib
 import os
 import shutil
-import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from cmr.connectors.moves import Move, copy_whole
 from cmr.errors import Error
@@ -23,6 +22,11 @@ from cmr.services.interfaces import Store
 
 _HERE = -100  # AT_FDCWD
 _EXCHANGE = 2  # The flag has one value on Linux and on macOS.
+_MOST_KEPT_FILES = 2000  # Each is linked into the draft, which takes about a millisecond.
+
+
+class _CannotSwapError(Exception):
+    pass
 
 
 def draft_beside(path: str, owner: str) -> str:
@@ -71,21 +75,24 @@ def swap_folder(
         copy_whole(store, marker, drafted[marker.final])
         # Asked only now that the draft is there, so an attempt that wins later will discard it.
         if not store.stat(marker.final):
-            seen, gone = dict(_files(real)), {*old, *drafted}
+            gone = {*old, *drafted}
+            seen = dict(islice(_files(real), len(gone) + _MOST_KEPT_FILES + 1))
             kept = [name for name in seen if f"{folder}/{name}" not in gone]
+            if len(kept) > _MOST_KEPT_FILES:
+                raise _CannotSwapError
             new = [move.final.removeprefix(f"{folder}/") for move in moves]
             for parent in sorted(parents([*kept, *new]) - {"", LOG}):
                 _make_like(f"{real}/{parent}", f"{draft}/{parent}")
             for name in kept:
                 os.link(f"{real}/{name}", f"{draft}/{name}", follow_symlinks=False)
             if not all(copy_whole(store, move, drafted[move.final]) for move in copies):
-                raise FileNotFoundError
+                raise _CannotSwapError
             store.sync([*drafted.values()])
             os.stat(drafted[marker.final])  # The draft may have been discarded, and begun anew.
             _exchange(draft, real)
             _rescue(draft, real, seen)
             store.sync([real])
-    except (OSError, Error):
+    except (_CannotSwapError, OSError, Error):  # If it lasts, copying in place will report it.
         _discard(draft)
         return False
     discard_drafts_beside(folder, marker.final)
@@ -108,7 +115,7 @@ def _files(folder: str, prefix: str = "") -> Iterator[tuple[str, int]]:
             if not is_draft(entry.name):
                 yield prefix + entry.name, entry.stat(follow_symlinks=False).st_ino
         elif entry.is_symlink() or not ("=" in entry.name or entry.name == LOG):
-            raise IsADirectoryError(entry.path)
+            raise _CannotSwapError
         else:
             yield from _files(entry.path, f"{prefix}{entry.name}/")
 
@@ -118,14 +125,13 @@ def _exchange(draft: str, folder: str) -> None:
         os.makedirs(os.path.dirname(folder), exist_ok=True)
         return os.rename(draft, folder)
     system, paths = ctypes.CDLL(None, use_errno=True), (os.fsencode(draft), os.fsencode(folder))
-    if sys.platform == "darwin":
+    if hasattr(system, "renamex_np"):
         failed = system.renamex_np(*paths, _EXCHANGE)
-    elif hasattr(system, "renameat2"):
-        failed = system.renameat2(_HERE, paths[0], _HERE, paths[1], _EXCHANGE)
     else:
-        raise OSError(errno.ENOSYS, "Folders cannot be exchanged here.")
+        exchange = getattr(system, "renameat2", None)
+        failed = not exchange or exchange(_HERE, paths[0], _HERE, paths[1], _EXCHANGE)
     if failed:
-        raise OSError(ctypes.get_errno(), "The folders were not exchanged.")
+        raise _CannotSwapError
     return None
 
 
