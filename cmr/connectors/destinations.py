@@ -171,7 +171,7 @@ class PartitionedDestination(Destination):
         if self.overwrite == "partitions":
             lake.require_layout(self.keys, self.suffix)
         elif self.overwrite:
-            lake.require_only_ours()
+            lake.require_only_ours(self.keys)
         else:
             lake.require_empty(access)
         return lake

@@ -10,8 +10,8 @@ from cmr.connectors.globs import is_hidden_in_hadoop, is_marker
 from cmr.connectors.overwriting import DATA_FILE, files_of_destination, holds_files, would_mix
 from cmr.errors import DataError, UsageError
 from cmr.formats.hive_paths import pairs_in
-from cmr.formats.output_folders import SUCCESS, is_our_part
-from cmr.formats.partitioned_folders import Log, Marker, is_in_log, pending_name, replaced
+from cmr.formats.output_folders import MARKER, SUCCESS, is_our_part
+from cmr.formats.partitioned_folders import LOG, Log, Marker, pending_name, replaced, root_of
 from cmr.formats.table_formats import parents
 from cmr.protocol import jobs
 from cmr.services.interfaces import Entry, is_remote
@@ -39,7 +39,7 @@ class Lake(NamedTuple):
         found = {name: e for name, e in found.items() if job not in name and name not in folders}
         log = Log.of(found)
         void, pending = log.void(found), set(map(pending_name, log.pending))
-        leftovers = {name for name in void if _is_deletable(name)} - {SUCCESS}
+        leftovers = set(filter(_is_deletable, void))
         files = {name: found[name] for name in found.keys() - leftovers - pending}
         return cls(
             folder, files, [found[n] for n in sorted(leftovers)], sorted(log.pending), log.marker
@@ -52,19 +52,25 @@ class Lake(NamedTuple):
         if visible:
             raise holds_files(self.folder, visible, 'overwrite=True or overwrite="partitions"')
 
-    def require_only_ours(self) -> None:
-        if foreign := [name for name in self._data() if not is_our_part(name)]:
+    def require_only_ours(self, keys: Sequence[str]) -> None:
+        """This folder's own output, or ours for each of these partitions."""
+
+        def is_replaceable(name: str) -> bool:
+            own = root_of(f"{self.folder}/{name}") == self.folder or "/" not in name
+            return is_our_part(name) and (own or _is_partitioned_by(name, keys))
+
+        if foreign := [name for name in self._data() if not is_replaceable(name)]:
             raise UsageError(
-                f"{self.folder} holds {min(foreign)}, which cmr did not write and so will not "
-                'delete. Move it, or pass overwrite="partitions" to replace only the partitions '
-                "that are written."
+                f"{self.folder} holds {min(foreign)}, which cmr did not write as that folder's "
+                'output and so will not delete. Move it, or pass overwrite="partitions" to replace '
+                "only the partitions that are written."
             )
 
     def require_layout(self, keys: Sequence[str], suffix: str) -> None:
         ours = _FORMATS.search(suffix)
         for name in sorted(self._data()):
-            folder, theirs = name.rpartition("/")[0], _FORMATS.search(name)
-            if [key for key, _ in pairs_in(folder)] != [*keys] or name.count("/") != len(keys):
+            theirs = _FORMATS.search(name)
+            if not _is_partitioned_by(name, keys):
                 problem = f"is not partitioned by {', '.join(keys)}"
             elif ours and theirs and ours[1] != theirs[1]:
                 problem = f"does not hold {ours[0]} files"
@@ -90,7 +96,7 @@ class Lake(NamedTuple):
 
     def replaced_by(self, marker: Marker, new: Collection[str]) -> list[Entry]:
         self._refuse_folded_names(new, marker)
-        names = sorted(replaced(self.files, marker, new) - {SUCCESS})
+        names = sorted(replaced(self.files, marker, new))
         if unknown := [n for n in names if would_mix(n) and not _is_deletable(n)]:
             raise UsageError(
                 f"{self.folder} holds {unknown[0]}, which is not known to be a part file, so cmr "
@@ -99,11 +105,7 @@ class Lake(NamedTuple):
         return [self.files[name] for name in names if _is_deletable(name)]
 
     def _data(self) -> Iterable[str]:
-        return (
-            name
-            for name in self.files
-            if would_mix(name) or (is_our_part(name) and not _is_hidden(name))
-        )
+        return (n for n in self.files if would_mix(n) or (is_our_part(n) and "/" not in n))
 
     def _refuse_folded_names(self, new: Collection[str], marker: Marker) -> None:
         """A Mac's disk takes `k=a` and `k=A` for one folder, which would change a value."""
@@ -116,15 +118,17 @@ class Lake(NamedTuple):
                 raise DataError(f"On this disk, {other} and {folder} would be one folder.")
 
 
-def _is_hidden(name: str) -> bool:
-    return any(map(is_hidden_in_hadoop, name.split("/")))
+def _is_partitioned_by(name: str, keys: Sequence[str]) -> bool:
+    pairs = pairs_in(name.rpartition("/")[0])
+    return [key for key, _ in pairs] == [*keys] and name.count("/") == len(keys)
 
 
 def _is_deletable(name: str) -> bool:
-    """Data files and markers in partitions, and our own anywhere. The user's other files stay."""
-    folder, _, file = name.rpartition("/")
-    if is_in_log(name) or file.startswith("_cmr.") or "/_cmr." in folder:
-        return True
-    if _is_hidden(folder) or not (folder or is_our_part(file)):
+    """Data files and markers in partitions, and our own beside them. The user's others stay."""
+    *folders, file = name.split("/")
+    in_a_log = folders[-1:] == [LOG]
+    if not all("=" in f and not f.startswith(".") for f in (folders[:-1] if in_a_log else folders)):
         return False
+    if in_a_log or not folders:
+        return in_a_log or is_our_part(file) or bool(MARKER.fullmatch(file))
     return is_marker(file) or (bool(DATA_FILE.fullmatch(file)) and not is_hidden_in_hadoop(file))

@@ -69,7 +69,9 @@ def replaced(names: Iterable[str], marker: Marker, new: Iterable[str]) -> set[st
     def is_replaced(name: str) -> bool:
         if is_in_log(name):
             return bool(_MARKER.fullmatch(name))
-        return marker.replaces_all or partition_of(name, marker.types) in written
+        if marker.replaces_all:  # It began with no data of others'. Any since then is to stay.
+            return bool(re.search(rf"{JOB_ID}|/[._][^/]*$", name))
+        return partition_of(name, marker.types) in written
 
     return set(filter(is_replaced, names))
 

@@ -46,6 +46,8 @@ def file_output(
                 "single_file=True writes one file, so it takes no partition_by, "
                 "max_rows_per_file or max_file_bytes."
             )
+        if os.fspath(dest).endswith("/"):
+            raise UsageError(f"{dest} names a folder. single_file needs a file's path.")
         format = _by_suffix(path, format_of, compression)
         return Write((rows,), SingleFileWriter(path, format, bool(overwrite)))
     format = format_of(compression)._replace(layout=layout)

@@ -14,7 +14,7 @@ from polars.testing import assert_frame_equal
 import cmr
 import gridbatch_ops as gb
 from cmr.connectors import swapping
-from cmr.connectors.destinations import PartitionedDestination
+from cmr.connectors.destinations import Destination, PartitionedDestination
 from cmr.execute import sort
 from cmr.formats.hive_paths import partition_path
 from cmr.formats.output_folders import files_in
@@ -199,6 +199,8 @@ def test_sparks_partitions_are_replaced_however_they_are_spelt(may_swap):
         ("part-0", "partitions", "not partitioned by k"),
         ("k=1/notes.doc", "partitions", "not known to be a part file"),
         ("k=2/part-0", True, "did not write"),
+        ("report/part-00000-260101-000000-aaaaaaaaaa.txt", True, "did not write"),
+        ("j=1/part-00000-260101-000000-aaaaaaaaaa.txt", True, "did not write"),
         ("k=2/part-0", False, "already holds"),
     ],
 )
@@ -230,6 +232,15 @@ def test_a_job_that_was_cut_off_is_all_there_or_not_at_all_and_the_next_tidies_u
     Writing(3, {"k=4": "z"}).finish()
     assert lines() == on_disk() == [*wanted, "z"]
     assert len(os.listdir("out/_cmr.3")) == 1
+
+
+def test_a_whole_overwrite_that_was_cut_off_spares_what_others_add_and_hidden_folders():
+    Writing(1, {"k=1": "old"}).finish()
+    backup = put("out/_backup/k=1/part-00000-260101-000000-aaaaaaaaaa.txt", "backup")
+    put(Writing(2, {"k=2": "new"}, True).copy().plan.marker.final, "")
+    put("out/k=3/part-0", "theirs")
+    Writing(3, {"k=4": "z"}).finish()
+    assert (lines(), on_disk(), Path(backup).exists()) == (*[["new", "theirs", "z"]] * 2, True)
 
 
 def test_an_unfinished_or_newer_output_is_refused():
@@ -281,6 +292,20 @@ def test_a_local_folder_is_swapped_whole_with_the_users_files_and_permissions(mo
     assert [Path("out", name).read_text() for name in ("README", "LATE")] == ["before", "meanwhile"]
     assert {os.stat(folder).st_mode & 0o777 for folder in ("out", "out/k=1", "out/k=3")} == {0o750}
     assert not list(Path().glob(".cmr-draft*"))
+
+
+def test_a_plain_output_is_swapped_too():
+    def written(job):
+        file = File("", absolute(put(job, job)), len(job), 1)
+        to, access = Destination(absolute("out"), ".txt", True), SimpleNamespace(store=store)
+        to.copy(store, plan := to.prepare(access, job, [file], absolute("marker")))
+        return to, plan
+
+    to, plan = written("270101-000000-aaaaaaaaaa")
+    to.seal(store, plan)
+    put("out/README", "mine")
+    written(new := "270101-000000-bbbbbbbbbb")
+    assert sorted(path.read_text() for path in Path("out").iterdir()) == ["", "", new, "mine"]
 
 
 def test_a_zombie_cannot_swap_its_draft_in(monkeypatch):
