@@ -10,7 +10,7 @@ from cmr.connectors.globs import is_hidden_in_hadoop, is_marker
 from cmr.connectors.overwriting import DATA_FILE, files_of_destination, holds_files, would_mix
 from cmr.errors import DataError, UsageError
 from cmr.formats.hive_paths import pairs_in
-from cmr.formats.output_folders import MARKER, SUCCESS, is_our_part
+from cmr.formats.output_folders import MARKER, is_our_part
 from cmr.formats.partitioned_folders import LOG, Log, Marker, pending_name, replaced, root_of
 from cmr.formats.table_formats import parents
 from cmr.protocol import jobs
