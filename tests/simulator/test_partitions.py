@@ -57,7 +57,7 @@ async def test_a_zombie_cannot_make_a_finished_job_pending_again(world):
     zombie_caught, zombie_released = hold_at(world, "store copy", "_pending")
     job = (await world.script(partitions("a"))).id
     await zombie_caught.wait()
-    caught, released = hold_at(world, "store delete", "/scratch/", skip=1)
+    caught, released = hold_at(world, "store delete", "_SUCCESS")
     world.add_worker()
     await caught.wait()
     zombie_released.set()
