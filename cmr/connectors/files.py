@@ -26,6 +26,7 @@ from cmr.words import several
 MAX_FILE_BYTES = 2 << 30
 _CHECKED_AT_ONCE_BYTES = 1 << 20
 _MOST_FILES_SAMPLED = 1000
+_STAND_INS_IF_DAMAGED = 4
 _PLAIN_TEXT = re.compile(r"\.(txt|[ct]sv|jsonl|ndjson)$", re.IGNORECASE)
 
 
@@ -50,14 +51,14 @@ class FileReader(Reader):
         self.listing, self.paths = list_files(job, inputs, skips), str(inputs)
         self.bookmark = inputs.bookmark
         if inputs.bookmark:
-            self.listing = self._new_to(job.bookmark(inputs.bookmark), job)
+            self.listing = self._new_to(job.bookmark(inputs.bookmark), job, skip_damaged)
         self.entries = self.listing.entries
         self.skips_damaged = skip_damaged and any(
             self.extent_to_check(InputFile.of(entry)) for entry in self.entries
         )
 
-    def _new_to(self, bookmark: Bookmark, job: Submission) -> Listing:
-        """With no new file, the latest old one stands in, so that a table has its columns."""
+    def _new_to(self, bookmark: Bookmark, job: Submission, skip_damaged: bool) -> Listing:
+        """With no new bytes, the latest old file stands in, so that a table has its columns."""
         every, earlier = self.listing.entries, set(bookmark.rewritten)
         new = [entry for entry in every if bookmark.is_new(job.access.store, entry)]
         count = f"{len(new):,} of the {several(len(every), 'file')}"
@@ -67,8 +68,9 @@ class FileReader(Reader):
                 f" {len(changed):,} were loaded before with other bytes, such as {min(changed)}."
             )
         job.notices.append(line)
-        if not new and isinstance(self, InferringReader):
-            new = sorted(every, key=lambda entry: (entry.size > 0, entry.modified))[-1:]
+        if isinstance(self, InferringReader) and not any(entry.size for entry in new):
+            old = sorted((entry for entry in every if entry.size), key=lambda entry: entry.modified)
+            new = sorted(old[-_STAND_INS_IF_DAMAGED if skip_damaged else -1 :])
             self.gives_no_rows = bool(new)
         siblings = [*self.listing.siblings, *(entry.url for entry in every)]
         return replace(self.listing, entries=new, siblings=siblings)
@@ -96,7 +98,8 @@ class FileReader(Reader):
         )
 
     def version(self) -> object:
-        return [f"{entry.url} {entry.version}" for entry in self.entries]
+        files = [f"{entry.url} {entry.version}" for entry in self.entries]
+        return ["only the columns of", files] if self.gives_no_rows else files
 
     def size_bytes(self) -> int:
         return sum(self.extent(entry).work_bytes for entry in self.entries)

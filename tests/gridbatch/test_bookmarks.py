@@ -1,3 +1,4 @@
+import gzip
 import os
 from pathlib import Path
 
@@ -101,3 +102,17 @@ def test_the_next_run_finishes_a_commit_that_was_begun_and_the_command_resets():
     assert command("bookmarks").stdout.startswith("b  2 files, last moved")
     command("bookmarks", "--reset", "b")
     assert lines.count() == 2
+
+
+def test_an_old_file_gives_its_columns_and_never_its_rows():
+    table = gb.create_table("t", {"n": pl.Int64})
+    new = gb.read_csv("in", bookmark="b", skip_damaged_files=True).select(pl.col("n") + 1)
+    put("in/day=1/a.csv", "n\n1\n")
+    for _ in range(2):
+        table.append(new.checkpoint("new"))
+    put("in/day=2/empty.csv", "")
+    assert new.collect().schema == {"n": pl.Int64}
+    put("in/day=3/a.csv", "n\n2\n")
+    put("in/day=3/cut.csv.gz", gzip.compress(b"n\n3\n")[:-9])
+    table.append(new)
+    assert (new.count(), loaded()) == (0, [2, 3])
