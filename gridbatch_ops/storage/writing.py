@@ -44,6 +44,7 @@ class TableWriter(Writer):
     change: Save | Append | Edit | Compact
     cut_by: Index | None = None
     """Set if its tasks are not the index's chunks, so that each must cut its rows into those."""
+    moves_bookmark: bool = False
 
     def __cmr_digest__(self) -> object:
         change = self.change
@@ -70,7 +71,8 @@ class TableWriter(Writer):
         replaced = isinstance(change, Save) and not change.read
         origin, last = (partial(f, job.access, name) for f in (catalog.origin, catalog.last_writer))
         job.outputs[output_name(name)] = Change(origin, replaced, last)
-        return replace(self, change=change)
+        moves = any(bookmark.unmarked for bookmark in job.bookmarks.values())
+        return replace(self, change=change, moves_bookmark=moves)
 
     def write(self, batches: Frames, attempt: str) -> list[Any]:
         number = this_task().id.number
@@ -95,7 +97,10 @@ class TableWriter(Writer):
             schemas.append(item.schema)
         written = Written(unify(schemas), added, replacements)
         change = partial(self.change.apply, written)
-        catalog.commit(this_task().link, self.change.name, job, change, written.files)
+        changed = catalog.commit(this_task().link, self.change.name, job, change, written.files)
+        if self.moves_bookmark and not changed and (token := getattr(self.change, "token", None)):
+            # Or the bookmark would move past rows that were never added.
+            raise conflict(self.change.name, f"given other rows under the token {token!r}")
 
     def _stored(
         self, frames: Frames, stem: str, chunk: int, replaces: str | None = None

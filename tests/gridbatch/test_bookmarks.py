@@ -116,3 +116,15 @@ def test_an_old_file_gives_its_columns_and_never_its_rows():
     put("in/day=3/cut.csv.gz", gzip.compress(b"n\n3\n")[:-9])
     table.append(new)
     assert (new.count(), loaded()) == (0, [2, 3])
+
+
+def test_a_token_that_is_used_meanwhile_leaves_the_files_new():
+    put("in/a.csv", "n\n1\n")
+    cmr.configure(slots=0)
+    job = load(token="monday", wait=False).cancel()
+    gb.table("t").append(pl.DataFrame({"n": [2]}), token="monday")
+    cmr.configure(slots=2)
+    with pytest.raises(cmr.JobFailedError, match="under the token 'monday'"):
+        job.resume().wait()
+    load(token="tuesday")
+    assert loaded() == [1, 2]
