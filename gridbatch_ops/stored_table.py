@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from cmr.client import actions, naming, submit
+from cmr.client.bookmarks import settle_bookmarks
 from cmr.client.job import Job
 from cmr.client.progress import say
 from cmr.client.session import session
@@ -17,7 +18,9 @@ from cmr.frames.batches import encode
 from cmr.frames.checks import names_of, require, schema_from
 from cmr.frames.foreign import as_polars
 from cmr.frames.schemas import conform
-from cmr.plan.nodes import Read, Write
+from cmr.plan.checkpoints import Checkpoint, checkpoint
+from cmr.plan.nodes import Node, Read, Write
+from cmr.plan.rewriting import bottom_up
 from cmr.protocol import jobs
 from cmr.protocol.cleanup import Swept
 from cmr.services.interfaces import Span
@@ -102,6 +105,9 @@ class StoredTable(Table):
         """
         rows = rows if isinstance(rows, Table) else as_polars(rows, "append")
         token, latest, job = None if token is None else str(token), self._latest(), None
+        if isinstance(rows, Table) and settle_bookmarks([rows.node]):
+            seen, latest = latest, self._latest()
+            rows = _moved_on(rows, seen, latest)
         access, index, run = session(), latest.manifest.index, current_settings().name
         if isinstance(rows, pl.DataFrame) and run and token is None:
             used = Pages(access.store, latest.paths).tokens(latest.manifest)
@@ -133,13 +139,15 @@ class StoredTable(Table):
         """
         new = rows if isinstance(rows, Table) else from_frame(as_polars(rows, "merge"))
         keys, token = names_of(on, "on"), None if token is None else str(token)
+        seen = self._latest()
+        settle_bookmarks([new.node])
 
         def plan(latest: Snapshot) -> Write | None:
             require(keys, latest.manifest.polars_schema, "merge")
             if catalog.has_token(session(), latest, token):
                 return None
             change = Edit(self.name, Base.of(latest.manifest), keys, token)
-            added = saving.for_table(new.node, change)
+            added = saving.for_table(_moved_on(new, seen, latest).node, change)
             columns = [column(key).polars for key in keys]
             counts = Table(added).group_by(columns).agg(pl.len().alias(editing.COUNT))
             unique = Table(editing.UniqueKeys((counts.node,), self.name))
@@ -220,6 +228,19 @@ class StoredTable(Table):
     def _open(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.node = Read((), TableReader, (TableVersion(snapshot),), gives_frames=True)
+
+
+def _moved_on(rows: Table, seen: Snapshot, latest: Snapshot) -> Table:
+    """Rows that come from a version that has just been replaced would undo what replaced it."""
+
+    def moved(node: Node) -> Node:
+        if isinstance(node, Checkpoint):
+            return checkpoint(node.input, node.name)
+        stored = isinstance(node, Read) and node.reader is TableReader and node.arguments
+        return StoredTable(latest).node if stored == (TableVersion(seen),) else node
+
+    same = seen.manifest.version == latest.manifest.version
+    return rows if same else Table(bottom_up([rows.node], moved)[0])
 
 
 def table(name: str, version: int | None = None) -> StoredTable:

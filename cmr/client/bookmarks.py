@@ -17,11 +17,14 @@ from cmr.settings import current_settings
 from cmr.words import command
 
 
-def settle_bookmarks(plan: Sequence[Node]) -> None:
+def settle_bookmarks(plan: Sequence[Node]) -> bool:
+    """Whether any of its bookmarks had a claimant, whose output may have changed just now."""
     reads = (node for node in inputs_first(plan) if isinstance(node, Read))
     names = {a.bookmark for read in reads for a in read.arguments if isinstance(a, Inputs)}
-    for name in sorted(filter(None, names)) if not current_settings().dry_run else ():
+    claimed = [name for name in sorted(filter(None, names)) if _claimant(name)]
+    for name in claimed if not current_settings().dry_run else ():
         _settle(name)
+    return bool(claimed)
 
 
 def _settle(name: str) -> None:

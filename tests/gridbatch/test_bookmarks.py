@@ -7,6 +7,8 @@ import pytest
 
 import cmr
 import gridbatch_ops as gb
+from cmr.client.session import session
+from cmr.protocol import bookmarks
 from tests.conftest import command
 from tests.formats.direct import put
 
@@ -128,3 +130,21 @@ def test_a_token_that_is_used_meanwhile_leaves_the_files_new():
         job.resume().wait()
     load(token="tuesday")
     assert loaded() == [1, 2]
+
+
+def test_a_load_sees_the_rows_and_token_of_the_job_that_it_finishes():
+    def claimed(text, **options):
+        put(f"in/{len(text)}.csv", text)
+        cmr.configure(slots=0)
+        job = table.append(new, wait=False, **options).cancel()
+        cmr.configure(slots=2)
+        session().call(bookmarks.claim, "b", session().call(bookmarks.get, "b").job, job.id)
+
+    table, new = gb.create_table("t", {"n": pl.Int64}), gb.read_csv("in", bookmark="b")
+    claimed("n\n1\n", token="monday")
+    put("in/late.csv", "n\n2\n")
+    assert table.append(new, token="monday") is None
+    claimed("n\n33\n")
+    put("in/later.csv", "n\n33\n4\n")
+    table.append(new.join(table, on="n", how="anti"))
+    assert loaded() == [1, 2, 4, 33]

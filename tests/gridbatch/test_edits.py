@@ -95,10 +95,12 @@ def test_a_merge_keeps_what_was_appended_meanwhile_and_yields_to_another(monkeyp
     assert table.merge(rows([1], "again"), on="k", token="once") is None
     rivals.append(lambda: gb.table("t").merge(rows([60], "rival"), on="k"))
     table.merge(rows([60], "last"), on="k")
+    rivals.append(lambda: gb.table("t").merge(rows([60], "won"), on="k"))
+    table.merge(table.filter(k == 60).with_columns(pl.col("v") + "!").checkpoint("c"), on="k")
     assert [row for row in stored() if row not in rows(range(20)).rows()] == [
         (1, "first"),
         (50, "old"),
-        (60, "last"),
+        (60, "won!"),
     ]
 
 
