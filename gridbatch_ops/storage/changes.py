@@ -76,7 +76,7 @@ def conflict(name: str, how: str) -> UsageError:
 def _only_appended_to(read: Source, later: Manifest, pages: Pages) -> bool:
     same = all(
         getattr(read.manifest, field) == getattr(later, field)
-        for field in ("dropped", "origin", "index", "polars_schema", "last_merge")
+        for field in ("dropped", "origin", "index", "polars_schema", "last_save", "last_merge")
     )
     return same and [file.name for file in pages.files(later)[: len(read.files)]] == read.files
 

@@ -181,3 +181,10 @@ def test_a_table_of_format_1_takes_a_delete(workspace):
     assert table.collect().equals(before.filter(pl.col("barcode") != "c"))
     assert catalog.get(session(), "Scans").manifest.format == 2
     assert gb.table("Scans", table.version - 1).collect().equals(before)
+
+
+def test_a_save_over_an_empty_table_is_not_taken_for_an_append():
+    both = gb.concat([gb.create_table("t", SCHEMA), gb.from_frame(rows([1]))])
+    both.save("t", overwrite=True)
+    with pytest.raises(cmr.UsageError, match="other than by appends"):
+        both.save("t", overwrite=True)
