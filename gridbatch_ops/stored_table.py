@@ -58,8 +58,8 @@ _HISTORY = pl.Schema(
 class StoredTable(Table):
     """One version of a stored table. It moves on only when changed through this object."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._open(snapshot)
+    def __init__(self, snapshot: Snapshot, *, is_past: bool = False) -> None:
+        self._open(snapshot, is_past=is_past)
         self.name = snapshot.paths.name
 
     @property
@@ -225,9 +225,9 @@ class StoredTable(Table):
         if latest and not latest.manifest.dropped:
             self._open(latest)
 
-    def _open(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
-        self.node = Read((), TableReader, (TableVersion(snapshot),), gives_frames=True)
+    def _open(self, snapshot: Snapshot, *, is_past: bool = False) -> None:
+        self.snapshot, version = snapshot, TableVersion(snapshot, is_past=is_past)
+        self.node = Read((), TableReader, (version,), gives_frames=True)
 
 
 def _moved_on(rows: Table, seen: Snapshot, latest: Snapshot) -> Table:
@@ -245,9 +245,11 @@ def _moved_on(rows: Table, seen: Snapshot, latest: Snapshot) -> Table:
 
 def table(name: str, version: int | None = None) -> StoredTable:
     """A stored table, at its present version or at one from its `history`."""
-    if version is None:
-        return StoredTable(catalog.get(session(), name))
-    return StoredTable(catalog.get_version(session(), name, check_count(version, "version", 1)))
+    access = session()
+    latest = catalog.get(access, name)
+    if version is None or check_count(version, "version", 1) == latest.manifest.version:
+        return StoredTable(latest)
+    return StoredTable(catalog.earlier(access, latest, version), is_past=True)
 
 
 def tables() -> list[StoredTable]:

@@ -106,11 +106,16 @@ def finished_before(job: Submission, new: Fingerprints, old: Sequence[Resumable]
     used = {earlier.job for earlier in earlier_jobs}
     for candidate in (each for each in ran if each not in used and not job.fetched):
         row, theirs = job.access.call(jobs.find, candidate), _stored(job.access, candidate)
-        if not (row and theirs and row.state == "succeeded" and _are_same(new, theirs.stages)):
+        if not (row and theirs and row.state == "succeeded"):
+            continue
+        # It has used its files up, so to run it again would replace its output by an empty one.
+        loaded = any(bookmark.since == candidate for bookmark in job.bookmarks.values())
+        if not (loaded or _are_same(new, theirs.stages)):
             continue
         intact = all(_holds(name, output, candidate) for name, output in job.outputs.items())
         if intact and theirs.outputs == tuple(job.outputs):
-            say(f"Job {candidate} has done this step of the script, and nothing of it has changed.")
+            why = "moved its bookmark" if loaded else "nothing of it has changed"
+            say(f"Job {candidate} has done this step of the script, and {why}.")
             earlier_jobs.append(Earlier(job.access.url, candidate, lambda: None))
             return candidate
     return None

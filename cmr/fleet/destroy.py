@@ -13,7 +13,7 @@ from cmr.fleet import ec2, records
 from cmr.fleet.fleets import Fleets, with_each
 from cmr.fleet.kept_tables import KeptTables, kept_url, restore_in
 from cmr.fleet.stack import Stack
-from cmr.protocol import checkpoints, cleanup, jobs, names, presence, rows
+from cmr.protocol import bookmarks, checkpoints, cleanup, jobs, names, presence, rows
 from cmr.protocol.calls import for_each
 from cmr.services.aws.names import bucket_and_key
 from cmr.services.embedded.privacy import DATABASE, FOLDERS, remove_ignore_files
@@ -97,6 +97,12 @@ def _has_ledger(access: Access) -> bool:
 
 def _plan_jobs_and_tables(plan: Removal, access: Access, tables: bool) -> None:
     every, stored = access.call(jobs.all_jobs), access.call(rows.group, TABLES)
+    claims = {row.claimant: name for name, row in access.call(bookmarks.by_name).items()}
+    for job in (row.id for row in every if row.may_run and row.id in claims and not tables):
+        raise UsageError(
+            f"Job {job} has yet to move the bookmark {claims[job]}, so its files could be loaded "
+            f"twice. Run `cmr resume {job}`, or `cmr bookmarks --release {claims[job]}`."
+        )
     running = [row.id for row in every if row.state == "running"]
     what = f"the records of {len(every):,} jobs"
     what += f", cancelling those that still run: {', '.join(running)}" if running else ""

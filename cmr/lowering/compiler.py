@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from cmr.connectors.submission import Submission
+from cmr.lowering.bookmarks import require_whole_scans
 from cmr.lowering.checkpoints import restored_if_unchanged
 from cmr.lowering.lower import lower_plan
 from cmr.lowering.stages import Lowered, Stages
@@ -62,7 +63,10 @@ def resolve(plan: Plan, job: Submission) -> Plan:
 
 
 def compile_plan(declared: Plan, job: Submission) -> Compiled:
-    plan = mark_limits(bottom_up(resolve(declared, job), partial(restored_if_unchanged, job)))
+    plan = resolve(declared, job)
+    if job.bookmarks and job.moves_bookmarks:
+        require_whole_scans(plan)
+    plan = mark_limits(bottom_up(plan, partial(restored_if_unchanged, job)))
     if any(node.tabular for node in inputs_first(plan)):
         # These import Polars. The first two add their nodes to `lower`.
         from cmr.lowering import joins, tables  # noqa: F401

@@ -69,9 +69,9 @@ def history(access: Access, snapshot: Snapshot) -> Iterator[Snapshot]:
             yield Snapshot(paths, pointer.changed(manifest=file), manifest)
 
 
-def get_version(access: Access, name: str, version: int) -> Snapshot:
-    latest = get(access, name)
-    if not 1 <= version <= latest.manifest.version:
+def earlier(access: Access, latest: Snapshot, version: int) -> Snapshot:
+    name = latest.paths.name
+    if version > latest.manifest.version:
         raise UsageError(
             f"{name} has no version {version}. Its latest is {latest.manifest.version}."
         )

@@ -33,6 +33,8 @@ class Source(NamedTuple):
 
     manifest: Manifest
     files: list[str]
+    undone_tokens: frozenset[str] = frozenset()
+    """Those that were used after the earlier version that it goes back to."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class Save:
             if appended and (written.schema, self.index) != (old.polars_schema, old.index):
                 how = "appended to meanwhile, and this changes its schema or index"
                 raise conflict(self.name, how)
+            if undone := self.read.undone_tokens:
+                tokens = [token for token in pages.tokens(old) if token not in undone]
+                base = old.changed(token_pages=[], tokens=tokens)
         return base.changed(
             operation="save",
             arrow_schema=encode(written.schema.to_frame()),

@@ -34,11 +34,11 @@ _COMPACTED_BYTES = 32 << 20
 
 
 class TableVersion:
-    """A snapshot, as a node's argument."""
+    """A snapshot, as a node's argument. It `is_past` if it was asked for in place of the latest."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
-        self._identity = snapshot.paths.folder, snapshot.pointer.manifest
+    def __init__(self, snapshot: Snapshot, *, is_past: bool = False) -> None:
+        self.snapshot, self.is_past = snapshot, is_past
+        self._identity = snapshot.paths.folder, snapshot.pointer.manifest, is_past
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TableVersion) and self._identity == other._identity
@@ -57,6 +57,7 @@ class TableReader(Reader):
 
     def __init__(self, job: Submission, version: TableVersion) -> None:
         self.snapshot = paths, pointer, manifest = version.snapshot
+        self.is_past = version.is_past
         paths.require_in(job.access.url)
         job.pins.append(paths.pin(pointer.manifest))
         job.sources.add(output_name(paths.name))

@@ -158,8 +158,8 @@ class Rewriter(TableWriter):
 
 def _version_read(job: Submission, table: Snapshot) -> Source | None:
     """The latest of that table that the job reads, as a table or as `table.files`."""
-    stored = (r.snapshot for r in job.readers.values() if isinstance(r, TableReader))
-    versions = [read for read in stored if read.paths.name == table.paths.name]
+    stored = (r for r in job.readers.values() if isinstance(r, TableReader))
+    readers = [read for read in stored if read.snapshot.paths.name == table.paths.name]
     folder = table.paths.data("")
     if names := {e.url.removeprefix(folder) for e in job.inputs if e.url.startswith(folder)}:
         listed = [file.name for file in catalog.files(job.access, table)]
@@ -167,9 +167,14 @@ def _version_read(job: Submission, table: Snapshot) -> Source | None:
             raise conflict(table.paths.name, "replaced or compacted since those files were listed")
         count = max(place for place, name in enumerate(listed, 1) if name in names)
         return Source(table.manifest, listed[:count])
-    if read := max(versions, key=lambda snapshot: snapshot.manifest.version, default=None):
-        return Source(read.manifest, [file.name for file in catalog.files(job.access, read)])
-    return None
+    if not readers:
+        return None
+    reader = max(readers, key=lambda reader: reader.snapshot.manifest.version)
+    read, undone = reader.snapshot, frozenset[str]()
+    if reader.is_past:  # It takes the place of all that has come since.
+        tokens = Pages(job.access.store, table.paths).tokens
+        read, undone = table, frozenset(tokens(table.manifest)).difference(tokens(read.manifest))
+    return Source(read.manifest, [file.name for file in catalog.files(job.access, read)], undone)
 
 
 def append_frame(access: Access, frame: pl.DataFrame, change: Append) -> None:

@@ -97,6 +97,7 @@ def test_the_next_run_finishes_a_commit_that_was_begun_and_the_command_resets():
         lines.write(Flaky())
     with pytest.raises(cmr.UsageError, match="bookmarks --release b"):
         lines.write(Flaky())
+    assert "has yet to move the bookmark b" in command("destroy", "--yes", check=False).stderr
     os.remove("down")
     put("in/b.txt", "b")
     lines.write(Flaky())
@@ -148,3 +149,24 @@ def test_a_load_sees_the_rows_and_token_of_the_job_that_it_finishes():
     put("in/later.csv", "n\n33\n4\n")
     table.append(new.join(table, on="n", how="anti"))
     assert loaded() == [1, 2, 4, 33]
+
+
+def test_a_resumed_script_keeps_what_it_had_loaded():
+    def run(step):
+        cmr.read_text("in", bookmark="b").write_text("stage", overwrite=True)
+        return cmr.read_text("stage").map(step).collect()
+
+    put("in/a.txt", "1")
+    with pytest.raises(cmr.JobFailedError):
+        run(lambda line: 1 / 0)
+    cmr.client.resuming.earlier_jobs.clear()  # As in a new script.
+    cmr.configure(resume=cmr.last_job().id)
+    assert run(int) == [1]
+
+
+def test_a_checkpoint_does_not_hide_a_head():
+    put("in/a.txt", "1\n2")
+    first = cmr.read_text("in", bookmark="b").head(1).checkpoint("first")
+    first.collect()
+    with pytest.raises(cmr.UsageError, match="head would leave"):
+        first.write_text("out")

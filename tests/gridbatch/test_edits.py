@@ -188,3 +188,12 @@ def test_a_save_over_an_empty_table_is_not_taken_for_an_append():
     both.save("t", overwrite=True)
     with pytest.raises(cmr.UsageError, match="other than by appends"):
         both.save("t", overwrite=True)
+
+
+def test_an_earlier_version_can_be_restored():
+    table = in_tens(3)
+    table.delete(k < 5)
+    gb.table("t", version=3).save("t", overwrite=True)
+    for token in (1, 2):
+        table.append(rows([-token]), token=token)
+    assert stored() == rows([-2, *range(20)]).rows()
