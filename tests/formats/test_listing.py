@@ -114,7 +114,9 @@ def test_whole_files_skip_only_hidden_files_and_markers(root, path):
 
 def test_files_that_are_passed_over_are_counted(root, capsys):
     def said(*paths):
-        return notices(capsys, lambda builder: list_files(builder, [root + p for p in paths]))
+        return notices(
+            capsys, lambda builder: list_files(builder, Inputs.of([root + p for p in paths]))
+        )
 
     fill(root, "a.csv")
     RoutingStore().put_all((f"{root}/{name}", b"") for name in MARKERS)
