@@ -31,6 +31,8 @@ class FrameReader(Reader):
 
     def __init__(self, job: Submission, held: HeldFrame) -> None:
         self._frame = held.frame
+        # Each rule asks again, for every scan of it.
+        self._schema, self._size_bytes = held.frame.schema, size_of(held.frame)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_spans": vars(self).get("_spans")}
@@ -39,10 +41,10 @@ class FrameReader(Reader):
         return f"{several(self._frame.height, 'row')} from memory"
 
     def schema(self) -> pl.Schema:
-        return self._frame.schema
+        return self._schema
 
     def size_bytes(self) -> int:
-        return size_of(self._frame)
+        return self._size_bytes
 
     def share_of(self, columns: Collection[str]) -> float:
         return size_of(self._picked(columns)) / max(self.size_bytes(), 1)
@@ -50,7 +52,8 @@ class FrameReader(Reader):
     def prepared(self, job: Submission, pushdown: Pushdown) -> Self:
         reader = copy.copy(self)
         reader._frame = frame = self._picked(pushdown.columns)
-        part_bytes = min(job.sizing.split_bytes(size_of(frame)), _LARGEST_PART_BYTES)
+        reader._schema, reader._size_bytes = frame.schema, size_of(frame)
+        part_bytes = min(job.sizing.split_bytes(reader._size_bytes), _LARGEST_PART_BYTES)
         pieces = [encode(piece) for piece in list(slices(frame, part_bytes)) or [frame]]
         url = job.attach(lambda: b"".join(pieces))
         reader._spans = [Span(url, *e) for e in pairwise(accumulate(map(len, pieces), initial=0))]
@@ -65,4 +68,4 @@ class FrameReader(Reader):
 
     def _picked(self, columns: Collection[str] | None) -> pl.DataFrame:
         frame = self._frame
-        return frame[:, pick(frame.columns, columns)] if frame.width else frame
+        return frame[:, pick(self._schema, columns)] if frame.width else frame
