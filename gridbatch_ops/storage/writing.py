@@ -44,6 +44,7 @@ class TableWriter(Writer):
     change: Save | Append | Edit | Compact
     cut_by: Index | None = None
     """Set if its tasks are not the index's chunks, so that each must cut its rows into those."""
+    moves_bookmark: bool = False
 
     def __cmr_digest__(self) -> object:
         change = self.change
@@ -70,7 +71,8 @@ class TableWriter(Writer):
         replaced = isinstance(change, Save) and not change.read
         origin, last = (partial(f, job.access, name) for f in (catalog.origin, catalog.last_writer))
         job.outputs[output_name(name)] = Change(origin, replaced, last)
-        return replace(self, change=change)
+        moves = any(bookmark.unmarked for bookmark in job.bookmarks.values())
+        return replace(self, change=change, moves_bookmark=moves)
 
     def write(self, batches: Frames, attempt: str) -> list[Any]:
         number = this_task().id.number
@@ -95,7 +97,10 @@ class TableWriter(Writer):
             schemas.append(item.schema)
         written = Written(unify(schemas), added, replacements)
         change = partial(self.change.apply, written)
-        catalog.commit(this_task().link, self.change.name, job, change, written.files)
+        changed = catalog.commit(this_task().link, self.change.name, job, change, written.files)
+        if self.moves_bookmark and not changed and (token := getattr(self.change, "token", None)):
+            # Or the bookmark would move past rows that were never added.
+            raise conflict(self.change.name, f"given other rows under the token {token!r}")
 
     def _stored(
         self, frames: Frames, stem: str, chunk: int, replaces: str | None = None
@@ -153,8 +158,8 @@ class Rewriter(TableWriter):
 
 def _version_read(job: Submission, table: Snapshot) -> Source | None:
     """The latest of that table that the job reads, as a table or as `table.files`."""
-    stored = (r.snapshot for r in job.readers.values() if isinstance(r, TableReader))
-    versions = [read for read in stored if read.paths.name == table.paths.name]
+    stored = (r for r in job.readers.values() if isinstance(r, TableReader))
+    readers = [read for read in stored if read.snapshot.paths.name == table.paths.name]
     folder = table.paths.data("")
     if names := {e.url.removeprefix(folder) for e in job.inputs if e.url.startswith(folder)}:
         listed = [file.name for file in catalog.files(job.access, table)]
@@ -162,9 +167,14 @@ def _version_read(job: Submission, table: Snapshot) -> Source | None:
             raise conflict(table.paths.name, "replaced or compacted since those files were listed")
         count = max(place for place, name in enumerate(listed, 1) if name in names)
         return Source(table.manifest, listed[:count])
-    if read := max(versions, key=lambda snapshot: snapshot.manifest.version, default=None):
-        return Source(read.manifest, [file.name for file in catalog.files(job.access, read)])
-    return None
+    if not readers:
+        return None
+    reader = max(readers, key=lambda reader: reader.snapshot.manifest.version)
+    read, undone = reader.snapshot, frozenset[str]()
+    if reader.is_past:  # It takes the place of all that has come since.
+        tokens = Pages(job.access.store, table.paths).tokens
+        read, undone = table, frozenset(tokens(table.manifest)).difference(tokens(read.manifest))
+    return Source(read.manifest, [file.name for file in catalog.files(job.access, read)], undone)
 
 
 def append_frame(access: Access, frame: pl.DataFrame, change: Append) -> None:
