@@ -151,7 +151,9 @@ def test_a_load_sees_the_rows_and_token_of_the_job_that_it_finishes():
     assert loaded() == [1, 2, 4, 33]
 
 
-def test_a_resumed_script_keeps_what_it_had_loaded():
+def test_a_resumed_script_keeps_what_it_had_loaded(monkeypatch):
+    monkeypatch.setattr("cmr.client.resuming.main_script", lambda: Path("job.py"))
+
     def run(step):
         cmr.read_text("in", bookmark="b").write_text("stage", overwrite=True)
         return cmr.read_text("stage").map(step).collect()
