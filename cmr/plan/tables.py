@@ -74,6 +74,8 @@ class Sort(SameRows):
     """Rows that are equal in this many of its first columns must come out in one part."""
     uniform: bool = False
     """Its key is spread over the range of a `UInt64`, and so needs no sample."""
+    shares_keys: bool = False
+    """The rows of a key that is too large for one part may be cut between several."""
 
     reads_all = True
 
@@ -93,7 +95,8 @@ class Sort(SameRows):
     @cached_property
     def schema(self) -> Schema | None:
         if self.input.schema:
-            require(self.order.columns, self.input.schema, "sort")
+            verb = "partition_by" if self.shares_keys else "sort"
+            require(self.order.columns, self.input.schema, verb)
         return self.input.schema
 
     @cached_property
@@ -129,6 +132,10 @@ class Repartition(SameRows):
     @property
     def calls_user(self) -> bool:
         return self.index.partitioner is not None
+
+    @property
+    def states_parts(self) -> bool:
+        return True
 
     @property
     def scrambles(self) -> bool:

@@ -3,12 +3,18 @@
 import asyncio
 from random import Random
 
-from cmr.connectors import folder
+from cmr.connectors import folder, moves
 from cmr.protocol import attempts, names, view
 from cmr.shuffle import spills
 from cmr.task import execute, pace, shared
 from gridbatch_ops.storage import pages
-from tests.simulator import expensive_scenarios, lake_scenarios, scenarios, table_scenarios
+from tests.simulator import (
+    expensive_scenarios,
+    lake_scenarios,
+    output_scenarios,
+    scenarios,
+    table_scenarios,
+)
 from tests.simulator.process import URL
 from tests.simulator.world import simulate
 
@@ -17,6 +23,8 @@ SCENARIOS = {
     scenarios.one_stage: 28,
     scenarios.overwrite: 10,
     scenarios.rivals: 10,
+    output_scenarios.partition_overwrites: 2,
+    output_scenarios.single_files: 1,
     scenarios.shuffle: 12,
     scenarios.random_rounds: 3,
     scenarios.relayed: 2,
@@ -52,7 +60,8 @@ _SHRUNK_LIMITS = [
     (execute, "PAGE_BYTES", 1),
     (spills, "INLINE_SEGMENT_BYTES", 0),
     (shared, "INLINE_SHARED_BYTES", 0),
-    (folder, "COPIES_PER_TASK", 1),
+    (moves, "SMALL_COPIES_PER_TASK", 1),
+    (folder, "MERGED_BYTES", 0),
     (pages, "FAN_OUT", 2),
     (pace, "SLICE_SECONDS", 1),
 ]
