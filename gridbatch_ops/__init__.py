@@ -3,7 +3,16 @@
 from cmr.shuffle.index import Index
 from gridbatch_ops.lazy_table import Table, concat, save, write_parquet
 from gridbatch_ops.operators.distribute import everywhere
-from gridbatch_ops.sources import from_dataset, from_frame, read, read_csv, read_jsonl, read_parquet
+from gridbatch_ops.sources import (
+    from_dataset,
+    from_frame,
+    read,
+    read_csv,
+    read_delta,
+    read_iceberg,
+    read_jsonl,
+    read_parquet,
+)
 from gridbatch_ops.stored_table import StoredTable, create_table, drop_table, table, tables
 
 __all__ = [
@@ -18,6 +27,8 @@ __all__ = [
     "from_frame",
     "read",
     "read_csv",
+    "read_delta",
+    "read_iceberg",
     "read_jsonl",
     "read_parquet",
     "save",

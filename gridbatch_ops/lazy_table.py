@@ -1,6 +1,7 @@
 """A table: lazy operators over rows. `collect`, `count`, `save` and `write_*` each run one job."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NoReturn, TypeVar, Unpack, cast, overload
@@ -278,6 +279,29 @@ class Table(LazyFrameVerbs["Table"]):
         """The same as JSON Lines."""
         output = file_output(self.node, dest, table_jsonl_format, compression, **options)
         return actions.write(output, wait=wait)
+
+    def write_delta(
+        self, uri: Folder, *, mode: str, partition_by: Columns | None = None, wait: bool = True
+    ) -> Job:
+        """Commit the rows to a Delta table, which is created if it is missing.
+
+        `mode` is "append", "overwrite", or "partitions" to replace only those that get rows.
+        """
+        from cmr.lake.delta.location import DeltaLocation
+        from cmr.lake.writing import write_node
+
+        keys = () if partition_by in (None, [], ()) else names_of(partition_by, "partition_by")
+        return actions.write(write_node(self.node, DeltaLocation.of(uri), mode, keys), wait=wait)
+
+    def write_iceberg(self, table: Any, *, mode: str, wait: bool = True) -> Job:
+        """Commit the rows to a PyIceberg table. `mode` is as for `write_delta`."""
+        from cmr.lake.iceberg.location import iceberg_location
+        from cmr.lake.writing import write_node
+
+        job = actions.write(write_node(self.node, iceberg_location(table), mode), wait=wait)
+        with suppress(Exception):  # The rows are in the table, so this must not look like failure.
+            table.refresh()
+        return job
 
     def _repr_html_(self) -> str:
         return notebook.plan_as_html("table", self.explain)

@@ -1,5 +1,6 @@
 """Where tables begin. Nothing is listed or read until a job runs."""
 
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import EllipsisType
 from typing import Any
@@ -83,6 +84,22 @@ def read_parquet(
 ) -> Table:
     """The rows of Parquet files, by path and then by position."""
     return _table(ParquetReader, Inputs.of(paths, bookmark), bool(skip_damaged_files))
+
+
+def read_delta(uri: str | os.PathLike[str], version: int | None = None) -> Table:
+    """The rows of a Delta table: of that version, or of the latest when a job begins."""
+    from cmr.lake.delta.location import DeltaLocation
+    from cmr.lake.reading import read_node
+
+    return Table(read_node(DeltaLocation.of(uri), version, "version"))
+
+
+def read_iceberg(table: Any, snapshot_id: int | None = None) -> Table:
+    """The rows of a PyIceberg table or a metadata file: of that snapshot, or else of the latest."""
+    from cmr.lake.iceberg.location import iceberg_location
+    from cmr.lake.reading import read_node
+
+    return Table(read_node(iceberg_location(table), snapshot_id, "snapshot_id"))
 
 
 def from_frame(frame: Any) -> Table:

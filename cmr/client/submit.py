@@ -211,7 +211,8 @@ def _pickled(compiled: Compiled) -> tuple[bytes, list[str]]:
 
     buffer = io.BytesIO()
     Pickler(buffer, 5).dump((sys.argv, [lowered.program for lowered in compiled.stages.all]))
-    return buffer.getvalue(), list(sources.values())
+    imports = (f"import {module}" for module in sorted(compiled.job.imports))
+    return buffer.getvalue(), [*sources.values(), *imports]
 
 
 def _environment(submission: Submission, code: Code) -> tuple[Environment, dict[str, bytes]]:

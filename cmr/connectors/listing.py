@@ -231,9 +231,13 @@ def _refuse_tables(
     if table.log in str(search).split("/") and all(u.split("/")[-2] == table.log for u in wanted):
         probed.clear()  # The log itself may be read, but a later path may lead to the rows.
         return
+    advice = {
+        "Delta": f"Use gb.read_delta({table.folder!r}).",
+        "Iceberg": "Use gb.read_iceberg, with its PyIceberg table or its current metadata file.",
+    }.get(table.format, "Export the table, or pass the list of its current files.")
     raise DataError(
         f"{search} takes files of {table}, which include rows that were deleted or replaced. "
-        "Export the table, or pass the list of its current files."
+        + advice
     )
 
 

@@ -43,6 +43,8 @@ class Submission:
     """Each path or glob that was given, and whether it would match a new file at some URL."""
     sources: set[str] = field(default_factory=set)
     """The tables and queues that the job reads, named as outputs are."""
+    imports: set[str] = field(default_factory=set)
+    """Modules that its workers need, beyond ours and those that the user's code imports."""
     pins: list[str] = field(default_factory=list)
     resumable: Collection[str] = ()
     """The jobs whose stages it may adopt."""

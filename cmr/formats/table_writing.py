@@ -125,12 +125,14 @@ def _joined_parquet(encode: Encode, files: Iterator[bytes]) -> Iterator[bytes]:
     return concatenated(chain([first], large))
 
 
-def parquet_bytes(frame: pl.DataFrame, compression: Any = "zstd") -> bytes:
+def parquet_bytes(frame: pl.DataFrame, compression: Any = "zstd", **options: Any) -> bytes:
     if any(padded(dtype) != dtype for dtype in frame.dtypes):
         frame = side_by_side(c.cast(padded(c.dtype), strict=False) for c in frame)
     rows = max(frame.height * _ROW_GROUP_BYTES // max(size_of(frame), 1), 1)
     level = 1 if compression == "zstd" else None
-    write = partial(frame.write_parquet, compression=compression, compression_level=level)
+    write = partial(
+        frame.write_parquet, compression=compression, compression_level=level, **options
+    )
     return _written(partial(write, row_group_size=rows, data_page_size=_PAGE_BYTES), "Parquet")
 
 

@@ -165,7 +165,7 @@ def main(descriptor: str, memory: str, imports: str, folder: str, cache_bytes: s
         line_buffering=True, write_through=False, errors="backslashreplace"
     )
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")
-    for chatty in ("botocore", "httpx"):  # They log each request.
+    for chatty in ("botocore", "httpx", "pyiceberg"):  # They log each request.
         logging.getLogger(chatty).setLevel(logging.WARNING)
     # Batches hold many objects and few cycles. Collect rarely, but not never.
     gc.set_threshold(200_000, 10, 10)

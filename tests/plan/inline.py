@@ -33,6 +33,15 @@ class Inline:
 
     def collect(self, at_once=True):
         root = Write((self.table.node,), chunk_writer(True, fetched=True, sorts_itself=at_once))
+        stages = self.run(root)
+        results = [commit.result for commit in self.commits[self.job.fetched[0]][1:]]
+        files = [
+            f for result in results for f in result.files if f.output == stages.collected_output
+        ]
+        pieces = read_files(self.store, files)
+        return in_one_frame(frames_of(results, stages.collected_output, pieces))
+
+    def run(self, root):
         compiled = compile_plan([root], self.job)
         stages, self.explanation = compiled.stages, "\n".join(compiled.logical_plan())
         programs = [lowered.program for lowered in stages.all]
@@ -43,12 +52,7 @@ class Inline:
             self.decisions += plan.decisions
             for number, assignment in enumerate(self._assignments(stage, plan)):
                 self._run(stage, number, part=assignment.part, task_count=plan.tasks)
-        results = [commit.result for commit in self.commits[self.job.fetched[0]][1:]]
-        files = [
-            f for result in results for f in result.files if f.output == stages.collected_output
-        ]
-        pieces = read_files(self.store, files)
-        return in_one_frame(frames_of(results, stages.collected_output, pieces))
+        return stages
 
     def send(self, segments):
         pass

@@ -20,11 +20,16 @@ def groups_to_read(
     groups: Sequence[RowGroup],
     schema: Mapping[str, pl.DataType],
     conditions: Sequence[Expression],
+    stored_as: Mapping[str, str] | None = None,
 ) -> list[bool]:
+    """`stored_as` gives the file's name for each column, where it may have another."""
+
     def bounds_of(name: str) -> list[pl.Series]:
         # Bounds of one type say little about comparisons that are made in another.
-        alike = name in schema and name in footer.schema and schema[name] == footer.schema[name]
-        return _legible_bounds(footer, groups, name) if alike else []
+        own = name if stored_as is None else stored_as.get(name)
+        if own is None or name not in schema or own not in footer.schema:
+            return []
+        return _legible_bounds(footer, groups, own) if schema[name] == footer.schema[own] else []
 
     return may_pass(conditions, len(groups), bounds_of)
 

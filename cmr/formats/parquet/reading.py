@@ -107,8 +107,18 @@ class RowGroupReader:
                     yield batch.file, row, frame
                     row += frame.height
 
+    def columns_of(self, file: InputFile, footer: Footer) -> Mapping[str, pl.DataType]:
+        """What to decode, by the file's own names."""
+        return self.schema
+
+    def wanted_groups(self, split: Split, footer: Footer) -> list[bool]:
+        return groups_to_read(footer, footer.groups, self.schema, self.conditions)
+
+    def fitted(self, frame: pl.DataFrame, file: InputFile, footer: Footer) -> pl.DataFrame:
+        return conform(frame, self.schema) if self.schema else frame
+
     @cached_property
-    def _conditions(self) -> list[Expression]:
+    def conditions(self) -> list[Expression]:
         return [] if self.predicate is None else Expression.of(self.predicate).conjuncts()
 
     def _metered(self, spans: Iterable[Span]) -> Iterator[bytes]:
@@ -118,9 +128,10 @@ class RowGroupReader:
         footer, batches = opened.footer, list[_Batch]()
         with parsing(split.file.name):
             groups = footer.groups
-            names = [name for name in self.schema if name in footer.types.columns]
-            wanted = groups_to_read(footer, groups, self.schema, self._conditions)
-        index_bytes = 8 if footer.index and footer.index.name in self.schema else 0
+            schema = self.columns_of(split.file, footer)
+            names = [name for name in schema if name in footer.types.columns]
+            wanted = self.wanted_groups(split, footer)
+        index_bytes = 8 if footer.index and footer.index.name in schema else 0
         row = end_row = 0
         for number, group in enumerate(groups[: split.stop]):
             if number >= split.start and wanted[number] and group.rows:
@@ -168,21 +179,21 @@ class RowGroupReader:
                 else:
                     frame = blank_rows(min(step, rows - start))
             try:
-                frame = self._restored(frame, batch.opened.footer, batch.first_row + start)
-                frame = conform(frame, self.schema) if self.schema else frame
+                frame = self._restored(frame, batch, batch.first_row + start)
+                frame = self.fitted(frame, batch.file, batch.opened.footer)
             except DataError as error:
                 raise DataError(f"{batch.file.name}: {error}") from None
             yield from slices(frame, batch_bytes(self.task))
 
-    def _restored(self, frame: pl.DataFrame, footer: Footer, first_row: int) -> pl.DataFrame:
+    def _restored(self, frame: pl.DataFrame, batch: _Batch, first_row: int) -> pl.DataFrame:
         """The file's columns, from those that Polars decoded."""
+        footer = batch.opened.footer
         types, index = footer.types, footer.index
         if not (types.int96 or index):
             return frame
-        columns = [
-            _timestamps(c, self.schema[c.name]) if c.name in types.int96 else c for c in frame
-        ]
-        if index and index.name in self.schema:
+        schema = self.columns_of(batch.file, footer)
+        columns = [_timestamps(c, schema[c.name]) if c.name in types.int96 else c for c in frame]
+        if index and index.name in schema:
             values = index.values[first_row : first_row + frame.height]
             columns.append(pl.Series(index.name, values, pl.Int64))
         return side_by_side(columns) if columns else frame

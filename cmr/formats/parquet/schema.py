@@ -37,6 +37,19 @@ class Node(NamedTuple):
         return str(self.element[NAME].decode())
 
     @property
+    def field_id(self) -> int | None:
+        return self.element.get(_ID)
+
+    @property
+    def item(self) -> "Node":
+        """Of a list, in any of the forms that writers have given one. Of a map, its entry."""
+        if not (self.element.get(LOGICAL) or CONVERTED in self.element) or not self.children:
+            return self
+        repeated = self.children[0]
+        wraps = len(repeated.children) == 1 and repeated.name not in ("array", f"{self.name}_tuple")
+        return repeated.children[0] if wraps else repeated
+
+    @property
     def time_unit(self) -> str | None:
         unit = self.element.get(LOGICAL, {}).get(_LOGICAL_TIMESTAMP, {}).get(2, {})
         return _TIME_UNITS.get(next(iter(unit), 0))

@@ -35,7 +35,7 @@ class Leaf(NamedTuple):
 
 class Types:
     def __init__(self, schema: bytes, arrow: bytes | None, from_fastparquet: bool) -> None:
-        root = tree_of(schema)
+        self.root = root = tree_of(schema)
         durations = without_durations(root) if from_fastparquet else []
         self.time_units = {column.name: column.time_unit for column in root.children}
         """Those of the statistics, which need not be those of the columns as they are read."""

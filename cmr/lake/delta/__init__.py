@@ -1,0 +1,1 @@
+"""Delta tables, through deltalake. Only `location` may be imported without it."""

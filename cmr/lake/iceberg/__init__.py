@@ -1,0 +1,1 @@
+"""Iceberg tables, through PyIceberg. Only `location` may be imported without it."""

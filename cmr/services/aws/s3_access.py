@@ -70,6 +70,19 @@ class S3Access:
                 self._buckets[bucket] = NativeBucket(bucket, access, _trust())
             return self._buckets[bucket]
 
+    def options(self, bucket: str) -> dict[str, str]:
+        """The same access, for another library that is built on Rust's object_store."""
+        with self._lock:
+            if self._place(bucket)["endpoint"].endswith(".amazonaws.com"):
+                self._relocate(bucket)
+            place, provider = self._place(bucket), self._credentials().get("credential_provider")
+        options = {"aws_region": place["region"], "aws_endpoint_url": place["endpoint"]}
+        if provider:
+            found = provider()
+            options |= {f"aws_{key}": found[key] for key in ("access_key_id", "secret_access_key")}
+            options |= {"aws_session_token": found["token"]} if found["token"] else {}
+        return options | {"aws_allow_http": "true"}
+
     def _relocate(self, bucket: str) -> None:
         with self._lock:
             if bucket not in self._regions:

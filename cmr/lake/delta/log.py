@@ -1,0 +1,181 @@
+"""One version of a Delta table, and the commit that follows it."""
+
+import json
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+import polars as pl
+from deltalake import CommitProperties, DeltaTable, Schema, Transaction
+from deltalake.exceptions import DeltaError, TableNotFoundError
+from deltalake.transaction import RemoveAction, create_table_with_add_actions
+
+from cmr.errors import MissingError, UsageError
+from cmr.formats.table_formats import find_table
+from cmr.lake.data_files import OUR_FILE
+from cmr.lake.delta import features
+from cmr.lake.delta.actions import add_actions, partitions_in, snapshot_of, vectors_in
+from cmr.lake.delta.schema import Json, as_json, fields_of, layout_of, notes_in
+from cmr.lake.failures import unsupported
+from cmr.lake.fields import Field, schema_of
+from cmr.lake.snapshots import Snapshot
+from cmr.lake.tables import Layout, Location, Mode, NewFile, Partition, Version, scope_of
+from cmr.services.interfaces import Store, is_remote
+
+_UNESCAPED = "/=+,~!$&'();@:"  # By deltalake, in the path of an action.
+
+
+class DeltaVersion(Version):
+    def __init__(self, location: Location, store: Store, number: int | None) -> None:
+        self._location, self._store, self._folder = location, store, location.name
+        self._log = f"{self._folder}/_delta_log"
+        self._uri, self._options = _access(self._folder)
+        self.table_id = self.number = None
+        # Our own listing says best what is wrong with a bucket or with credentials.
+        if next(store.walk(self._log), None) is None:
+            return
+        try:
+            self._table = DeltaTable(self._uri, storage_options=self._options)
+        except TableNotFoundError:
+            return
+        if number is not None:
+            if not 0 <= number <= (last := self._table.version()):
+                raise UsageError(f"There is no version {number} of {location}. The last is {last}.")
+            self._table.load_as_version(number)
+        self.table_id, self.number = str(self._table.metadata().id), self._table.version()
+
+    def snapshot(self) -> Snapshot:
+        if not self.table_id:
+            raise MissingError(f"{self._folder} is not a Delta table: it has no _delta_log.")
+        features.require_readable(self._table, self._location)
+        widened = {name for name, notes in notes_in(self._schema) if "delta.typeChanges" in notes}
+        fields = self._fields
+        if self._mapping == "name":  # Its files may have ids of another table's, or none.
+            fields = tuple(map(_without_ids, fields))
+        return snapshot_of(self._folder, self._actions, fields, self._partition_by, widened)
+
+    def layout(self, mode: Mode) -> Layout:
+        if not self.table_id:
+            self._require_no_strangers()
+            return Layout(self._folder, (), (), ())
+        features.require_writable(self._table, self._schema, mode, self._location)
+        return layout_of(self._location, self._fields, self._partition_by)
+
+    def has_job(self, job: str) -> bool:
+        return bool(self.table_id) and self._table.transaction_version(_app_id(job)) is not None
+
+    def files_at(self, number: int | None) -> Mapping[Hashable, Partition | None] | None:
+        if number is None:
+            return {}
+        if number != self.number:
+            return DeltaVersion(self._location, self._store, number).files_at(number)
+        keys = zip(self._actions["path"], map(str, vectors_in(self._actions)), strict=True)
+        return dict(zip(keys, partitions_in(self._actions, self._partition_by), strict=True))
+
+    def commit(self, layout: Layout, added: Sequence[NewFile], mode: Mode, job: str) -> bool:
+        now = time.time_ns() // 10**6
+        once = CommitProperties({"cmr.job": job}, 0, [Transaction(_app_id(job), 0, now)])
+        actions: list[Any] = add_actions(layout, added)
+        partition_by = [field.name for field in layout.partitioning]
+        try:
+            if not self.table_id:
+                schema = Schema.from_json(json.dumps(as_json(schema_of(layout.fields))))
+                create_table_with_add_actions(
+                    *(self._uri, schema, actions, "error", partition_by),
+                    storage_options=self._options,
+                    commit_properties=once,
+                )
+            else:
+                actions += (RemoveAction(p, True, now) for p in self._to_remove(added, mode))
+                how = "overwrite" if mode == "overwrite" else "append"
+                self._table.create_write_transaction(
+                    actions, how, self._table.schema(), partition_by, commit_properties=once
+                )
+        except DeltaError:
+            if self._store.stat(self._next_entry):
+                return False
+            raise
+        self._store.sync([self._next_entry])
+        return True
+
+    def _to_remove(self, added: Sequence[NewFile], mode: Mode) -> list[str]:
+        """The library names the files itself in an overwrite, but they need the same check."""
+        if not (scope := scope_of(mode, added)):
+            return []
+        partitions = partitions_in(self._actions, self._partition_by)
+        files = zip(self._actions["path"], vectors_in(self._actions), partitions, strict=True)
+        doomed = {path: vector for path, vector, partition in files if scope(partition)}
+        # A remove that differs from its add in either way has no effect, so old rows would stay.
+        for path, vector in doomed.items():
+            if quote(unquote(path), _UNESCAPED) != path:
+                feature = f"a path that deltalake would spell otherwise ({path})"
+                raise unsupported(self._location, feature, "replace rows of")
+            if vector and mode == "partitions":
+                feature = f"a deletion vector in one of them (for {path})"
+                raise unsupported(self._location, feature, "replace partitions of")
+        return list(map(unquote, doomed)) if mode == "partitions" else []
+
+    def _require_no_strangers(self) -> None:
+        if (outer := find_table(self._store, self._folder, ())) and outer.folder != self._folder:
+            raise UsageError(f"{self._folder} is inside {outer}. Choose another folder.")
+        for entry in self._store.walk(self._folder):
+            name = entry.url.rpartition("/")[2]
+            if not (
+                OUR_FILE.match(name) or name.startswith(".") or entry.url.startswith(self._log)
+            ):
+                raise UsageError(
+                    f"{self._folder} is not a Delta table, and holds other files, such as {name}. "
+                    "A vacuum would delete them. Choose another folder."
+                )
+
+    @property
+    def _next_entry(self) -> str:
+        return f"{self._log}/{0 if self.number is None else self.number + 1:020}.json"
+
+    @cached_property
+    def _schema(self) -> Json:
+        found: Json = json.loads(self._table.schema().to_json())
+        return found
+
+    @property
+    def _mapping(self) -> str:
+        protocol = self._table.protocol()
+        enabled = protocol.min_reader_version == 2 or "columnMapping" in (
+            protocol.reader_features or ()
+        )
+        mode = self._table.metadata().configuration.get("delta.columnMapping.mode", "none")
+        return mode.lower() if enabled else "none"
+
+    @property
+    def _fields(self) -> tuple[Field, ...]:
+        return fields_of(self._schema, self._mapping, self._location)
+
+    @property
+    def _partition_by(self) -> list[str]:
+        return self._table.metadata().partition_columns
+
+    @cached_property
+    def _actions(self) -> pl.DataFrame:
+        return pl.DataFrame(self._table.get_add_actions()).sort("modification_time", "path")
+
+
+def _access(folder: str) -> tuple[str, dict[str, str]]:
+    """The table's URI and storage options. Each process finds its own credentials."""
+    if not is_remote(folder):
+        return Path(folder).as_uri(), {}
+    from cmr.services.aws.s3_access import S3Access
+
+    bucket, _, key = folder.removeprefix("s3://").partition("/")
+    options = S3Access().options(bucket) | {"conditional_put": "etag"}
+    return f"s3://{bucket}/{quote(key)}", options
+
+
+def _app_id(job: str) -> str:
+    return f"cmr-{job}"
+
+
+def _without_ids(field: Field) -> Field:
+    return field._replace(id=None, children=tuple(map(_without_ids, field.children)))

@@ -1,0 +1,175 @@
+"""The manifests of a snapshot that adds files, and perhaps removes some.
+
+PyIceberg's own transactions are not used. They retry without looking for the job, and after a
+refusal they delete manifests that a commit whose reply was lost still needs.
+"""
+
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+from itertools import count
+from typing import Any
+
+from pyiceberg.io import FileIO
+from pyiceberg.manifest import DataFile as LoggedFile
+from pyiceberg.manifest import (
+    DataFileContent,
+    FileFormat,
+    ManifestContent,
+    ManifestEntry,
+    ManifestEntryStatus,
+    ManifestFile,
+    write_manifest,
+    write_manifest_list,
+)
+from pyiceberg.table import Table
+from pyiceberg.table.snapshots import (
+    Operation,
+    Snapshot,
+    SnapshotSummaryCollector,
+    Summary,
+    update_snapshot_summaries,
+)
+from pyiceberg.typedef import Record
+
+from cmr.lake.fields import Field
+from cmr.lake.iceberg.manifests import Listed
+from cmr.lake.iceberg.schema import bound_bytes
+from cmr.lake.tables import Layout, NewFile
+
+JOB_KEY = "cmr.job"
+
+
+class NewSnapshot:
+    def __init__(self, table: Table, io: FileIO) -> None:
+        self._metadata, self._io, self._paths = table.metadata, io, table.location_provider()
+        self._id, self._stem, self._numbers = (
+            table.metadata.new_snapshot_id(),
+            uuid.uuid4(),
+            count(),
+        )
+        self._schema, self._specs = table.schema(), table.specs()
+        self._codec: Any = table.properties.get("write.avro.compression-codec", "gzip")
+        self._changes, self._manifests = SnapshotSummaryCollector(), list[ManifestFile]()
+        self._operation = Operation.APPEND
+
+    def add(self, layout: Layout, files: Sequence[NewFile]) -> None:
+        spec, logged = self._metadata.spec(), list(self._logged(layout, files))
+        for file in logged:
+            self._changes.add_file(file, self._schema, spec)
+        status = ManifestEntryStatus.ADDED
+        self._write(
+            spec.spec_id,
+            [
+                ManifestEntry.from_args(status=status, snapshot_id=self._id, data_file=f)
+                for f in logged
+            ],
+        )
+
+    def keep(self, manifests: Iterable[ManifestFile]) -> None:
+        self._manifests += (m for m in manifests if m.has_added_files() or m.has_existing_files())
+
+    def remove(self, listed: Listed, doomed: Sequence[bool]) -> None:
+        """PyIceberg cannot write a manifest of delete files, so one goes whole or stays whole.
+
+        Those that stay are older than the new files, and do not apply to them.
+        """
+        manifest, entries = listed
+        of_data = manifest.content == ManifestContent.DATA
+        if not (any(doomed) if of_data else all(doomed)):
+            return self.keep([manifest])
+        self._operation, spec = Operation.OVERWRITE, self._specs[manifest.partition_spec_id]
+        for entry, goes in zip(entries, doomed, strict=True):
+            if goes:
+                self._changes.remove_file(entry.data_file, self._schema, spec)
+        return self._write(spec.spec_id, list(map(self._carried, entries, doomed)) * of_data)
+
+    def finished(self, job: str) -> Snapshot:
+        metadata, parent = self._metadata, self._metadata.current_snapshot()
+        parent_id, sequence = parent and parent.snapshot_id, metadata.next_sequence_number()
+        url = self._paths.new_metadata_location(f"snap-{self._id}-0-{self._stem}.avro")
+        with write_manifest_list(
+            metadata.format_version,
+            self._io.new_output(url),
+            self._id,
+            parent_id,
+            sequence,
+            self._codec,
+        ) as writer:
+            writer.add_manifests(self._manifests)
+        summary = Summary(self._operation, **self._changes.build(), **{JOB_KEY: job})
+        fields: dict[str, Any] = {
+            "snapshot-id": self._id,
+            "parent-snapshot-id": parent_id,
+            "sequence-number": sequence,
+            "manifest-list": url,
+            "summary": update_snapshot_summaries(summary, parent.summary if parent else None),
+            "schema-id": metadata.current_schema_id,
+        }
+        return Snapshot(**fields)
+
+    def _carried(self, entry: ManifestEntry, goes: bool) -> ManifestEntry:
+        return ManifestEntry.from_args(
+            status=ManifestEntryStatus.DELETED if goes else ManifestEntryStatus.EXISTING,
+            snapshot_id=self._id if goes else entry.snapshot_id,
+            sequence_number=entry.sequence_number,
+            file_sequence_number=entry.file_sequence_number,
+            data_file=entry.data_file,
+        )
+
+    def _write(self, spec_id: int, entries: Sequence[ManifestEntry]) -> None:
+        if not entries:
+            return
+        url = self._paths.new_metadata_location(f"{self._stem}-m{next(self._numbers)}.avro")
+        version, spec, output = (
+            self._metadata.format_version,
+            self._specs[spec_id],
+            self._io.new_output(url),
+        )
+        with write_manifest(version, spec, self._schema, output, self._id, self._codec) as writer:
+            for entry in entries:
+                writer.add_entry(entry)
+        self._manifests.append(writer.to_manifest_file())
+
+    def _logged(self, layout: Layout, files: Sequence[NewFile]) -> Iterator[LoggedFile]:
+        kinds = self._metadata.spec().partition_type(self._schema).fields
+        scales = [getattr(each.field_type, "scale", None) for each in kinds]
+        counted = [field for field in layout.fields if self._metrics_mode(field) != "none"]
+        bounded = [field for field in counted if self._metrics_mode(field) != "counts"]
+        for file in files:
+            known = {f.id: file.statistics[f.name] for f in counted if f.name in file.statistics}
+            lower, upper = (
+                {
+                    field.id: bound_bytes(value, field.dtype)
+                    for field in bounded
+                    if field.id in known and (value := getattr(known[field.id], side)) is not None
+                }
+                for side in ("least", "most")
+            )
+            yield LoggedFile.from_args(
+                content=DataFileContent.DATA,
+                file_path=f"{layout.folder}/{file.path}",
+                file_format=FileFormat.PARQUET,
+                partition=Record(*map(_partition_value, file.partition, scales)),
+                record_count=file.rows,
+                file_size_in_bytes=file.size,
+                value_counts=dict.fromkeys(known, file.rows),
+                null_value_counts={id: each.nulls for id, each in known.items()},
+                nan_value_counts={
+                    id: each.nans for id, each in known.items() if each.nans is not None
+                },
+                lower_bounds=lower,
+                upper_bounds=upper,
+            )
+
+    def _metrics_mode(self, field: Field) -> str:
+        """A table may keep a column's values out of its metadata."""
+        properties, prefix = self._metadata.properties, "write.metadata.metrics"
+        mode = properties.get(f"{prefix}.column.{field.name}") or properties.get(
+            f"{prefix}.default"
+        )
+        return str(mode).strip().lower()
+
+
+def _partition_value(raw: Any, scale: int | None) -> Any:
+    return raw if raw is None or scale is None else Decimal(f"{raw}e-{scale}")

@@ -1,0 +1,47 @@
+"""What a log records of each column of a data file."""
+
+import sys
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from cmr.lake.fields import raw
+
+_PREFIX_CHARACTERS = 32
+_SURROGATES = range(0xD800, 0xE000)
+
+
+class Statistics(NamedTuple):
+    nulls: int
+    nans: int | None = None
+    least: Any = None
+    """Raw, as `most` is. They bound every value but NaN, and long text is cut short."""
+    most: Any = None
+
+
+def statistics_of(frame: pl.DataFrame) -> dict[str, Statistics]:
+    return {column.name: _of(column) for column in frame if not column.dtype.is_nested()}
+
+
+def _of(column: pl.Series) -> Statistics:
+    nulls, nans = column.null_count(), None
+    if column.dtype == pl.Binary or nulls == len(column):
+        return Statistics(nulls)
+    if column.dtype.is_float() and (nans := int(column.is_nan().sum())):
+        column = column.filter(column.is_not_nan())
+    values = raw(column)
+    least, most = values.min(), values.max()
+    if isinstance(least, str) and isinstance(most, str):
+        return Statistics(nulls, nans, least[:_PREFIX_CHARACTERS], _short_and_no_less(most))
+    if nans is not None:  # Java puts -0.0 below 0.0.
+        return Statistics(nulls, nans, -0.0 if least == 0 else least, 0.0 if most == 0 else most)
+    return Statistics(nulls, nans, least, most)
+
+
+def _short_and_no_less(text: str) -> str | None:
+    if len(text) <= _PREFIX_CHARACTERS:
+        return text
+    if not (prefix := text[:_PREFIX_CHARACTERS].rstrip(chr(sys.maxunicode))):
+        return None
+    following = ord(prefix[-1]) + 1
+    return prefix[:-1] + chr(_SURROGATES.stop if following in _SURROGATES else following)
