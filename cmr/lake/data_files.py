@@ -61,8 +61,10 @@ def _arrow_schema(fields: Sequence[Field]) -> Any:
     from arro3.core import DataType, Schema
     from arro3.core import Field as ArrowField
 
-    def converted(field: Field) -> ArrowField:
-        children = list(map(converted, field.children))
+    def converted(field: Field, masked: bool = False) -> ArrowField:
+        # Polars takes a field of a null struct for a null, and will not write that as required.
+        nullable = masked or not field.required
+        children = [converted(c, nullable and field.dtype == pl.Struct) for c in field.children]
         if field.dtype == pl.Struct:
             kind = DataType.struct(children)
         elif field.dtype == pl.Map:
@@ -78,6 +80,6 @@ def _arrow_schema(fields: Sequence[Field]) -> Any:
         else:
             kind = Schema.from_arrow(pl.Schema({"": field.dtype})).field(0).type
         metadata = {} if field.id is None else {"PARQUET:field_id": str(field.id)}
-        return ArrowField(field.name, kind, not field.required, metadata=metadata)
+        return ArrowField(field.name, kind, nullable, metadata=metadata)
 
     return Schema(list(map(converted, fields)))

@@ -66,7 +66,9 @@ def _bucket(column: pl.Series, count: int) -> pl.Series:
 def _truncated(values: pl.Series, width: int) -> pl.Series:
     if values.dtype == pl.String:
         return values.str.slice(0, width)
-    return values.bin.slice(0, width) if values.dtype == pl.Binary else values - values % width
+    if values.dtype == pl.Binary:
+        return values.bin.slice(0, width)
+    return values - values % pl.Series([width], dtype=values.dtype)
 
 
 def _since_1970(column: pl.Series, unit: str) -> pl.Series:

@@ -168,7 +168,7 @@ class NewSnapshot:
         mode = properties.get(f"{prefix}.column.{field.name}") or properties.get(
             f"{prefix}.default"
         )
-        return str(mode).strip().lower()
+        return str(mode or "full").strip().lower()
 
 
 def _partition_value(raw: Any, scale: int | None) -> Any:

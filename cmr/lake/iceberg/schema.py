@@ -41,11 +41,12 @@ def fields_of(
 ) -> tuple[Field, ...]:
     """`mapping` names the columns of files that have no field ids."""
     mapped = {each.field_id: each for each in mapping}
-    return tuple(_field(member, mapped.get(member.field_id), table) for member in members)
+    unmapped = MappedField(names=[])
+    return tuple(_field(member, mapped.get(member.field_id, unmapped), table) for member in members)
 
 
-def _field(member: types.NestedField, mapped: MappedField | None, table: object) -> Field:
-    kind, inner = member.field_type, mapped.fields if mapped else ()
+def _field(member: types.NestedField, mapped: MappedField, table: object) -> Field:
+    kind, inner = member.field_type, mapped.fields
     children, fixed_bytes = tuple[Field, ...](), 16 * isinstance(kind, types.UUIDType)
     dtype: pl.DataType
     if isinstance(kind, types.StructType):
@@ -68,9 +69,8 @@ def _field(member: types.NestedField, mapped: MappedField | None, table: object)
     default = member.initial_default
     if default is not None and (children or getattr(dtype, "time_unit", "") == "ns"):
         raise unsupported(table, f"a default value for {member.name!r}, which is {dtype}", "open")
-    names = tuple(mapped.names) if mapped else ()
     return Field(
-        *(member.name, dtype, member.field_id, names, member.required, children),
+        *(member.name, dtype, member.field_id, tuple(mapped.names), member.required, children),
         *(raw_value(default, dtype), fixed_bytes),
     )
 
