@@ -225,12 +225,15 @@ def spark(options: argparse.Namespace) -> None:
         table = gb.read_iceberg(
             folder / f"v{(folder / 'version-hint.text').read_text()}.metadata.json"
         )
+        assert any(folder.parent.rglob("*.puffin")) == (version == 3)
+        assert any(folder.parent.rglob("*-deletes.parquet")) == (version == 2)
         expected = pl.read_parquet(f"v{version}/*.parquet")
         assert_same(table.collect(), expected)
         for condition in (pl.col("id") == 100_001, pl.col("money") < -9000, pl.col("f") > 33_000):
             assert_same(table.filter(condition).collect(), expected.filter(condition))
         keys = gb.from_frame(expected.select("id")).distribute("id", 4)
-        assert table.index and table.join(keys, "id").count() == len(expected)
+        assert table.index
+        assert table.join(keys, "id").count() == len(expected)
         print(f"Spark's Iceberg table of format {version}, {len(expected):,} rows: equal")
 
 

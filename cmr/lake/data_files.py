@@ -68,7 +68,8 @@ def _arrow_schema(fields: Sequence[Field]) -> Any:
         if field.dtype == pl.Struct:
             kind = DataType.struct(children)
         elif field.dtype == pl.Map:
-            kind = DataType.map(*map(converted, field.children[0].children), False)
+            key, value = map(converted, field.children[0].children)
+            kind = DataType.map(key, value, False)  # type: ignore[call-arg]
         elif children:
             kind = DataType.large_list(children[0])
         elif field.fixed_bytes:

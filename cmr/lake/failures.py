@@ -29,9 +29,9 @@ def in_doubt(table: object, *certain: type[Error]) -> Iterator[None]:
     """While a commit may have been made. Only the `certain` errors say that it was not."""
     try:
         yield
-    except (ServiceError, *certain):
-        raise
     except Exception as error:
+        if isinstance(error, (ServiceError, *certain)):
+            raise
         text = f"It is not known whether {table} has this job's rows: {_reason(error)}"
         raise _denial_or(UnavailableError, error)(text) from None
 

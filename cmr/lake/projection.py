@@ -7,7 +7,7 @@ import polars as pl
 
 from cmr.errors import DataError
 from cmr.formats.parquet.schema import Node
-from cmr.frames.nesting import SEQUENCES, item_type, items_of, lists_of
+from cmr.frames.nesting import SEQUENCES, inner_types, item_type, items_of, lists_of
 from cmr.frames.schemas import convert, side_by_side
 from cmr.lake.fields import Field, from_raw
 
@@ -59,7 +59,7 @@ def _of(field: Field, node: Node, dtype: pl.DataType, by_id: bool) -> Projection
         if [child.source for child in children] != [child.name for child in field.children]:
             return Projection(field, node.name, tuple(children))
     elif isinstance(field.dtype, pl.Map) and isinstance(dtype, pl.Map):
-        (entry,), types = field.children, (dtype.key, dtype.value)
+        (entry,), types = field.children, inner_types(item_type(dtype)).values()
         pairs = zip(entry.children, node.item.children, types, strict=True)
         parts = (_of(part, n, t, by_id)._replace(source=part.name) for part, n, t in pairs)
         children = [Projection(entry, "", tuple(parts))]
@@ -111,7 +111,7 @@ def _widened(column: pl.Series, field: Field) -> pl.Series:
         column = column.to_physical().cast(pl.Datetime(found.time_unit, wanted.time_zone))
     elif isinstance(wanted, pl.Datetime) and found == pl.Date:
         column = column.cast(wanted)
-    elif (found, wanted) in ((pl.Binary, pl.String), (pl.String, pl.Binary)):
+    elif {found, wanted} == {pl.Binary(), pl.String()}:
         try:
             column = column.cast(wanted)
         except pl.exceptions.PolarsError:

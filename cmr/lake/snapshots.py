@@ -20,7 +20,7 @@ class DeletionVector(NamedTuple):
     """Empty if the log holds it, as `inline`."""
     start: int
     stop: int
-    count: int
+    rows: int
     inline: bytes = b""
 
 

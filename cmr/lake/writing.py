@@ -110,7 +110,8 @@ class LakeWriter(Writer):
             yield frame
 
     def write(self, batches: Frames, attempt: str) -> list[Any]:
-        task, frames = this_task(), (frame for frame in batches if frame.width)
+        task = this_task()
+        frames: Frames = (frame for frame in batches if frame.width)
         if (first := next(frames, None)) is None:
             return []
         layout, frames = self.layout_for(first.schema), chain([first], frames)

@@ -3,7 +3,6 @@
 import datetime as dt
 import json
 import math
-import time
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
@@ -117,26 +116,25 @@ def _bounds(actions: pl.DataFrame, fields: Mapping[str, Field], name: str) -> li
     return [least, most]
 
 
-def add_actions(layout: Layout, files: Sequence[NewFile]) -> list[AddAction]:
-    by_name = {field.name: field for field in layout.fields}
-    keys = [by_name[field.name] for field in layout.partitioning]
-    texts = [
-        _partition_texts(from_raw([file.partition[n] for file in files], key.dtype))
-        for n, key in enumerate(keys)
-    ]
+def add_actions(layout: Layout, files: Sequence[NewFile], now: int) -> list[AddAction]:
     stored = {field.name: field.dtype for field in layout.stored if field}
-    now = time.time_ns() // 10**6
+    partitions = partition_values(layout, [file.partition for file in files])
     return [
-        AddAction(
-            file.path,
-            file.size,
-            {key.stored_names[0]: each[number] for key, each in zip(keys, texts, strict=True)},
-            now,
-            True,
-            _statistics_text(file, stored),
-        )
-        for number, file in enumerate(files)
+        AddAction(file.path, file.size, values, now, True, _statistics_text(file, stored))
+        for file, values in zip(files, partitions, strict=True)
     ]
+
+
+def partition_values(
+    layout: Layout, partitions: Sequence[Partition]
+) -> list[dict[str, str | None]]:
+    """As an action spells them."""
+    by_name = {field.name: field for field in layout.fields}
+    texts = {
+        key.stored_names[0]: _partition_texts(from_raw([each[n] for each in partitions], key.dtype))
+        for n, key in enumerate(by_name[field.name] for field in layout.partitioning)
+    }
+    return [{name: each[n] for name, each in texts.items()} for n in range(len(partitions))]
 
 
 def _partition_texts(values: pl.Series) -> list[str | None]:

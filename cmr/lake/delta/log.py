@@ -17,7 +17,13 @@ from cmr.errors import MissingError, UsageError
 from cmr.formats.table_formats import find_table
 from cmr.lake.data_files import OUR_FILE
 from cmr.lake.delta import features
-from cmr.lake.delta.actions import add_actions, partitions_in, snapshot_of, vectors_in
+from cmr.lake.delta.actions import (
+    add_actions,
+    partition_values,
+    partitions_in,
+    snapshot_of,
+    vectors_in,
+)
 from cmr.lake.delta.schema import Json, as_json, fields_of, layout_of, notes_in
 from cmr.lake.failures import unsupported
 from cmr.lake.fields import Field, schema_of
@@ -62,6 +68,8 @@ class DeltaVersion(Version):
             self._require_no_strangers()
             return Layout(self._folder, (), (), ())
         features.require_writable(self._table, self._schema, mode, self._location)
+        if mode == "overwrite":
+            self._replaced((), mode)
         return layout_of(self._location, self._fields, self._partition_by)
 
     def has_job(self, job: str) -> bool:
@@ -78,7 +86,7 @@ class DeltaVersion(Version):
     def commit(self, layout: Layout, added: Sequence[NewFile], mode: Mode, job: str) -> bool:
         now = time.time_ns() // 10**6
         once = CommitProperties({"cmr.job": job}, 0, [Transaction(_app_id(job), 0, now)])
-        actions: list[Any] = add_actions(layout, added)
+        actions: list[Any] = add_actions(layout, added, now)
         partition_by = [field.name for field in layout.partitioning]
         try:
             if not self.table_id:
@@ -89,7 +97,7 @@ class DeltaVersion(Version):
                     commit_properties=once,
                 )
             else:
-                actions += (RemoveAction(p, True, now) for p in self._to_remove(added, mode))
+                actions += self._removes(layout, added, now) if mode == "partitions" else []
                 how = "overwrite" if mode == "overwrite" else "append"
                 self._table.create_write_transaction(
                     actions, how, self._table.schema(), partition_by, commit_properties=once
@@ -101,22 +109,32 @@ class DeltaVersion(Version):
         self._store.sync([self._next_entry])
         return True
 
-    def _to_remove(self, added: Sequence[NewFile], mode: Mode) -> list[str]:
-        """The library names the files itself in an overwrite, but they need the same check."""
+    def _replaced(self, added: Sequence[NewFile], mode: Mode) -> list[tuple[str, int, Partition]]:
+        """A remove that differs from its add in path or vector has no effect: old rows stay."""
         if not (scope := scope_of(mode, added)):
             return []
-        partitions = partitions_in(self._actions, self._partition_by)
-        files = zip(self._actions["path"], vectors_in(self._actions), partitions, strict=True)
-        doomed = {path: vector for path, vector, partition in files if scope(partition)}
-        # A remove that differs from its add in either way has no effect, so old rows would stay.
-        for path, vector in doomed.items():
+        actions, replaced = self._actions, []
+        partitions = partitions_in(actions, self._partition_by)
+        files = zip(actions["path"], actions["size_bytes"], partitions, strict=True)
+        for (path, size, partition), vector in zip(files, vectors_in(actions), strict=True):
+            if not scope(partition):
+                continue
             if quote(unquote(path), _UNESCAPED) != path:
                 feature = f"a path that deltalake would spell otherwise ({path})"
                 raise unsupported(self._location, feature, "replace rows of")
-            if vector and mode == "partitions":
+            if vector and mode == "partitions":  # Only its own overwrite passes a vector on.
                 feature = f"a deletion vector in one of them (for {path})"
                 raise unsupported(self._location, feature, "replace partitions of")
-        return list(map(unquote, doomed)) if mode == "partitions" else []
+            replaced.append((unquote(path), size, partition))
+        return replaced
+
+    def _removes(self, layout: Layout, added: Sequence[NewFile], now: int) -> list[RemoveAction]:
+        replaced = self._replaced(added, "partitions")
+        texts = partition_values(layout, [partition for _, _, partition in replaced])
+        return [
+            RemoveAction(path, True, now, size, values)
+            for (path, size, _), values in zip(replaced, texts, strict=True)
+        ]
 
     def _require_no_strangers(self) -> None:
         if (outer := find_table(self._store, self._folder, ())) and outer.folder != self._folder:

@@ -16,6 +16,7 @@ from cmr.connectors.submission import Submission
 from cmr.errors import UsageError
 from cmr.lake.iceberg.location import CatalogRecipe, InCatalog
 from cmr.lake.iceberg.store_io import StoreIO
+from cmr.lake.tables import store_url
 from cmr.services.interfaces import Store, is_remote
 
 # Only these travel, since any other may be a secret.
@@ -67,11 +68,17 @@ def recipe_for(location: InCatalog, job: Submission) -> CatalogRecipe:
     given = any(name.upper().startswith(_VARIABLES) for name in job.settings.env)
     if is_remote(job.access.url) and any(map(_SIGNS_IN.fullmatch, withheld)) and not given:
         raise _without_secrets(location, withheld, "the setting env names no variable for it")
+    own = catalog.load_table(location.identifier)
+    if not job.access.store.stat(store_url(own.metadata_location)):
+        raise UsageError(
+            f"The files of {location} are not found at {own.metadata_location}. Its catalog's "
+            "settings for S3 are not used: set AWS_ENDPOINT_URL and credentials as for any bucket."
+        )
     try:
         theirs = recipe.load_table(location.identifier).metadata.table_uuid
     except Exception as error:  # Its text may quote a secret.
         raise _without_secrets(location, withheld, f"it gave {type(error).__name__}") from None
-    if theirs != catalog.load_table(location.identifier).metadata.table_uuid:
+    if theirs != own.metadata.table_uuid:
         raise _without_secrets(location, withheld, "it gave another table")
     job.imports.update(["pyiceberg", "arro3", kind.__module__, *_drivers(catalog)])
     return recipe
@@ -91,6 +98,6 @@ def _without_secrets(location: InCatalog, withheld: list[str], why: str) -> Usag
         variable = f"{location.catalog_name}__{key}".replace("-", "_").replace(".", "__").upper()
         text += (
             f" They are not given {', '.join(withheld)}, which may be secret. Set what they need "
-            f"in variables such as {_VARIABLES}{variable}, and on AWS name those in the setting env."
+            f"in variables such as {_VARIABLES}{variable}, which on AWS the setting env names."
         )
     return UsageError(text)

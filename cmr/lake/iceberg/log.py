@@ -1,5 +1,6 @@
 """One snapshot of an Iceberg table, and the commit that follows it."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -35,7 +36,8 @@ class IcebergVersion(Version):
         found = table.current_snapshot() if number is None else table.snapshot_by_id(number)
         if number is not None and found is None:
             raise UsageError(f"There is no snapshot {number} of {location}. It may have expired.")
-        self.table_id, self.number = str(table.metadata.table_uuid), found and found.snapshot_id
+        self.table_id = str(table.metadata.table_uuid)
+        self.number = found.snapshot_id if found else None
         # An earlier snapshot has the columns that it had then.
         then = found.schema_id if found and number is not None else None
         self._schema = table.schema() if then is None else table.schemas()[then]
@@ -70,7 +72,9 @@ class IcebergVersion(Version):
         if mode == "partitions" and any(map(self._has_another_spec, self._manifests(self.number))):
             feature = "files of an earlier partition spec"
             raise unsupported(self._location, feature, "replace partitions of")
-        return Layout(table.location_provider().data_path, fields, partitioning, fields)
+        if not re.match(r"/|\w+:", folder := table.location_provider().data_path):
+            raise self._unwritable(f"a location that is relative ({folder})")
+        return Layout(folder, fields, partitioning, fields)
 
     def has_job(self, job: str) -> bool:
         summaries = (each.summary for each in self._table.snapshots() if each.summary)

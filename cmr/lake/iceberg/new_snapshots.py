@@ -86,7 +86,8 @@ class NewSnapshot:
 
     def finished(self, job: str) -> Snapshot:
         metadata, parent = self._metadata, self._metadata.current_snapshot()
-        parent_id, sequence = parent and parent.snapshot_id, metadata.next_sequence_number()
+        parent_id = parent.snapshot_id if parent else None
+        sequence = metadata.next_sequence_number()
         url = self._paths.new_metadata_location(f"snap-{self._id}-0-{self._stem}.avro")
         with write_manifest_list(
             metadata.format_version,

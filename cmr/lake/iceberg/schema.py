@@ -119,8 +119,8 @@ def bound_value(data: bytes | None, dtype: pl.DataType) -> Any:
         return text if text.encode() == data else None
     if dtype.is_decimal():
         return int.from_bytes(data, "big", signed=True)
-    narrow = {pl.Int64(): "<i", pl.Float64(): "<f"}.get(dtype) if len(data) == 4 else None
-    form = narrow or _form(dtype)
+    narrow = "<i" if dtype == pl.Int64 else "<f" if dtype == pl.Float64 else None
+    form = narrow if narrow and len(data) == 4 else _form(dtype)
     value = struct.unpack(form, data)[0] if len(data) == struct.calcsize(form) else None
     return value if value == value else None
 
