@@ -33,6 +33,8 @@ class Source(NamedTuple):
 
     manifest: Manifest
     files: list[str]
+    undone_tokens: frozenset[str] = frozenset()
+    """Those that were used after the earlier version that it goes back to."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class Save:
             if appended and (written.schema, self.index) != (old.polars_schema, old.index):
                 how = "appended to meanwhile, and this changes its schema or index"
                 raise conflict(self.name, how)
+            if undone := self.read.undone_tokens:
+                tokens = [token for token in pages.tokens(old) if token not in undone]
+                base = old.changed(token_pages=[], tokens=tokens)
         return base.changed(
             operation="save",
             arrow_schema=encode(written.schema.to_frame()),
@@ -76,7 +81,7 @@ def conflict(name: str, how: str) -> UsageError:
 def _only_appended_to(read: Source, later: Manifest, pages: Pages) -> bool:
     same = all(
         getattr(read.manifest, field) == getattr(later, field)
-        for field in ("dropped", "origin", "index", "polars_schema", "last_merge")
+        for field in ("dropped", "origin", "index", "polars_schema", "last_save", "last_merge")
     )
     return same and [file.name for file in pages.files(later)[: len(read.files)]] == read.files
 

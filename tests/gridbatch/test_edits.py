@@ -95,10 +95,12 @@ def test_a_merge_keeps_what_was_appended_meanwhile_and_yields_to_another(monkeyp
     assert table.merge(rows([1], "again"), on="k", token="once") is None
     rivals.append(lambda: gb.table("t").merge(rows([60], "rival"), on="k"))
     table.merge(rows([60], "last"), on="k")
+    rivals.append(lambda: gb.table("t").merge(rows([60], "won"), on="k"))
+    table.merge(table.filter(k == 60).with_columns(pl.col("v") + "!").checkpoint("c"), on="k")
     assert [row for row in stored() if row not in rows(range(20)).rows()] == [
         (1, "first"),
         (50, "old"),
-        (60, "last"),
+        (60, "won!"),
     ]
 
 
@@ -179,3 +181,19 @@ def test_a_table_of_format_1_takes_a_delete(workspace):
     assert table.collect().equals(before.filter(pl.col("barcode") != "c"))
     assert catalog.get(session(), "Scans").manifest.format == 2
     assert gb.table("Scans", table.version - 1).collect().equals(before)
+
+
+def test_a_save_over_an_empty_table_is_not_taken_for_an_append():
+    both = gb.concat([gb.create_table("t", SCHEMA), gb.from_frame(rows([1]))])
+    both.save("t", overwrite=True)
+    with pytest.raises(cmr.UsageError, match="other than by appends"):
+        both.save("t", overwrite=True)
+
+
+def test_an_earlier_version_can_be_restored():
+    table = in_tens(3)
+    table.delete(k < 5)
+    gb.table("t", version=3).save("t", overwrite=True)
+    for token in (1, 2):
+        table.append(rows([-token]), token=token)
+    assert stored() == rows([-2, *range(20)]).rows()
