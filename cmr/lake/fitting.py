@@ -21,8 +21,8 @@ def fitted(frame: pl.DataFrame, fields: Sequence[Field], table: object) -> pl.Da
     try:
         converted = conform(frame, schema)
         for field in fields if frame.height else ():
-            _require_no_rounding(frame.get_column(field.name), field)
-            _check(converted.get_column(field.name), field, field.name)
+            _require_no_rounding(frame.get_column(field.name).alias("values"), field)
+            _check(converted.get_column(field.name).alias("values"), field, field.name)
     except DataError as error:
         raise DataError(f"These rows do not fit {table}. {error}") from None
     return converted
@@ -49,10 +49,10 @@ def _check(column: pl.Series, field: Field, name: str) -> None:
         raise DataError(f"Column {name!r} holds microseconds, and these times have nanoseconds.")
     if not any(map(_has_rules, (inner for child in field.children for inner in child.walk()))):
         return
-    present = column.alias("values").drop_nulls()
+    present = column.drop_nulls()
     inner = present.struct.unnest() if field.dtype == pl.Struct else items_of(present)[:1]
     for values, child in zip(inner, field.children, strict=True):
-        _check(values, child, f"{name}.{child.name}")
+        _check(values.alias("values"), child, f"{name}.{child.name}")
 
 
 def _has_rules(field: Field) -> bool:

@@ -24,6 +24,7 @@ def statistics_of(frame: pl.DataFrame) -> dict[str, Statistics]:
 
 
 def _of(column: pl.Series) -> Statistics:
+    column = column.alias("values")  # Polars would read a name such as `^a$` as a pattern.
     nulls, nans = column.null_count(), None
     if column.dtype == pl.Binary or nulls == len(column):
         return Statistics(nulls)

@@ -92,6 +92,14 @@ def test_a_large_file_is_shared_among_tasks(kind):
     assert rows(table.read(), stated_split_bytes=1 << 20).equals(frame)
 
 
+def test_names_that_polars_takes_for_patterns(kind):
+    frame = pl.DataFrame({"id": [1], "^x$": ["*"], "*": [2.5], "^s$": [{"^y$": 1, "*": "a"}]})
+    table = kind(frame.schema, ["^x$"])
+    for mode in ("append", "partitions"):
+        table.write(frame, mode)
+    assert rows(table.read().filter(id=1)).equals(frame)
+
+
 def test_small_parts_make_one_file(kind):
     table = kind(DAYS.schema)
     table.write(gb.from_frame(DAYS).repartition(5))

@@ -4,6 +4,7 @@ import base64
 import datetime as dt
 import io
 import json
+import os
 import random
 import struct
 import uuid
@@ -18,6 +19,10 @@ from pyroaring import BitMap
 import gridbatch_ops as gb
 from cmr.errors import Error, UsageError
 from cmr.lake.bitmaps import positions_in
+from cmr.protocol.names import JobPaths
+from cmr.protocol.records import Graph
+from cmr.services.interfaces import Span
+from cmr.services.routing import RoutingStore
 from tests.lake.tables import EVERY_TYPE, Delta, assert_same, rows
 
 _B85 = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~"
@@ -247,3 +252,34 @@ def test_mistakes():
     for folder, problem in ((".", "holds other files"), ("t/inner", "is inside the Delta table")):
         with pytest.raises(UsageError, match=problem):
             gb.from_frame(frame).write_delta(folder, mode="overwrite")
+
+
+def test_s3_is_reached_as_our_store_reaches_it(aws_bucket, dead_endpoint, monkeypatch):
+    keys = {
+        name: os.environ[name.upper()] for name in ("aws_access_key_id", "aws_secret_access_key")
+    }
+    Path("keys").write_text("[own]\n" + "".join(f"{k} = {v}\n" for k, v in keys.items()))
+    for name in keys:
+        monkeypatch.delenv(name.upper())
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(Path("keys").absolute()))
+    monkeypatch.setenv("AWS_PROFILE", "own")
+    own = os.environ.get("AWS_ENDPOINT_URL_S3", os.environ["AWS_ENDPOINT_URL"])
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", own)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", dead_endpoint)
+    uri, frame = f"{aws_bucket}/a b/ü", pl.DataFrame({"id": [1], "p": ["x y/é"]})
+    for mode in ("append", "partitions"):
+        gb.from_frame(frame).write_delta(uri, mode=mode, partition_by="p")
+    assert rows(gb.read_delta(uri)).equals(frame)
+    stored = b"".join(path.read_bytes() for path in Path(".cmr").rglob("*") if path.is_file())
+    assert keys["aws_secret_access_key"].encode() not in stored
+
+
+def test_a_real_job_on_aws_uploads_a_local_table_and_asks_for_the_library(on_aws, aws_bucket):
+    table = Delta(EVERY_TYPE.schema)
+    table.they_append(EVERY_TYPE)
+    with pytest.raises(UsageError, match="Workers on AWS cannot reach"):
+        table.write(EVERY_TYPE)
+    job = table.read().write_delta(f"{aws_bucket}/t", mode="append")
+    assert_same(rows(gb.read_delta(f"{aws_bucket}/t")), EVERY_TYPE)
+    graph = Graph.load(RoutingStore().get(Span(JobPaths(on_aws, job.id).graph)))
+    assert any(each.startswith("deltalake==") for each in graph.environment.recipe.requirements)

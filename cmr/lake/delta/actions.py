@@ -59,7 +59,9 @@ def partitions_in(actions: pl.DataFrame, partition_by: Sequence[str]) -> list[Pa
     if not partition_by:
         return [()] * actions.height
     values = actions["partition"].struct.unnest()
-    return list(zip(*(raw(values.get_column(name)) for name in partition_by), strict=True))
+    return list(
+        zip(*(raw(values.get_column(name).alias("")) for name in partition_by), strict=True)
+    )
 
 
 def vectors_in(actions: pl.DataFrame) -> list[Mapping[str, Any] | None]:

@@ -137,6 +137,8 @@ class DeltaVersion(Version):
         ]
 
     def _require_no_strangers(self) -> None:
+        if self._store.stat(self._folder):
+            raise UsageError(f"{self._folder} is a file, and a Delta table is a folder.")
         if (outer := find_table(self._store, self._folder, ())) and outer.folder != self._folder:
             raise UsageError(f"{self._folder} is inside {outer}. Choose another folder.")
         for entry in self._store.walk(self._folder):

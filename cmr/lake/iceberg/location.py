@@ -8,7 +8,6 @@ from cmr.connectors.submission import Submission
 from cmr.errors import UsageError
 from cmr.lake.tables import Location, Version, require_extra, store_url
 from cmr.services.interfaces import Store
-from cmr.services.routing import absolute
 
 if TYPE_CHECKING:
     from pyiceberg.table import Table
@@ -88,7 +87,7 @@ class CatalogRecipe:
 def iceberg_location(table: Any) -> IcebergLocation:
     require_extra("iceberg", "pyiceberg", "arro3")
     if isinstance(table, str | os.PathLike):
-        return MetadataFile(absolute(table))
+        return MetadataFile(store_url(os.fspath(table)))
     from pyiceberg.table import StaticTable, Table
 
     if isinstance(table, StaticTable):
