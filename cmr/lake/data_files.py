@@ -69,7 +69,7 @@ def _arrow_schema(fields: Sequence[Field]) -> Any:
             kind = DataType.struct(children)
         elif field.dtype == pl.Map:
             key, value = map(converted, field.children[0].children)
-            kind = DataType.map(key, value, False)  # type: ignore[call-arg]
+            kind = DataType.map(key, value, False)
         elif children:
             kind = DataType.large_list(children[0])
         elif field.fixed_bytes:

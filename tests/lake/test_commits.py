@@ -10,7 +10,7 @@ from cmr.lake.committing import Transaction
 from cmr.lake.delta.log import DeltaVersion
 from cmr.lake.iceberg.log import IcebergVersion
 from cmr.lake.writing import LakeWriter
-from tests.lake.tables import Delta, Iceberg
+from tests.lake.tables import Delta, Iceberg, rows
 
 
 def day(name, *ids):
@@ -75,6 +75,16 @@ def test_two_attempts_at_once_commit_once(kind, table, prepare, monkeypatch, mod
     assert ids(table) == [1, 2, 3, 4][2 * (mode != "append") :]
 
 
+def test_on_s3_too_a_delta_version_is_made_only_once(aws_bucket, prepare, monkeypatch):
+    uri = f"{aws_bucket}/t"
+    for id in (1, 2):
+        commit = prepare(gb.from_frame(day("a", id)).write_delta, uri, mode="append")
+        other = prepare(gb.from_frame(day("a", -id)).write_delta, uri, mode="append")
+        around_the_next_offer(monkeypatch, Delta, lambda offer, first=other: first() or offer())
+        commit()
+    assert sorted(rows(gb.read_delta(uri))["id"]) == [-2, -1, 1, 2]
+
+
 def test_a_lost_reply_is_doubt_and_the_retry_adds_nothing(kind, table, prepare, monkeypatch):
     commit = prepare(table.write, day("a", 3), "partitions")
 
@@ -115,7 +125,7 @@ def test_only_changes_to_what_is_replaced_conflict(kind, table, prepare, monkeyp
         return offer()
 
     around_the_next_offer(monkeypatch, kind, overtaken)
-    for commit in (whole, of_b):
+    for commit in (of_b, whole):
         with pytest.raises(UsageError, match="another writer has changed rows"):
             commit()
     of_a()

@@ -205,6 +205,19 @@ def test_but_not_by_decimals_or_with_files_of_another_spec():
     assert table.read().index.columns == ("id",)
 
 
+def test_the_column_of_an_earlier_partition_has_been_dropped():
+    table = Iceberg(KEYS[:3].schema, ["n"])
+    table.write(KEYS[:3])
+    with table.theirs.update_spec() as spec:
+        spec.remove_field("n")
+    with table.theirs.update_schema() as change:
+        change.delete_column("n")
+    table.write(KEYS[3:4].drop("n"))
+    assert_same(rows(table.read()), KEYS[:4].drop("n"))
+    table.write(KEYS[4:5].drop("n"), "overwrite")
+    assert_same(rows(table.read()), KEYS[4:5].drop("n"))
+
+
 def test_format_1_and_metrics_that_are_turned_off():
     table = Iceberg(
         KEYS.schema, **{"format-version": "1", "write.metadata.metrics.column.n": "none"}

@@ -22,6 +22,8 @@ from pyiceberg.manifest import (
     write_manifest,
     write_manifest_list,
 )
+from pyiceberg.partitioning import PartitionSpec
+from pyiceberg.schema import Schema
 from pyiceberg.table import Table
 from pyiceberg.table.snapshots import (
     Operation,
@@ -79,9 +81,10 @@ class NewSnapshot:
         if not (any(doomed) if of_data else all(doomed)):
             return self.keep([manifest])
         self._operation, spec = Operation.OVERWRITE, self._specs[manifest.partition_spec_id]
+        schema = self._schema_for(spec)
         for entry, goes in zip(entries, doomed, strict=True):
             if goes:
-                self._changes.remove_file(entry.data_file, self._schema, spec)
+                self._changes.remove_file(entry.data_file, schema, spec)
         return self._write(spec.spec_id, list(map(self._carried, entries, doomed)) * of_data)
 
     def finished(self, job: str) -> Snapshot:
@@ -109,6 +112,12 @@ class NewSnapshot:
         }
         return Snapshot(**fields)
 
+    def _schema_for(self, spec: PartitionSpec) -> Schema:
+        """The types of an earlier spec may be those of columns that have been dropped."""
+        sources, schemas = {each.source_id for each in spec.fields}, self._metadata.schemas
+        able = (each for each in (self._schema, *schemas[::-1]) if sources <= each.field_ids)
+        return next(able, self._schema)
+
     def _carried(self, entry: ManifestEntry, goes: bool) -> ManifestEntry:
         return ManifestEntry.from_args(
             status=ManifestEntryStatus.DELETED if goes else ManifestEntryStatus.EXISTING,
@@ -127,7 +136,8 @@ class NewSnapshot:
             self._specs[spec_id],
             self._io.new_output(url),
         )
-        with write_manifest(version, spec, self._schema, output, self._id, self._codec) as writer:
+        schema = self._schema_for(spec)
+        with write_manifest(version, spec, schema, output, self._id, self._codec) as writer:
             for entry in entries:
                 writer.add_entry(entry)
         self._manifests.append(writer.to_manifest_file())
