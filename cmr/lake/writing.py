@@ -36,8 +36,9 @@ _MOST_MERGED_BYTES = 256 << 20
 
 
 class _Written(NamedTuple):
-    layout: Layout
     files: list[NewFile]
+    layout: Layout | None
+    """Set if only the rows could tell."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,8 @@ class LakeWriter(Writer):
     layout: Layout
     sorts: bool = False
     """Its rows do not come in order of partition."""
+
+    adoption = "never"  # Since an earlier job, the table may have been changed or vacuumed.
 
     def __cmr_digest__(self) -> object:
         change = self.transaction
@@ -89,6 +92,7 @@ class LakeWriter(Writer):
         if schema:
             writer = replace(writer, layout=writer.layout_for(schema))
             next(writer.fit(iter([pl.DataFrame(schema=schema)])))
+        # No job is its last writer, so a named run takes its own commit to be there still.
         job.outputs[location.name] = Change(str, replaced=False)
         return writer
 
@@ -132,7 +136,7 @@ class LakeWriter(Writer):
                     scraps.extend(put_pieces([piece], task))
 
         files = put_files(worth_files(), layout, task)
-        return [*scraps, _Written(layout, files)]
+        return [*scraps, _Written(files, None if self.layout.fields else layout)]
 
     def commit(self, files: Sequence[File | _Written], job: str) -> None:
         task, written = this_task(), [each for each in files if isinstance(each, _Written)]
@@ -148,7 +152,8 @@ class LakeWriter(Writer):
         self.transaction.commit(task.store, job, layout, all_files)
 
     def _one_layout(self, written: Sequence[_Written]) -> Layout:
-        layouts = [self.layout] if self.layout.fields else [each.layout for each in written]
+        found = [each.layout for each in written if each.layout]
+        layouts = [self.layout] if self.layout.fields else found
         if not layouts or any(layout != layouts[0] for layout in layouts):
             fault = "differ in their columns or types" if layouts else "have no columns"
             raise DataError(f"Cannot create {self.transaction.location}: the rows {fault}.")

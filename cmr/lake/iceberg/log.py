@@ -97,9 +97,8 @@ class IcebergVersion(Version):
             for each in self._entries(self.number):
                 partitions = [self._partition(entry.data_file) for entry in each.entries]
                 # A delete file of another spec may apply to partitions that stay.
-                new.remove(
-                    each, [scope(p) and (p is not None or mode == "overwrite") for p in partitions]
-                )
+                doomed = [mode == "overwrite" or (p is not None and scope(p)) for p in partitions]
+                new.remove(each, doomed)
         else:
             new.keep(self._manifests(self.number))
         snapshot = new.finished(job)

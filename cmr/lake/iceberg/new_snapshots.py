@@ -7,6 +7,7 @@ refusal they delete manifests that a commit whose reply was lost still needs.
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -45,11 +46,8 @@ JOB_KEY = "cmr.job"
 class NewSnapshot:
     def __init__(self, table: Table, io: FileIO) -> None:
         self._metadata, self._io, self._paths = table.metadata, io, table.location_provider()
-        self._id, self._stem, self._numbers = (
-            table.metadata.new_snapshot_id(),
-            uuid.uuid4(),
-            count(),
-        )
+        self._id = table.metadata.new_snapshot_id()
+        self._stem, self._numbers = uuid.uuid4(), count()
         self._schema, self._specs = table.schema(), table.specs()
         self._codec: Any = table.properties.get("write.avro.compression-codec", "gzip")
         self._changes, self._manifests = SnapshotSummaryCollector(), list[ManifestFile]()
@@ -59,14 +57,8 @@ class NewSnapshot:
         spec, logged = self._metadata.spec(), list(self._logged(layout, files))
         for file in logged:
             self._changes.add_file(file, self._schema, spec)
-        status = ManifestEntryStatus.ADDED
-        self._write(
-            spec.spec_id,
-            [
-                ManifestEntry.from_args(status=status, snapshot_id=self._id, data_file=f)
-                for f in logged
-            ],
-        )
+        added = partial(ManifestEntry.from_args, status=ManifestEntryStatus.ADDED)
+        self._write(spec, [added(snapshot_id=self._id, data_file=file) for file in logged])
 
     def keep(self, manifests: Iterable[ManifestFile]) -> None:
         self._manifests += (m for m in manifests if m.has_added_files() or m.has_existing_files())
@@ -79,13 +71,15 @@ class NewSnapshot:
         manifest, entries = listed
         of_data = manifest.content == ManifestContent.DATA
         if not (any(doomed) if of_data else all(doomed)):
-            return self.keep([manifest])
+            self.keep([manifest])
+            return
         self._operation, spec = Operation.OVERWRITE, self._specs[manifest.partition_spec_id]
         schema = self._schema_for(spec)
         for entry, goes in zip(entries, doomed, strict=True):
             if goes:
                 self._changes.remove_file(entry.data_file, schema, spec)
-        return self._write(spec.spec_id, list(map(self._carried, entries, doomed)) * of_data)
+        if of_data:
+            self._write(spec, list(map(self._carried, entries, doomed)))
 
     def finished(self, job: str) -> Snapshot:
         metadata, parent = self._metadata, self._metadata.current_snapshot()
@@ -127,15 +121,11 @@ class NewSnapshot:
             data_file=entry.data_file,
         )
 
-    def _write(self, spec_id: int, entries: Sequence[ManifestEntry]) -> None:
+    def _write(self, spec: PartitionSpec, entries: Sequence[ManifestEntry]) -> None:
         if not entries:
             return
         url = self._paths.new_metadata_location(f"{self._stem}-m{next(self._numbers)}.avro")
-        version, spec, output = (
-            self._metadata.format_version,
-            self._specs[spec_id],
-            self._io.new_output(url),
-        )
+        version, output = self._metadata.format_version, self._io.new_output(url)
         schema = self._schema_for(spec)
         with write_manifest(version, spec, schema, output, self._id, self._codec) as writer:
             for entry in entries:
@@ -176,10 +166,8 @@ class NewSnapshot:
     def _metrics_mode(self, field: Field) -> str:
         """A table may keep a column's values out of its metadata."""
         properties, prefix = self._metadata.properties, "write.metadata.metrics"
-        mode = properties.get(f"{prefix}.column.{field.name}") or properties.get(
-            f"{prefix}.default"
-        )
-        return str(mode or "full").strip().lower()
+        usual = properties.get(f"{prefix}.default", "full")
+        return str(properties.get(f"{prefix}.column.{field.name}", usual)).strip().lower()
 
 
 def _partition_value(raw: Any, scale: int | None) -> Any:
