@@ -4,7 +4,7 @@
         [--spark PYTHON --jar JAR]
 
 `--duckdb` is a Python with duckdb, pyarrow and the packages duckdb-extension-delta, -iceberg,
--avro and -httpfs. Without it, DuckDB is handed each snapshot's files. `spark` needs a Python with
+-avro and -httpfs. Without it, DuckDB only reads local tables' files. `spark` needs a Python with
 PySpark, and Iceberg's runtime jar for that version of Spark.
 """
 
