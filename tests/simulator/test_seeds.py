@@ -1,7 +1,7 @@
 """Seeded storms. `scripts/simulate.py SEED` replays one, call by call."""
 
 import asyncio
-from itertools import count, islice
+from itertools import count, islice, takewhile
 
 import pytest
 
@@ -29,8 +29,10 @@ def test_stages_that_read_rows_again_agree_in_any_weather():
 
 
 def test_every_kind_of_fault_strikes():
-    struck = {fault for seed in range(80) for fault in run_seed(seed).weather.struck}
-    assert struck == {*CALL_FAULTS, *OTHER_FAULTS}
+    spared = {*CALL_FAULTS, *OTHER_FAULTS}
+    for seed in takewhile(lambda _: spared, range(80)):
+        spared -= set(run_seed(seed).weather.struck)
+    assert not spared
 
 
 def test_a_seed_replays_exactly_in_any_process():
