@@ -1,7 +1,7 @@
 """Seeded storms. `scripts/simulate.py SEED` replays one, call by call."""
 
 import asyncio
-from itertools import count, islice, takewhile
+from itertools import count, islice
 
 import pytest
 
@@ -30,8 +30,9 @@ def test_stages_that_read_rows_again_agree_in_any_weather():
 
 def test_every_kind_of_fault_strikes():
     spared = {*CALL_FAULTS, *OTHER_FAULTS}
-    for seed in takewhile(lambda _: spared, range(80)):
-        spared -= set(run_seed(seed).weather.struck)
+    for seed in range(80):
+        if spared:
+            spared -= set(run_seed(seed).weather.struck)
     assert not spared
 
 
