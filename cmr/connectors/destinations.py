@@ -16,7 +16,12 @@ from cmr.connectors.file_paths import LONGEST_PATH_BYTES
 from cmr.connectors.moves import Move, copy_all, copy_whole
 from cmr.connectors.overwriting import old_output
 from cmr.connectors.partition_overwriting import Lake
-from cmr.connectors.swapping import discard_all_drafts, discard_drafts_beside, swap_folder
+from cmr.connectors.swapping import (
+    discard_all_drafts,
+    discard_drafts_beside,
+    draft_beside,
+    swap_folder,
+)
 from cmr.errors import DataError
 from cmr.formats import output_folders, partitioned_folders
 from cmr.formats.output_folders import MARKER, OUR_PART, SUCCESS, is_our_part
@@ -98,12 +103,33 @@ class Destination:
         return [Move(file.url, f"{self.folder}/{name}", file.size) for file, name in pairs]
 
     def copy(self, store: Store, publication: Publication) -> None:
-        moves, marker = publication.moves, publication.marker
-        if not (
-            self._is_worth_swapping(publication)
-            and swap_folder(store, self.folder, moves, marker, publication.old)
+        if self._is_worth_swapping(publication) and (
+            self._swap_whole(store, publication) or self._swap_partition(store, publication)
         ):
-            copy_all(store, self.folder, moves, partial(_announce, store, publication))
+            discard_drafts_beside(self.folder, publication.marker.final)
+        else:
+            copy_all(store, self.folder, publication.moves, partial(_announce, store, publication))
+
+    def _swap_whole(self, store: Store, publication: Publication) -> bool:
+        marker = publication.marker
+        moves = [marker, *publication.moves, marker._replace(final=f"{self.folder}/{SUCCESS}")]
+        draft = draft_beside(self.folder, marker.final)
+        return swap_folder(store, self.folder, draft, moves, publication.old)
+
+    def _swap_partition(self, store: Store, publication: Publication) -> bool:
+        """The one folder that holds every change. Several could not be undone after a failure."""
+        moves, pending = publication.moves, publication.pending
+        if not (moves and pending) or publication.old_pending or store.stat(pending):
+            return False
+        new = {os.path.dirname(move.final) for move in moves}
+        folder = os.path.commonpath([*new, *(entry.url for entry in publication.old_parts)])
+        # A listing that the swap overtakes would miss a new sub-folder, and the log would not tell.
+        if folder == self.folder or not all(map(os.path.isdir, new)):
+            return False
+        draft = draft_beside(self.folder, publication.marker.final)
+        swap_folder(store, folder, draft, moves, publication.old)
+        # Whichever attempt swapped it, the old files are gone, so the job must not become pending.
+        return all(store.stat(move.final) for move in moves)
 
     def _is_worth_swapping(self, publication: Publication) -> bool:
         is_new = bool(publication.pending) and not os.path.exists(self.folder)

@@ -14,7 +14,6 @@ from itertools import islice
 
 from cmr.connectors.moves import Move, copy_whole
 from cmr.errors import Error
-from cmr.formats.output_folders import SUCCESS
 from cmr.formats.partitioned_folders import LOG
 from cmr.formats.table_formats import parents
 from cmr.services.embedded.folder import is_draft, remove_drafts
@@ -64,44 +63,45 @@ def _discard(draft: str) -> None:
 
 
 def swap_folder(
-    store: Store, folder: str, moves: Sequence[Move], marker: Move, old: Collection[str]
+    store: Store, folder: str, draft: str, moves: Sequence[Move], old: Collection[str]
 ) -> bool:
-    """Give the folder its new files and take its old ones. False if that cannot be done at once."""
-    draft, real = draft_beside(folder, marker.final), os.path.realpath(folder)
-    copies = [*moves, marker._replace(final=f"{folder}/{SUCCESS}")]
-    drafted = {move.final: draft + move.final.removeprefix(folder) for move in (marker, *copies)}
+    """Give the folder its new files and take its old ones. False if that cannot be done at once.
+
+    If the first file is there already, another attempt has been here, and nothing is done.
+    """
+    real, (first, *copies) = os.path.realpath(folder), moves
+    drafted = {move.final: draft + move.final.removeprefix(folder) for move in moves}
     try:
         _make_like(real, draft)
-        copy_whole(store, marker, drafted[marker.final])
+        copy_whole(store, first, drafted[first.final])
         # Asked only now that the draft is there, so an attempt that wins later will discard it.
-        if not store.stat(marker.final):
+        if not store.stat(first.final):
             gone = {*old, *drafted}
             seen = dict(islice(_files(real), len(gone) + _MOST_KEPT_FILES + 1))
             kept = [name for name in seen if f"{folder}/{name}" not in gone]
             if len(kept) > _MOST_KEPT_FILES:
                 raise _CannotSwapError
             new = [move.final.removeprefix(f"{folder}/") for move in moves]
-            for parent in sorted(parents([*kept, *new]) - {"", LOG}):
+            for parent in sorted(parents([*kept, *new]) - {""}):
                 _make_like(f"{real}/{parent}", f"{draft}/{parent}")
             for name in kept:
                 os.link(f"{real}/{name}", f"{draft}/{name}", follow_symlinks=False)
             if not all(copy_whole(store, move, drafted[move.final]) for move in copies):
                 raise _CannotSwapError
             store.sync([*drafted.values()])
-            os.stat(drafted[marker.final])  # The draft may have been discarded, and begun anew.
+            os.stat(drafted[first.final])  # The draft may have been discarded, and begun anew.
             _exchange(draft, real)
             _rescue(draft, real, seen)
             store.sync([real])
     except (_CannotSwapError, OSError, Error):  # If it lasts, copying in place will report it.
         _discard(draft)
         return False
-    discard_drafts_beside(folder, marker.final)
     return True
 
 
 def _make_like(model: str, folder: str) -> None:
     """A folder with the same owner and permissions."""
-    os.makedirs(folder)
+    os.makedirs(folder, exist_ok=True)
     with suppress(FileNotFoundError):
         status = os.stat(model)
         os.chown(folder, status.st_uid, status.st_gid)

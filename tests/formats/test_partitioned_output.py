@@ -57,7 +57,7 @@ def lines(path="out"):
 
 
 def on_disk():
-    return sorted(path.read_text() for path in Path().glob("out/*=*/[!._]*"))
+    return sorted(path.read_text() for path in Path().glob("out/*=*/**/[!._]*") if path.is_file())
 
 
 def test_awkward_values_stay_inside_and_are_read_back_equal_everywhere():
@@ -308,8 +308,10 @@ def test_a_plain_output_is_swapped_too():
     assert sorted(path.read_text() for path in Path("out").iterdir()) == ["", "", new, "mine"]
 
 
-def test_a_zombie_cannot_swap_its_draft_in(monkeypatch):
-    Writing(1, {"k=1": "first"}).finish()
+@pytest.mark.parametrize("most_kept", [0, 1])
+def test_a_zombie_cannot_swap_its_draft_in(monkeypatch, most_kept):
+    monkeypatch.setattr(swapping, "_MOST_KEPT_FILES", most_kept)
+    Writing(1, {"k=1": "first", "k=2": "z"}).finish()
     zombie = Writing(2, {"k=1": "second"})
 
     def overtake():
@@ -319,4 +321,18 @@ def test_a_zombie_cannot_swap_its_draft_in(monkeypatch):
     before_the_swap(monkeypatch, overtake)
     with pytest.raises(cmr.DataError, match="is gone"):
         zombie.copy()
-    assert lines() == on_disk() == ["third"]
+    assert lines() == on_disk() == ["third", "z"]
+
+
+@pytest.mark.parametrize("hours", [["1"], ["1", "2"]])
+def test_one_day_of_a_large_lake_is_swapped_and_a_retry_cannot_undo_it(monkeypatch, hours):
+    def writing(number, rows):
+        return Writing(number, rows, types=["Int64"] * 2, keys=("k", "h"))
+
+    monkeypatch.setattr(swapping, "_MOST_KEPT_FILES", 0)
+    writing(1, {"k=2/h=1": "stays"} | {f"k=1/h={h}": "old" for h in hours}).finish()
+    job = writing(2, {f"k=1/h={h}": "new" for h in hours})
+    for step in (job.copy, job.copy, job.finish):
+        step()
+        assert lines() == on_disk() == [*["new"] * len(hours), "stays"]
+    assert not list(Path().glob(".cmr-draft*"))
