@@ -1,5 +1,6 @@
 """What a job may replace in a partitioned folder."""
 
+import os
 import re
 import sys
 import unicodedata
@@ -97,6 +98,7 @@ class Lake(NamedTuple):
     def replaced_by(self, marker: Marker, new: Collection[str]) -> list[Entry]:
         self._refuse_folded_names(new, marker)
         names = sorted(replaced(self.files, marker, new))
+        self._refuse_links([*new, *names])
         if unknown := [n for n in names if would_mix(n) and not _is_deletable(n)]:
             raise UsageError(
                 f"{self.folder} holds {unknown[0]}, which is not known to be a part file, so cmr "
@@ -106,6 +108,15 @@ class Lake(NamedTuple):
 
     def _data(self) -> Iterable[str]:
         return (n for n in self.files if would_mix(n) or (is_our_part(n) and "/" not in n))
+
+    def _refuse_links(self, names: Iterable[str]) -> None:
+        """What one leads to is outside the folder, or is another partition."""
+        for name in () if is_remote(self.folder) else sorted(parents(names) - {""}):
+            if os.path.islink(path := f"{self.folder}/{name}"):
+                raise UsageError(
+                    f"{path} is a symbolic link, so cmr will not replace the files in it. "
+                    "Remove the link, or put a folder in its place."
+                )
 
     def _refuse_folded_names(self, new: Collection[str], marker: Marker) -> None:
         """A Mac's disk takes `k=a` and `k=A` for one folder, which would change a value."""

@@ -336,3 +336,12 @@ def test_one_day_of_a_large_lake_is_swapped_and_a_retry_cannot_undo_it(monkeypat
         step()
         assert lines() == on_disk() == [*["new"] * len(hours), "stays"]
     assert not list(Path().glob(".cmr-draft*"))
+
+
+@pytest.mark.parametrize(("written", "overwrite"), [("k=1", "partitions"), ("k=2", True)])
+def test_nothing_is_replaced_through_a_symbolic_link(written, overwrite):
+    put("archive/part-00000-260101-000000-aaaaaaaaaa-k1.txt", "another lake's")
+    os.mkdir("out")
+    os.symlink("../archive", "out/k=1")
+    with pytest.raises(cmr.UsageError, match="k=1 is a symbolic link"):
+        Writing(1, {written: "new"}, overwrite)
