@@ -87,13 +87,19 @@ class Lake(NamedTuple):
         olds = self.marker.types if self.marker and any(self._data()) else ()
         if not (olds and types):
             return tuple(types or olds)
-        for key, old, new in zip(keys, olds, types, strict=True):
-            if old != new and not ("Int" in old and "Int" in new):
-                raise UsageError(
-                    f"{self.folder} is partitioned by {key!r} as {old}, and this table has it as "
-                    f"{new}. Cast it, or replace the whole output with overwrite=True."
-                )
-        return tuple(old if old == new else "Int64" for old, new in zip(olds, types, strict=True))
+        return tuple(self._wider(*each) for each in zip(keys, olds, types, strict=True))
+
+    def _wider(self, key: str, old: str, new: str) -> str:
+        if old == new:
+            return old
+        if "Int" in old and "Int" in new and "UInt64" not in (old, new):
+            return "Int64"
+        if "UInt" in old and "UInt" in new:
+            return "UInt64"
+        raise UsageError(
+            f"{self.folder} is partitioned by {key!r} as {old}, and this table has it as "
+            f"{new}. Cast it, or replace the whole output with overwrite=True."
+        )
 
     def replaced_by(self, marker: Marker, new: Collection[str]) -> list[Entry]:
         self._refuse_folded_names(new, marker)

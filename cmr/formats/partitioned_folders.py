@@ -86,6 +86,8 @@ def partition_of(name: str, types: Sequence[str]) -> Hashable:
 
 
 def _value(text: str, kind: str) -> Hashable:
+    if text == "NULL" and kind != "String":  # DuckDB has spelt null so. To Spark it is text.
+        return None
     with suppress(ValueError):
         if "Int" in kind:
             return int(text)

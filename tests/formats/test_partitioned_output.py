@@ -345,3 +345,17 @@ def test_nothing_is_replaced_through_a_symbolic_link(written, overwrite):
     os.symlink("../archive", "out/k=1")
     with pytest.raises(cmr.UsageError, match="k=1 is a symbolic link"):
         Writing(1, {written: "new"}, overwrite)
+
+
+def test_a_key_is_widened_only_to_a_type_that_holds_the_old_values():
+    Writing(1, {"k=1": "old"}, types=["UInt64"]).finish()
+    assert Writing(2, {"k=2": "new"}, types=["UInt8"]).plan.marker.final.endswith("_UInt64")
+    with pytest.raises(cmr.UsageError, match="as UInt64, and this table has it as Int64"):
+        Writing(3, {"k=2": "new"})
+
+
+@pytest.mark.parametrize(("kind", "replaced"), [("Int64", 1), ("String", 0)])
+def test_a_folder_spelt_null_is_the_null_partition_unless_the_key_is_text(kind, replaced):
+    put("out/k=NULL/part-0", "old")
+    writing = Writing(1, {partition_path(["k"], [None]): "new"}, types=[kind])
+    assert len(writing.plan.old_parts) == replaced
