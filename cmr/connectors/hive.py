@@ -15,6 +15,7 @@ from cmr.expressions.expression import Expression
 from cmr.expressions.predicates import implied
 from cmr.formats.hive_paths import pairs_in
 from cmr.formats.partition_keys import KEY_TYPES
+from cmr.formats.partitioned_folders import root_of
 from cmr.formats.stated_types import from_text, has_text_form
 from cmr.frames.schemas import side_by_side
 from cmr.task.context import Part
@@ -27,6 +28,8 @@ _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 class Hive:
     root: str
     schema: pl.Schema
+    in_files: frozenset[str] = frozenset()
+    """Keys that some files hold as columns. Those that we partitioned never do."""
 
     @classmethod
     def of(cls, listing: Listing, stated: Mapping[str, pl.DataType] | None = None) -> "Hive":
@@ -64,12 +67,19 @@ class Hive:
         if any(name in self.schema for name in names):
             values = self._values([path])
             frame = frame.with_columns(column.new_from_index(0, frame.height) for column in values)
+        if self.in_files and root_of(path):
+            frame = frame.with_columns(
+                _column(key, [text], frame[key].dtype).new_from_index(0, frame.height)
+                for key, text in _pairs(self.root, path).items()
+                if key in self.in_files and key in frame and frame[key].null_count() == frame.height
+            )
         return frame if frame.columns == names else side_by_side(frame[n] for n in names)
 
     def without(self, columns: Iterable[str]) -> "Hive":
         """Where files hold a column themselves, it is theirs that counts."""
-        taken = set(columns)
-        return Hive(self.root, pl.Schema({k: v for k, v in self.schema.items() if k not in taken}))
+        taken = self.in_files | (self.schema.keys() & set(columns))
+        schema = pl.Schema({k: v for k, v in self.schema.items() if k not in taken})
+        return Hive(self.root, schema, taken)
 
     def _values(self, paths: Sequence[str]) -> pl.DataFrame:
         pairs = [_pairs(self.root, path) for path in paths]

@@ -359,3 +359,11 @@ def test_a_folder_spelt_null_is_the_null_partition_unless_the_key_is_text(kind, 
     put("out/k=NULL/part-0", "old")
     writing = Writing(1, {partition_path(["k"], [None]): "new"}, types=[kind])
     assert len(writing.plan.old_parts) == replaced
+
+
+def test_our_partitions_keep_their_keys_beside_files_that_hold_the_keys():
+    frame = pl.DataFrame({"k": [1, 2], "n": [10, 20]}).cast({"k": pl.Int8})
+    frame.write_parquet("out", partition_by="k")
+    gb.from_frame(frame[1:]).write_parquet("out", partition_by="k", overwrite="partitions")
+    assert_frame_equal(Direct().parquet("out"), frame)
+    assert (2,) in Direct().parquet("out", ["k"], [pl.col("k") == 2]).rows()
