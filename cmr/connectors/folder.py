@@ -69,7 +69,7 @@ class FolderWriter(PublishingWriter):
     def opened(self, job: Submission) -> "FolderWriter":
         access, folder, keys = job.access, self.destination.folder, self.format.layout.keys
         moves.refuse_overlap(job, folder)
-        names = folder, partition_path(keys, [0] * len(keys)), f"part-00000-{job.id}"
+        names = folder, partition_path(keys, [job.id] * len(keys)), f"part-00000-{job.id}"
         moves.refuse_feedback(job, folder, "/".join(filter(None, names)) + self.format.suffix)
         job.checks.append(partial(self.destination.check, access, job.id))
         if self.format.escapes_formulas:

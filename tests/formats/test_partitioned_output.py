@@ -367,3 +367,12 @@ def test_our_partitions_keep_their_keys_beside_files_that_hold_the_keys():
     gb.from_frame(frame[1:]).write_parquet("out", partition_by="k", overwrite="partitions")
     assert_frame_equal(Direct().parquet("out"), frame)
     assert (2,) in Direct().parquet("out", ["k"], [pl.col("k") == 2]).rows()
+
+
+def test_a_partition_is_corrected_from_its_own_folder_but_not_from_the_root():
+    Writing(1, {"k=0": "n\n1\n"}).finish()
+    options = {"partition_by": "k", "overwrite": "partitions"}
+    with pytest.raises(cmr.UsageError, match="inside the input"):
+        gb.read_csv("out").write_csv("out", **options)
+    gb.read_csv("out/k=0").with_columns(n=pl.col("n") + 1, k=0).write_csv("out", **options)
+    assert Direct().csv("out").rows() == [(2, 0)]
