@@ -1,5 +1,6 @@
 """What a job may replace in a partitioned folder."""
 
+import os
 import re
 import sys
 import unicodedata
@@ -86,17 +87,24 @@ class Lake(NamedTuple):
         olds = self.marker.types if self.marker and any(self._data()) else ()
         if not (olds and types):
             return tuple(types or olds)
-        for key, old, new in zip(keys, olds, types, strict=True):
-            if old != new and not ("Int" in old and "Int" in new):
-                raise UsageError(
-                    f"{self.folder} is partitioned by {key!r} as {old}, and this table has it as "
-                    f"{new}. Cast it, or replace the whole output with overwrite=True."
-                )
-        return tuple(old if old == new else "Int64" for old, new in zip(olds, types, strict=True))
+        return tuple(self._wider(*each) for each in zip(keys, olds, types, strict=True))
+
+    def _wider(self, key: str, old: str, new: str) -> str:
+        if old == new:
+            return old
+        if "Int" in old and "Int" in new and "UInt64" not in (old, new):
+            return "Int64"
+        if "UInt" in old and "UInt" in new:
+            return "UInt64"
+        raise UsageError(
+            f"{self.folder} is partitioned by {key!r} as {old}, and this table has it as "
+            f"{new}. Cast it, or replace the whole output with overwrite=True."
+        )
 
     def replaced_by(self, marker: Marker, new: Collection[str]) -> list[Entry]:
         self._refuse_folded_names(new, marker)
         names = sorted(replaced(self.files, marker, new))
+        self._refuse_links([*new, *names])
         if unknown := [n for n in names if would_mix(n) and not _is_deletable(n)]:
             raise UsageError(
                 f"{self.folder} holds {unknown[0]}, which is not known to be a part file, so cmr "
@@ -106,6 +114,15 @@ class Lake(NamedTuple):
 
     def _data(self) -> Iterable[str]:
         return (n for n in self.files if would_mix(n) or (is_our_part(n) and "/" not in n))
+
+    def _refuse_links(self, names: Iterable[str]) -> None:
+        """What one leads to is outside the folder, or is another partition."""
+        for name in () if is_remote(self.folder) else sorted(parents(names) - {""}):
+            if os.path.islink(path := f"{self.folder}/{name}"):
+                raise UsageError(
+                    f"{path} is a symbolic link, so cmr will not replace the files in it. "
+                    "Remove the link, or put a folder in its place."
+                )
 
     def _refuse_folded_names(self, new: Collection[str], marker: Marker) -> None:
         """A Mac's disk takes `k=a` and `k=A` for one folder, which would change a value."""

@@ -57,7 +57,7 @@ def lines(path="out"):
 
 
 def on_disk():
-    return sorted(path.read_text() for path in Path().glob("out/*=*/[!._]*"))
+    return sorted(path.read_text() for path in Path().glob("out/*=*/**/[!._]*") if path.is_file())
 
 
 def test_awkward_values_stay_inside_and_are_read_back_equal_everywhere():
@@ -308,8 +308,10 @@ def test_a_plain_output_is_swapped_too():
     assert sorted(path.read_text() for path in Path("out").iterdir()) == ["", "", new, "mine"]
 
 
-def test_a_zombie_cannot_swap_its_draft_in(monkeypatch):
-    Writing(1, {"k=1": "first"}).finish()
+@pytest.mark.parametrize("most_kept", [0, 1])
+def test_a_zombie_cannot_swap_its_draft_in(monkeypatch, most_kept):
+    monkeypatch.setattr(swapping, "_MOST_KEPT_FILES", most_kept)
+    Writing(1, {"k=1": "first", "k=2": "z"}).finish()
     zombie = Writing(2, {"k=1": "second"})
 
     def overtake():
@@ -319,4 +321,58 @@ def test_a_zombie_cannot_swap_its_draft_in(monkeypatch):
     before_the_swap(monkeypatch, overtake)
     with pytest.raises(cmr.DataError, match="is gone"):
         zombie.copy()
-    assert lines() == on_disk() == ["third"]
+    assert lines() == on_disk() == ["third", "z"]
+
+
+@pytest.mark.parametrize("hours", [["1"], ["1", "2"]])
+def test_one_day_of_a_large_lake_is_swapped_and_a_retry_cannot_undo_it(monkeypatch, hours):
+    def writing(number, rows):
+        return Writing(number, rows, types=["Int64"] * 2, keys=("k", "h"))
+
+    monkeypatch.setattr(swapping, "_MOST_KEPT_FILES", 0)
+    writing(1, {"k=2/h=1": "stays"} | {f"k=1/h={h}": "old" for h in hours}).finish()
+    job = writing(2, {f"k=1/h={h}": "new" for h in hours})
+    for step in (job.copy, job.copy, job.finish):
+        step()
+        assert lines() == on_disk() == [*["new"] * len(hours), "stays"]
+    assert not list(Path().glob(".cmr-draft*"))
+
+
+@pytest.mark.parametrize(("written", "overwrite"), [("k=1", "partitions"), ("k=2", True)])
+def test_nothing_is_replaced_through_a_symbolic_link(written, overwrite):
+    put("archive/part-00000-260101-000000-aaaaaaaaaa-k1.txt", "another lake's")
+    os.mkdir("out")
+    os.symlink("../archive", "out/k=1")
+    with pytest.raises(cmr.UsageError, match="k=1 is a symbolic link"):
+        Writing(1, {written: "new"}, overwrite)
+
+
+def test_a_key_is_widened_only_to_a_type_that_holds_the_old_values():
+    Writing(1, {"k=1": "old"}, types=["UInt64"]).finish()
+    assert Writing(2, {"k=2": "new"}, types=["UInt8"]).plan.marker.final.endswith("_UInt64")
+    with pytest.raises(cmr.UsageError, match="as UInt64, and this table has it as Int64"):
+        Writing(3, {"k=2": "new"})
+
+
+@pytest.mark.parametrize(("kind", "replaced"), [("Int64", 1), ("String", 0)])
+def test_a_folder_spelt_null_is_the_null_partition_unless_the_key_is_text(kind, replaced):
+    put("out/k=NULL/part-0", "old")
+    writing = Writing(1, {partition_path(["k"], [None]): "new"}, types=[kind])
+    assert len(writing.plan.old_parts) == replaced
+
+
+def test_our_partitions_keep_their_keys_beside_files_that_hold_the_keys():
+    frame = pl.DataFrame({"k": [1, 2], "n": [10, 20]}).cast({"k": pl.Int8})
+    frame.write_parquet("out", partition_by="k")
+    gb.from_frame(frame[1:]).write_parquet("out", partition_by="k", overwrite="partitions")
+    assert_frame_equal(Direct().parquet("out"), frame)
+    assert (2,) in Direct().parquet("out", ["k"], [pl.col("k") == 2]).rows()
+
+
+def test_a_partition_is_corrected_from_its_own_folder_but_not_from_the_root():
+    Writing(1, {"k=0": "n\n1\n"}).finish()
+    options = {"partition_by": "k", "overwrite": "partitions"}
+    with pytest.raises(cmr.UsageError, match="inside the input"):
+        gb.read_csv("out").write_csv("out", **options)
+    gb.read_csv("out/k=0").with_columns(n=pl.col("n") + 1, k=0).write_csv("out", **options)
+    assert Direct().csv("out").rows() == [(2, 0)]
