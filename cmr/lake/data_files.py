@@ -49,8 +49,8 @@ def put_files(
 
 def _folder(field: PartitionField, value: Any, layout: Layout) -> str:
     """It is only for people, since the log has the value. So it may be cut short."""
-    dtype = schema_of(layout.fields)[field.source[0]]
-    if field.transform == "day" or (field.transform == "identity" and dtype == pl.Date):
+    dtype = schema_of(layout.fields)[field.source[0]] if field.transform == "identity" else None
+    if field.transform == "day" or dtype == pl.Date:
         value = from_raw([value], pl.Date()).cast(pl.String)[0]
     text = value_text(value.hex() if isinstance(value, bytes) else value)
     return quote(f"{field.name}={text}", safe="=%")[:_LONGEST_FOLDER]

@@ -9,7 +9,7 @@ from cmr.shuffle.hashing import buckets
 from cmr.shuffle.index import Index
 from cmr.task.sizing import MAX_PARTITIONS
 
-TRANSFORMS = ("identity", "bucket", "truncate", "year", "month", "day", "hour", "void")
+TRANSFORMS = ("identity", "bucket", "truncate", "year", "month", "day", "hour")
 _TICKS_PER_HOUR = {"us": 3600 * 10**6, "ns": 3600 * 10**9}
 
 
@@ -35,6 +35,8 @@ class PartitionField(NamedTuple):
 
     def values(self, frame: pl.DataFrame) -> pl.Series:
         """The raw partition value of each row."""
+        if self.transform == "void":
+            return pl.Series(dtype=pl.Int32).clear(frame.height)
         column = frame.get_column(self.source[0]).alias("values")
         for name in self.source[1:]:
             column = column.struct.unnest().get_column(name).alias("values")
@@ -45,8 +47,6 @@ class PartitionField(NamedTuple):
                 return _bucket(column, self.width)
             case "truncate":
                 return _truncated(raw(column), self.width)
-            case "void":
-                return pl.Series(dtype=pl.Int32).clear(len(column))
         return _since_1970(column, self.transform)
 
 

@@ -80,7 +80,7 @@ class LakeWriter(Writer):
                 f"partition_by is {[f.name for f in stated]}, but {location} is partitioned by "
                 f"{[f.name for f in partitioning]}. Leave partition_by out, or write another table."
             )
-        if mode == "partitions" and not layout.partitioning:
+        if mode == "partitions" and all(f.transform == "void" for f in layout.partitioning):
             raise UsageError(f'mode="partitions" needs partitions, and {location} has none.')
         if is_remote(job.access.url) and not is_remote(store_url(layout.folder)):
             raise UsageError(f"Workers on AWS cannot reach {location}. Write to a table on S3.")
@@ -186,7 +186,8 @@ def _write_lake(node: WriteLake, inputs: list[Pipeline], stages: Stages) -> Pipe
     line = f"give them the types of {writer.transaction.location}"
     rows = rows.row_by_row(line, writer.fit, repeatable=rows.repeatable, rereadable=rows.rereadable)
     schema = schema_of(writer.layout.fields)
-    indexes = (f.as_index(schema[f.source[0]]) for f in writer.layout.partitioning if schema)
+    bucketed = (f for f in writer.layout.partitioning if f.transform == "bucket")
+    indexes = (f.as_index(schema[f.source[0]]) for f in bucketed)
     if any(index and is_laid_out(rows, index) for index in indexes):
         writer = replace(writer, sorts=True)
     elif writer.keys:

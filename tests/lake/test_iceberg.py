@@ -274,3 +274,25 @@ def test_mistakes():
         gb.from_frame(KEYS).write_iceberg(
             in_memory.create_table("n.t", table.table.schema()), mode="append"
         )
+
+
+def test_format_1_keeps_a_removed_partition_field_whose_column_is_required_or_gone():
+    schema = pa.schema([("id", pa.int64()), pa.field("n", pa.int64(), nullable=False)])
+    table = Iceberg(schema, ["n"], **{"format-version": "1"})
+    with table.theirs.update_spec() as spec:
+        spec.remove_field("n")
+    table.write(KEYS[:2])
+    with pytest.raises(UsageError, match="needs partitions"):
+        table.write(KEYS[:1], "partitions")
+    with table.theirs.update_schema() as change:
+        change.delete_column("n")
+    table.write(KEYS[2:3].drop("n"))
+    assert_same(table.they_read(), KEYS[:3].drop("n"))
+
+
+def test_a_partitions_source_is_a_required_field_of_a_null_struct():
+    inner = pa.struct([pa.field("n", pa.int64(), nullable=False)])
+    table = Iceberg(pa.schema([("id", pa.int64()), ("s", inner)]), ["s.n"])
+    frame = pl.DataFrame({"id": [1, 2], "s": [{"n": 1}, None]})
+    table.write(frame)
+    assert_same(rows(table.read()), frame)

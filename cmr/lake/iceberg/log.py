@@ -65,9 +65,13 @@ class IcebergVersion(Version):
         if "encryption.key-id" in table.properties:
             raise self._unwritable("encryption")
         for each, logged in zip(partitioning, table.spec().fields, strict=True):
+            if (
+                each.transform == "void"
+            ):  # Format 1 keeps a removed field so, and its source may go.
+                continue
             if each.transform not in TRANSFORMS or not each.source:
                 raise self._unwritable(f"the partition field {each.name} by {logged.transform}")
-            if each.transform != "void" and types[logged.source_id] in (pl.Float32, pl.Float64):
+            if types[logged.source_id] in (pl.Float32, pl.Float64):
                 raise self._unwritable(f"the partition field {each.name} of floats")
         if mode == "partitions" and any(map(self._has_another_spec, self._manifests(self.number))):
             feature = "files of an earlier partition spec"

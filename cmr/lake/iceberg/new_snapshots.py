@@ -26,6 +26,7 @@ from pyiceberg.manifest import (
 from pyiceberg.partitioning import PartitionSpec
 from pyiceberg.schema import Schema
 from pyiceberg.table import Table
+from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.snapshots import (
     Operation,
     Snapshot,
@@ -34,6 +35,7 @@ from pyiceberg.table.snapshots import (
     update_snapshot_summaries,
 )
 from pyiceberg.typedef import Record
+from pyiceberg.types import NestedField, StructType
 
 from cmr.lake.fields import Field
 from cmr.lake.iceberg.manifests import Listed
@@ -48,13 +50,15 @@ class NewSnapshot:
         self._metadata, self._io, self._paths = table.metadata, io, table.location_provider()
         self._id = table.metadata.new_snapshot_id()
         self._stem, self._numbers = uuid.uuid4(), count()
-        self._schema, self._specs = table.schema(), table.specs()
+        self._schema = table.schema()
+        self._specs = {id: _typed(spec, table.metadata) for id, spec in table.specs().items()}
         self._codec: Any = table.properties.get("write.avro.compression-codec", "gzip")
         self._changes, self._manifests = SnapshotSummaryCollector(), list[ManifestFile]()
         self._operation = Operation.APPEND
 
     def add(self, layout: Layout, files: Sequence[NewFile]) -> None:
-        spec, logged = self._metadata.spec(), list(self._logged(layout, files))
+        spec = self._specs[self._metadata.default_spec_id]
+        logged = list(self._logged(layout, files, spec))
         for file in logged:
             self._changes.add_file(file, self._schema, spec)
         added = partial(ManifestEntry.from_args, status=ManifestEntryStatus.ADDED)
@@ -74,10 +78,9 @@ class NewSnapshot:
             self.keep([manifest])
             return
         self._operation, spec = Operation.OVERWRITE, self._specs[manifest.partition_spec_id]
-        schema = self._schema_for(spec)
         for entry, goes in zip(entries, doomed, strict=True):
             if goes:
-                self._changes.remove_file(entry.data_file, schema, spec)
+                self._changes.remove_file(entry.data_file, self._schema, spec)
         if of_data:
             self._write(spec, list(map(self._carried, entries, doomed)))
 
@@ -106,12 +109,6 @@ class NewSnapshot:
         }
         return Snapshot(**fields)
 
-    def _schema_for(self, spec: PartitionSpec) -> Schema:
-        """The types of an earlier spec may be those of columns that have been dropped."""
-        sources, schemas = {each.source_id for each in spec.fields}, self._metadata.schemas
-        able = (each for each in (self._schema, *schemas[::-1]) if sources <= each.field_ids)
-        return next(able, self._schema)
-
     def _carried(self, entry: ManifestEntry, goes: bool) -> ManifestEntry:
         return ManifestEntry.from_args(
             status=ManifestEntryStatus.DELETED if goes else ManifestEntryStatus.EXISTING,
@@ -126,14 +123,15 @@ class NewSnapshot:
             return
         url = self._paths.new_metadata_location(f"{self._stem}-m{next(self._numbers)}.avro")
         version, output = self._metadata.format_version, self._io.new_output(url)
-        schema = self._schema_for(spec)
-        with write_manifest(version, spec, schema, output, self._id, self._codec) as writer:
+        with write_manifest(version, spec, self._schema, output, self._id, self._codec) as writer:
             for entry in entries:
                 writer.add_entry(entry)
         self._manifests.append(writer.to_manifest_file())
 
-    def _logged(self, layout: Layout, files: Sequence[NewFile]) -> Iterator[LoggedFile]:
-        kinds = self._metadata.spec().partition_type(self._schema).fields
+    def _logged(
+        self, layout: Layout, files: Sequence[NewFile], spec: PartitionSpec
+    ) -> Iterator[LoggedFile]:
+        kinds = spec.partition_type(self._schema).fields
         scales = [getattr(each.field_type, "scale", None) for each in kinds]
         counted = [field for field in layout.fields if self._metrics_mode(field) != "none"]
         bounded = [field for field in counted if self._metrics_mode(field) != "counts"]
@@ -168,6 +166,24 @@ class NewSnapshot:
         properties, prefix = self._metadata.properties, "write.metadata.metrics"
         usual = properties.get(f"{prefix}.default", "full")
         return str(properties.get(f"{prefix}.column.{field.name}", usual)).strip().lower()
+
+
+def _typed(spec: PartitionSpec, metadata: TableMetadata) -> PartitionSpec:
+    """PyIceberg's own has no type for a dropped source, and no null for a required one."""
+    schemas = [metadata.schema(), *reversed(metadata.schemas)]
+
+    def member(place: int, source: int) -> NestedField:
+        schema = next((each for each in schemas if source in each.field_ids), schemas[0])
+        found = spec.partition_type(schema).fields[place]
+        return NestedField(found.field_id, found.name, found.field_type, required=False)
+
+    kind = StructType(*(member(n, each.source_id) for n, each in enumerate(spec.fields)))
+
+    class Typed(PartitionSpec):
+        def partition_type(self, schema: Schema) -> StructType:
+            return kind
+
+    return Typed(*spec.fields, spec_id=spec.spec_id)
 
 
 def _partition_value(raw: Any, scale: int | None) -> Any:
