@@ -219,9 +219,11 @@ def test_the_column_of_an_earlier_partition_has_been_dropped():
 
 
 def test_format_1_and_metrics_that_are_turned_off():
-    table = Iceberg(
-        KEYS.schema, **{"format-version": "1", "write.metadata.metrics.column.n": "none"}
-    )
+    unusual = {
+        "write.metadata.metrics.column.n": "none",
+        "write.avro.compression-codec": "uncompressed",
+    }
+    table = Iceberg(KEYS.schema, **unusual, **{"format-version": "1"})
     for mode in ("append", "overwrite", "append"):
         table.write(KEYS, mode)
     assert len(table.they_read()) == len(rows(table.read())) == 82

@@ -52,7 +52,6 @@ class NewSnapshot:
         self._stem, self._numbers = uuid.uuid4(), count()
         self._schema = table.schema()
         self._specs = {id: _typed(spec, table.metadata) for id, spec in table.specs().items()}
-        self._codec: Any = table.properties.get("write.avro.compression-codec", "gzip")
         self._changes, self._manifests = SnapshotSummaryCollector(), list[ManifestFile]()
         self._operation = Operation.APPEND
 
@@ -90,12 +89,7 @@ class NewSnapshot:
         sequence = metadata.next_sequence_number()
         url = self._paths.new_metadata_location(f"snap-{self._id}-0-{self._stem}.avro")
         with write_manifest_list(
-            metadata.format_version,
-            self._io.new_output(url),
-            self._id,
-            parent_id,
-            sequence,
-            self._codec,
+            metadata.format_version, self._io.new_output(url), self._id, parent_id, sequence, "gzip"
         ) as writer:
             writer.add_manifests(self._manifests)
         summary = Summary(self._operation, **self._changes.build(), **{JOB_KEY: job})
@@ -123,7 +117,7 @@ class NewSnapshot:
             return
         url = self._paths.new_metadata_location(f"{self._stem}-m{next(self._numbers)}.avro")
         version, output = self._metadata.format_version, self._io.new_output(url)
-        with write_manifest(version, spec, self._schema, output, self._id, self._codec) as writer:
+        with write_manifest(version, spec, self._schema, output, self._id, "gzip") as writer:
             for entry in entries:
                 writer.add_entry(entry)
         self._manifests.append(writer.to_manifest_file())
