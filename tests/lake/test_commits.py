@@ -175,3 +175,14 @@ def test_a_table_that_cannot_be_found_may_have_the_rows(prepare):
     table.catalog.rename_table(table.name, "n.renamed")
     with pytest.raises(ServiceError, match="It is not known whether"):
         commit()
+
+
+def test_a_delta_version_that_has_expired(prepare):
+    brief = {"delta.checkpointInterval": "2", "delta.logRetentionDuration": "interval 0 seconds"}
+    table = Delta(day("a", 1).schema, **brief)
+    commit = prepare(table.write, day("a", 1), "overwrite")
+    table.write(day("a", 2))
+    with pytest.raises(UsageError, match="Nothing was written"):
+        commit()
+    with pytest.raises(UsageError, match=r"Version 0 of .* has expired"):
+        rows(table.read(0))

@@ -50,7 +50,12 @@ class DeltaVersion(Version):
         if number is not None:
             if not 0 <= number <= (last := self._table.version()):
                 raise UsageError(f"There is no version {number} of {location}. The last is {last}.")
-            self._table.load_as_version(number)
+            try:
+                self._table.load_as_version(number)
+            except TableNotFoundError:
+                raise UsageError(
+                    f"Version {number} of {location} has expired from its log."
+                ) from None
         self.table_id, self.number = str(self._table.metadata().id), self._table.version()
 
     def snapshot(self) -> Snapshot:
@@ -79,7 +84,10 @@ class DeltaVersion(Version):
         if number is None:
             return {}
         if number != self.number:
-            return DeltaVersion(self._location, self._store, number).files_at(number)
+            try:
+                return DeltaVersion(self._location, self._store, number).files_at(number)
+            except UsageError:  # It has expired.
+                return None
         keys = zip(self._actions["path"], map(str, vectors_in(self._actions)), strict=True)
         return dict(zip(keys, partitions_in(self._actions, self._partition_by), strict=True))
 
