@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, NoReturn, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, Unpack, cast, overload
 
 import polars as pl
 
@@ -38,6 +38,9 @@ from gridbatch_ops.polars_methods import LazyFrameVerbs, node_of
 from gridbatch_ops.verbs import joins
 from gridbatch_ops.verbs.concat import concat as concatenated
 from gridbatch_ops.verbs.hints import MissingCallError
+
+if TYPE_CHECKING:
+    from cmr.lake.tables import Location
 
 Columns = str | Sequence[str]
 Rows = TypeVar("Rows", "Table", pl.LazyFrame)
@@ -288,20 +291,25 @@ class Table(LazyFrameVerbs["Table"]):
         `mode` is "append", "overwrite", or "partitions" to replace only those that get rows.
         """
         from cmr.lake.delta.location import DeltaLocation
-        from cmr.lake.writing import write_node
 
         keys = () if partition_by in (None, [], ()) else names_of(partition_by, "partition_by")
-        return actions.write(write_node(self.node, DeltaLocation.of(uri), mode, keys), wait=wait)
+        return actions.write(self._lake_write(DeltaLocation.of(uri), mode, keys), wait=wait)
 
     def write_iceberg(self, table: Any, *, mode: str, wait: bool = True) -> Job:
         """Commit the rows to a PyIceberg table. `mode` is as for `write_delta`."""
         from cmr.lake.iceberg.location import iceberg_location
-        from cmr.lake.writing import write_node
 
-        job = actions.write(write_node(self.node, iceberg_location(table), mode), wait=wait)
+        job = actions.write(self._lake_write(iceberg_location(table), mode), wait=wait)
         with suppress(Exception):  # The rows are in the table, so this must not look like failure.
             table.refresh()
         return job
+
+    def _lake_write(self, location: "Location", mode: str, keys: Sequence[str] = ()) -> Write:
+        from cmr.lake.writing import schema_now, write_node
+
+        name = str(location).partition(" table ")[2]
+        rows = saving.parsed_as(self.node, name, partial(schema_now, location))
+        return write_node(rows, location, mode, keys)
 
     def _repr_html_(self) -> str:
         return notebook.plan_as_html("table", self.explain)

@@ -28,6 +28,7 @@ from cmr.plan.nodes import Node, Schema, Write, node
 from cmr.plan.partitions import by_partition
 from cmr.protocol.records import File
 from cmr.services.interfaces import is_remote
+from cmr.services.routing import RoutingStore
 from cmr.task.context import Task, this_task
 from cmr.task.files import Piece, piece_bytes, put_pieces, read_files
 
@@ -168,6 +169,12 @@ class WriteLake(Write):
 @node
 class _Fitted(Node):
     """It stands for the rows once they have their partitions' values."""
+
+
+def schema_now(location: Location) -> pl.Schema:
+    """Empty if the table is yet to be created."""
+    with reading_the_log(location):
+        return schema_of(location.load(RoutingStore()).layout("append").fields)
 
 
 def write_node(

@@ -1,6 +1,6 @@
 """The node that writes to a stored table, in whatever layout that needs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -74,12 +74,12 @@ def append(rows: Node, change: Append) -> Write:
 
 
 def for_table(rows: Node, change: Append | Edit) -> Fitted:
-    return Fitted((_parsed_as(rows, change.name, pl.Schema(change.base.fields)),), change)
+    return Fitted((parsed_as(rows, change.name, lambda: pl.Schema(change.base.fields)),), change)
 
 
-def _parsed_as(rows: Node, name: str, schema: pl.Schema) -> Node:
+def parsed_as(rows: Node, name: str, find_schema: Callable[[], pl.Schema]) -> Node:
     """CSV has no types of its own. But a step in between was written for those that it is given."""
-    if not isinstance(rows, Read) or rows.reader is not CsvReader:
+    if not isinstance(rows, Read) or rows.reader is not CsvReader or not (schema := find_schema()):
         return rows
     typed = (a.for_table(name, schema) if isinstance(a, CsvOptions) else a for a in rows.arguments)
     return replace(rows, arguments=tuple(typed))

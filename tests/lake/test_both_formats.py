@@ -162,3 +162,11 @@ def test_a_real_job_on_s3(kind, aws_bucket, monkeypatch):
     table.they_append(DAYS)
     table.write(table.read().filter(day="a").with_columns(pl.col("id") + 10), "partitions")
     assert sorted(table.they_read()["id"]) == [2, 3, 4, 5, 10, 11]
+
+
+def test_csv_is_parsed_by_the_tables_types(kind):
+    frame = pl.DataFrame({"code": ["7"], "share": pl.Series([0.1], dtype=pl.Float32)})
+    table = kind(frame.schema)
+    Path("new.csv").write_text("code,share\n7,0.1\n")
+    table.write(gb.read_csv("new.csv"))
+    assert_same(table.they_read(), frame)
