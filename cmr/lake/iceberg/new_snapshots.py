@@ -89,7 +89,12 @@ class NewSnapshot:
         sequence = metadata.next_sequence_number()
         url = self._paths.new_metadata_location(f"snap-{self._id}-0-{self._stem}.avro")
         with write_manifest_list(
-            metadata.format_version, self._io.new_output(url), self._id, parent_id, sequence, "gzip"
+            metadata.format_version,
+            self._io.new_output(url),
+            self._id,
+            parent_id,
+            sequence,
+            "deflate",
         ) as writer:
             writer.add_manifests(self._manifests)
         summary = Summary(self._operation, **self._changes.build(), **{JOB_KEY: job})
@@ -117,7 +122,7 @@ class NewSnapshot:
             return
         url = self._paths.new_metadata_location(f"{self._stem}-m{next(self._numbers)}.avro")
         version, output = self._metadata.format_version, self._io.new_output(url)
-        with write_manifest(version, spec, self._schema, output, self._id, "gzip") as writer:
+        with write_manifest(version, spec, self._schema, output, self._id, "deflate") as writer:
             for entry in entries:
                 writer.add_entry(entry)
         self._manifests.append(writer.to_manifest_file())
@@ -177,7 +182,7 @@ def _typed(spec: PartitionSpec, metadata: TableMetadata) -> PartitionSpec:
         def partition_type(self, schema: Schema) -> StructType:
             return kind
 
-    return Typed(*spec.fields, spec_id=spec.spec_id)
+    return Typed.model_validate(spec.model_dump())
 
 
 def _partition_value(raw: Any, scale: int | None) -> Any:
