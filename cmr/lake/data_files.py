@@ -28,6 +28,7 @@ def put_files(
     pairs = zip(layout.stored, layout.fields, strict=True)
     renaming = [by_position(stored, field) for stored, field in pairs if stored]
     arrow_schema = _arrow_schema([each.field for each in renaming])
+    has_maps = any(inner.dtype == pl.Map for field in layout.fields for inner in field.walk())
     stem = f"part-{max(task.id.number, 0):05}-{task.id.job}-{task.request.attempt}"
     files, folder = list[NewFile](), store_url(layout.folder)
 
@@ -35,6 +36,7 @@ def put_files(
         for partition, frame in contents:
             rows = project(frame, renaming)
             data = parquet_bytes(rows, arrow_schema=arrow_schema)
+            data = _without_arrow_schema(data) if has_maps else data
             folders = (
                 _folder(*pair, layout) for pair in zip(layout.partitioning, partition, strict=True)
             )
@@ -54,6 +56,16 @@ def _folder(field: PartitionField, value: Any, layout: Layout) -> str:
         value = from_raw([value], pl.Date()).cast(pl.String)[0]
     text = value_text(value.hex() if isinstance(value, bytes) else value)
     return quote(f"{field.name}={text}", safe="=%")[:_LONGEST_FOLDER]
+
+
+def _without_arrow_schema(file: bytes) -> bytes:
+    """deltalake cannot read a map of structs whose keys the footer calls large strings.
+
+    Polars writes no smaller ones, and always adds that note, last. Under another name of the same
+    length, readers pass it over and go by Parquet's own types.
+    """
+    before, _, after = file.rpartition(b"ARROW:schema")
+    return b"".join([before, b"unused:arrow", after])
 
 
 def _arrow_schema(fields: Sequence[Field]) -> Any:

@@ -29,6 +29,16 @@ def test_each_reads_what_the_other_wrote(kind, partition_by):
     assert_same(rows(table.read()), pl.concat([frame, more]))
 
 
+def test_they_read_a_map_of_structs(kind):
+    maps = pl.Series(
+        [{"k": {"a": 1}, "l": None}], dtype=pl.Map(pl.String, pl.Struct({"a": pl.Int64}))
+    )
+    frame = pl.DataFrame({"id": [1], "maps": maps})
+    table = kind(frame.schema)
+    table.write(frame)
+    assert_same(table.they_read(), frame)
+
+
 def test_modes_and_time_travel(kind):
     table = kind(DAYS.schema, ["day"])
     assert_same(rows(table.read()), DAYS.clear())
