@@ -28,6 +28,7 @@ from cmr.plan.nodes import Node, Schema, Write, node
 from cmr.plan.partitions import by_partition
 from cmr.protocol.records import File
 from cmr.services.interfaces import is_remote
+from cmr.services.routing import RoutingStore
 from cmr.task.context import Task, this_task
 from cmr.task.files import Piece, piece_bytes, put_pieces, read_files
 
@@ -80,7 +81,7 @@ class LakeWriter(Writer):
                 f"partition_by is {[f.name for f in stated]}, but {location} is partitioned by "
                 f"{[f.name for f in partitioning]}. Leave partition_by out, or write another table."
             )
-        if mode == "partitions" and not layout.partitioning:
+        if mode == "partitions" and all(f.transform == "void" for f in layout.partitioning):
             raise UsageError(f'mode="partitions" needs partitions, and {location} has none.')
         if is_remote(job.access.url) and not is_remote(store_url(layout.folder)):
             raise UsageError(f"Workers on AWS cannot reach {location}. Write to a table on S3.")
@@ -170,6 +171,12 @@ class _Fitted(Node):
     """It stands for the rows once they have their partitions' values."""
 
 
+def schema_now(location: Location) -> pl.Schema:
+    """Empty if the table is yet to be created."""
+    with reading_the_log(location):
+        return schema_of(location.load(RoutingStore()).layout("append").fields)
+
+
 def write_node(
     rows: Node, location: Location, mode: Any, partition_by: Sequence[str] = ()
 ) -> Write:
@@ -186,7 +193,8 @@ def _write_lake(node: WriteLake, inputs: list[Pipeline], stages: Stages) -> Pipe
     line = f"give them the types of {writer.transaction.location}"
     rows = rows.row_by_row(line, writer.fit, repeatable=rows.repeatable, rereadable=rows.rereadable)
     schema = schema_of(writer.layout.fields)
-    indexes = (f.as_index(schema[f.source[0]]) for f in writer.layout.partitioning if schema)
+    bucketed = (f for f in writer.layout.partitioning if f.transform == "bucket")
+    indexes = (f.as_index(schema[f.source[0]]) for f in bucketed)
     if any(index and is_laid_out(rows, index) for index in indexes):
         writer = replace(writer, sorts=True)
     elif writer.keys:

@@ -29,6 +29,16 @@ def test_each_reads_what_the_other_wrote(kind, partition_by):
     assert_same(rows(table.read()), pl.concat([frame, more]))
 
 
+def test_they_read_a_map_of_structs(kind):
+    maps = pl.Series(
+        [{"k": {"a": 1}, "l": None}], dtype=pl.Map(pl.String, pl.Struct({"a": pl.Int64}))
+    )
+    frame = pl.DataFrame({"id": [1], "maps": maps})
+    table = kind(frame.schema)
+    table.write(frame)
+    assert_same(table.they_read(), frame)
+
+
 def test_modes_and_time_travel(kind):
     table = kind(DAYS.schema, ["day"])
     assert_same(rows(table.read()), DAYS.clear())
@@ -162,3 +172,11 @@ def test_a_real_job_on_s3(kind, aws_bucket, monkeypatch):
     table.they_append(DAYS)
     table.write(table.read().filter(day="a").with_columns(pl.col("id") + 10), "partitions")
     assert sorted(table.they_read()["id"]) == [2, 3, 4, 5, 10, 11]
+
+
+def test_csv_is_parsed_by_the_tables_types(kind):
+    frame = pl.DataFrame({"code": ["7"], "share": pl.Series([0.1], dtype=pl.Float32)})
+    table = kind(frame.schema)
+    Path("new.csv").write_text("code,share\n7,0.1\n")
+    table.write(gb.read_csv("new.csv"))
+    assert_same(table.they_read(), frame)

@@ -219,9 +219,11 @@ def test_the_column_of_an_earlier_partition_has_been_dropped():
 
 
 def test_format_1_and_metrics_that_are_turned_off():
-    table = Iceberg(
-        KEYS.schema, **{"format-version": "1", "write.metadata.metrics.column.n": "none"}
-    )
+    unusual = {
+        "write.metadata.metrics.column.n": "none",
+        "write.avro.compression-codec": "uncompressed",
+    }
+    table = Iceberg(KEYS.schema, **unusual, **{"format-version": "1"})
     for mode in ("append", "overwrite", "append"):
         table.write(KEYS, mode)
     assert len(table.they_read()) == len(rows(table.read())) == 82
@@ -274,3 +276,25 @@ def test_mistakes():
         gb.from_frame(KEYS).write_iceberg(
             in_memory.create_table("n.t", table.table.schema()), mode="append"
         )
+
+
+def test_format_1_keeps_a_removed_partition_field_whose_column_is_required_or_gone():
+    schema = pa.schema([("id", pa.int64()), pa.field("n", pa.int64(), nullable=False)])
+    table = Iceberg(schema, ["n"], **{"format-version": "1"})
+    with table.theirs.update_spec() as spec:
+        spec.remove_field("n")
+    table.write(KEYS[:2])
+    with pytest.raises(UsageError, match="needs partitions"):
+        table.write(KEYS[:1], "partitions")
+    with table.theirs.update_schema() as change:
+        change.delete_column("n")
+    table.write(KEYS[2:3].drop("n"))
+    assert_same(table.they_read(), KEYS[:3].drop("n"))
+
+
+def test_a_partitions_source_is_a_required_field_of_a_null_struct():
+    inner = pa.struct([pa.field("n", pa.int64(), nullable=False)])
+    table = Iceberg(pa.schema([("id", pa.int64()), ("s", inner)]), ["s.n"])
+    frame = pl.DataFrame({"id": [1, 2], "s": [{"n": 1}, None]})
+    table.write(frame)
+    assert_same(rows(table.read()), frame)
