@@ -284,18 +284,24 @@ class Table(LazyFrameVerbs["Table"]):
         return actions.write(output, wait=wait)
 
     def write_delta(
-        self, uri: Folder, *, mode: str, partition_by: Columns | None = None, wait: bool = True
+        self,
+        uri: Folder,
+        *,
+        mode: str | None = None,
+        partition_by: Columns | None = None,
+        wait: bool = True,
     ) -> Job:
         """Commit the rows to a Delta table, which is created if it is missing.
 
         `mode` is "append", "overwrite", or "partitions" to replace only those that get rows.
+        Without one, the table must be new.
         """
         from cmr.lake.delta.location import DeltaLocation
 
         keys = () if partition_by in (None, [], ()) else names_of(partition_by, "partition_by")
         return actions.write(self._lake_write(DeltaLocation.of(uri), mode, keys), wait=wait)
 
-    def write_iceberg(self, table: Any, *, mode: str, wait: bool = True) -> Job:
+    def write_iceberg(self, table: Any, *, mode: str | None = None, wait: bool = True) -> Job:
         """Commit the rows to a PyIceberg table. `mode` is as for `write_delta`."""
         from cmr.lake.iceberg.location import iceberg_location
 
@@ -304,7 +310,9 @@ class Table(LazyFrameVerbs["Table"]):
             table.refresh()
         return job
 
-    def _lake_write(self, location: "Location", mode: str, keys: Sequence[str] = ()) -> Write:
+    def _lake_write(
+        self, location: "Location", mode: str | None, keys: Sequence[str] = ()
+    ) -> Write:
         from cmr.lake.writing import schema_now, write_node
 
         name = str(location).partition(" table ")[2]

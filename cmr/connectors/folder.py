@@ -1,5 +1,6 @@
 """The writer of a folder of part files. `destinations.py` puts them in place."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -120,18 +121,28 @@ class FolderWriter(PublishingWriter):
         files = self._merged(access.store, files, f"{scratch}/staged-merged")
         return self.destination.prepare(access, job, files, f"{scratch}/{SUCCESS}", types)
 
-    def _merged(self, store: Store, files: list[File], url: str) -> list[File]:
-        """A small output as one file, however many tasks wrote it."""
-        (_, max_rows, max_bytes), suffix = self.format.layout, self.format.suffix
-        rows, size = sum(f.rows for f in files), sum(max(f.size, f.memory_bytes) for f in files)
-        if not (self.merges and files[1:] and size <= MERGED_BYTES and rows <= (max_rows or rows)):
+    def _merged(self, store: Store, files: list[File], stem: str) -> list[File]:
+        """A small output in few files, however many tasks wrote it."""
+        if not self.merges or sum(max(f.size, f.memory_bytes) for f in files) > MERGED_BYTES:
             return files
-        plain = (uncompressed(data, suffix) for data in read_files(store, files))
-        data = compressed(b"".join(self.format.join(plain)), suffix)
-        if max_bytes and len(data) > max_bytes:
+        runs, rows = list[list[File]](), 0
+        for file in files:
+            if not runs or rows + file.rows > (self.format.layout.max_rows or math.inf):
+                runs.append([])
+                rows = 0
+            runs[-1].append(file)
+            rows += file.rows
+        return [f for n, run in enumerate(runs) for f in self._joined(store, run, f"{stem}-{n}")]
+
+    def _joined(self, store: Store, files: list[File], url: str) -> list[File]:
+        if len(files) == 1:
+            return files
+        plain = (uncompressed(data, self.format.suffix) for data in read_files(store, files))
+        data = compressed(b"".join(self.format.join(plain)), self.format.suffix)
+        if len(data) > (self.format.layout.max_bytes or math.inf):
             return files
         store.put(url, data)
-        return [File("", url, len(data), rows)]
+        return [File("", url, len(data), sum(file.rows for file in files))]
 
     def _download(self, job: Submission, place: int) -> None:
         store, destination = job.access.store, self.destination

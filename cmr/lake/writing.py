@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Self, get_args
 
@@ -48,6 +49,8 @@ class LakeWriter(Writer):
     layout: Layout
     sorts: bool = False
     """Its rows do not come in order of partition."""
+    only_first: bool = False
+    """No mode was given, so the table must have no version yet."""
 
     adoption = "never"  # Since an earlier job, the table may have been changed or vacuumed.
 
@@ -73,6 +76,8 @@ class LakeWriter(Writer):
             latest = location.load(job.access.store)
             layout = latest.layout(mode)
             location = location.for_workers(job)
+        if self.only_first and latest.number is not None:
+            job.checks.append(partial(_refuse_to_guess, location))
         stated, partitioning = self.layout.partitioning, layout.partitioning
         if not latest.table_id:
             layout = layout._replace(partitioning=stated)
@@ -180,11 +185,18 @@ def schema_now(location: Location) -> pl.Schema:
 def write_node(
     rows: Node, location: Location, mode: Any, partition_by: Sequence[str] = ()
 ) -> Write:
-    if mode not in get_args(Mode):
+    if mode not in (None, *get_args(Mode)):
         raise UsageError(f'mode is "append", "overwrite" or "partitions", not {mode!r}.')
     partitioning = tuple(PartitionField(name, (name,)) for name in partition_by)
     layout = Layout("", (), partitioning, ())
-    return WriteLake((rows,), LakeWriter(Transaction(location, mode, None, None), layout))
+    transaction = Transaction(location, mode or "overwrite", None, None)
+    return WriteLake((rows,), LakeWriter(transaction, layout, only_first=mode is None))
+
+
+def _refuse_to_guess(location: Location) -> None:
+    raise UsageError(
+        f'There is already a version of {location}. Pass mode="append", "overwrite" or "partitions".'
+    )
 
 
 @lower.register

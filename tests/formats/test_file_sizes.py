@@ -139,3 +139,12 @@ def test_a_zombie_cannot_replace_its_successors_file(monkeypatch):
     with pytest.raises(cmr.DataError):
         writer._copy(store, stale, "zombie")
     assert Path("x.txt").read_text() == "new\n" * 2
+
+
+def test_tasks_share_files_up_to_a_limit_of_rows():
+    cmr.from_items(range(5)).write_text("out", max_rows_per_file=2)
+    assert [part.read_text() for part in sorted(Path("out").glob("part-*"))] == [
+        "0\n1\n",
+        "2\n3\n",
+        "4\n",
+    ]

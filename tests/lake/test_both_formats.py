@@ -10,7 +10,7 @@ import pytest
 import gridbatch_ops as gb
 from cmr.errors import Error, UsageError
 from cmr.lake import tables
-from tests.lake.tables import EVERY_TYPE, assert_same, files_read, rows
+from tests.lake.tables import EVERY_TYPE, Delta, Iceberg, assert_same, files_read, rows
 
 DAYS = pl.DataFrame({"id": range(6), "day": ["a", "a", "b", "b", None, None]})
 
@@ -180,3 +180,13 @@ def test_csv_is_parsed_by_the_tables_types(kind):
     Path("new.csv").write_text("code,share\n7,0.1\n")
     table.write(gb.read_csv("new.csv"))
     assert_same(table.they_read(), frame)
+
+
+def test_with_no_mode_a_real_job_writes_only_a_new_table():
+    gb.from_frame(DAYS).write_delta("new")
+    for table in (Delta(DAYS.schema), iceberg := Iceberg(DAYS.schema)):
+        if table is iceberg:
+            table.write(DAYS, mode=None)
+        with pytest.raises(UsageError, match="Pass mode="):
+            table.write(DAYS, mode=None)
+    assert_same(iceberg.they_read(), rows(gb.read_delta("new")))
