@@ -195,7 +195,7 @@ def write_node(
 
 def _refuse_to_guess(location: Location) -> None:
     raise UsageError(
-        f'There is already a version of {location}. Pass mode="append", "overwrite" or "partitions".'
+        f'Found a version of {location}. Pass mode="append", "overwrite" or "partitions".'
     )
 
 
