@@ -61,7 +61,7 @@ _SHRUNK_LIMITS = [
     (spills, "INLINE_SEGMENT_BYTES", 0),
     (shared, "INLINE_SHARED_BYTES", 0),
     (moves, "SMALL_COPIES_PER_TASK", 1),
-    (folder, "MERGED_BYTES", 0),
+    (folder, "MERGED_BYTES", folder.MERGED_BYTES),  # The other way round: it is 0 in the simulator.
     (pages, "FAN_OUT", 2),
     (pace, "SLICE_SECONDS", 1),
 ]

@@ -66,6 +66,23 @@ async def test_an_adopted_stage_is_not_run_and_its_counters_count(world):
 
 
 @simulated
+async def test_a_reducer_of_an_adopted_plan_reads_the_old_jobs_spills(world):
+    world.patch.setattr("cmr.shuffle.spills.INLINE_SEGMENT_BYTES", 0)
+    worker = world.add_worker(slots=1)
+    world.task_seconds = lambda task: 1000 * (task.stage == 1 and task.number >= 0)
+    old = await start(world, rounds(flattened))
+    await until(lambda: any(task.stage == 1 and task.number >= 0 for task, _ in world.runs))
+    await act(world, "cancel", old)
+    worker.kill()
+    world.task_seconds = lambda task: 0
+    world.add_worker()
+    job = await start(world, rounds(flattened), old)
+    assert await state_at_end(world, job) == "succeeded"
+    assert not [task for task, _ in world.runs if task[:3] == (job, 1, PLAN)]
+    (await stamped_once(world, job, 4, sorted))()
+
+
+@simulated
 async def test_a_stage_is_not_adopted_after_one_that_is_redone(world):
     def job_of(first, reducer):
         return numbers(2).map(first, retries=1).map_reduce(lambda r: [(0, r)], reducer)

@@ -131,7 +131,6 @@ async def test_a_job_that_has_sent_to_its_queue_is_never_taken_over(world):
 )
 @simulated
 async def test_a_rerun_replaces_what_a_killed_script_had_half_published(world, cut_off):
-    world.patch.setattr("cmr.connectors.folder.MERGED_BYTES", 0)
     world.patch.setattr("cmr.connectors.moves.SMALL_COPIES_PER_TASK", 1)
     caught, _ = hold_at(world, *cut_off)
     worker = world.add_worker(slots=1)

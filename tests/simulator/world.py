@@ -320,6 +320,7 @@ def simulate(story, seed=0, rates=None, worlds=None):
     with pytest.MonkeyPatch.context() as patch:
         # Worlds repeat their ids, so a node that an earlier one left could pass for a new one.
         patch.setattr("cmr.plan.nodes._nodes", WeakValueDictionary())
+        patch.setattr("cmr.connectors.folder.MERGED_BYTES", 0)  # Or every output is one file.
         return loop.run(main(patch))
 
 
