@@ -25,6 +25,7 @@ Route = Callable[[pl.DataFrame, int, Task], pl.Series]
 """Given a number of buckets, the bucket of each row."""
 
 _HEADROOM = 1.05  # A task that gets a little more than its share should still need one spill.
+_WORTH_A_STEP_BYTES = 4 << 20
 _FINAL = "__cmr_final"
 
 
@@ -149,7 +150,7 @@ def _spills(
     task: Task,
 ) -> Iterator[tuple[str, bytes]]:
     schemas: list[pl.Schema] = []
-    for batch in rebatch(frames, batch_bytes(task)):
+    for batch in rebatch(frames, writer.batch_bytes):
         if batch.width:
             frame, buckets = routed(batch)
             if frame.schema not in schemas:
@@ -206,7 +207,7 @@ class ShuffleReader(Operator):
     def read(self, detail: tuple[ShuffleInput, Shared[list[pl.Schema]]], task: Task) -> Frames:
         task.file, task.place = None, lambda: task.request.label
         yield from (schema.to_frame() for schema in detail[1].load(task) or [pl.Schema()])
-        yield from read_slice(detail[0], task)
+        yield from rebatch(read_slice(detail[0], task), min(batch_bytes(task), _WORTH_A_STEP_BYTES))
 
     def size_bytes(self, task: Task) -> int:
         return int(sum(self.measured(task).sizes))

@@ -57,9 +57,10 @@ def python_slices(frame: pl.DataFrame) -> Iterator[pl.DataFrame]:
 def rebatch(frames: Iterable[pl.DataFrame], at_least_bytes: int) -> Iterator[pl.DataFrame]:
     """Neighbouring frames of one schema joined into larger ones."""
     held: list[pl.DataFrame] = []
-    size = 0
+    size, columns = 0, None
     for frame in frames:
-        if held and (size >= at_least_bytes or frame.schema != held[0].schema):
+        before, columns = columns, (frame.columns, frame.dtypes)  # Quicker than its schema.
+        if held and (size >= at_least_bytes or columns != before):
             yield take_all(held)
             size = 0
         held.append(frame)

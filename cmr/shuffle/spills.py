@@ -13,7 +13,7 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.errors import DataError
-from cmr.frames.batches import decode, encode, partitioned, size_of
+from cmr.frames.batches import batch_bytes, decode, encode, partitioned, size_of
 from cmr.protocol.records import MapOutput, Spill
 from cmr.protocol.segments import INLINE_SEGMENT_BYTES, Segment
 from cmr.task.context import Task
@@ -25,6 +25,7 @@ BUCKET = "__cmr_bucket"
 ENTRY = struct.Struct("<QQ")
 """Of an index: an offset in the spill, and how many rows come before it."""
 WORTH_SPLITTING_BYTES = 8 << 20
+_WORTH_A_BLOCK_BYTES = 256 << 10
 _LENGTH = struct.Struct("<Q")
 
 
@@ -40,11 +41,18 @@ class SpillWriter:
     def __init__(self, task: Task, target: Target, sizing: Sizing, all_partitions: int) -> None:
         self._task, self._target, self._sizing = task, target, sizing
         self._all_partitions = all_partitions
+        self._spill_bytes = spill_bytes(task.budget_bytes, sizing.remote)
         self._blocks: defaultdict[int, list[bytes]] = defaultdict(list)
         self._rows: defaultdict[int, int] = defaultdict(int)
         self._sizes = [0] * target.partitions
         self._spills: list[Spill] = []
         self._cuts, self._held_bytes, self._seen_bytes = 1, 0, 0
+
+    @property
+    def batch_bytes(self) -> int:
+        """How much to add at once. Each partition gets a block of it, at a fixed cost."""
+        wanted = self._target.partitions * _WORTH_A_BLOCK_BYTES
+        return max(batch_bytes(self._task), min(wanted, self._spill_bytes // 2))
 
     def add(self, frame: pl.DataFrame, buckets: pl.Series) -> Iterator[tuple[str, bytes]]:
         """Buckets count from the target's first. It yields the spills that are now due."""
@@ -62,7 +70,7 @@ class SpillWriter:
             self._rows[cut] += piece.height
             self._sizes[cut // self._cuts] += size_of(piece)
             self._held_bytes += len(block)
-        if self._held_bytes >= spill_bytes(self._task.budget_bytes, self._sizing.remote):
+        if self._held_bytes >= self._spill_bytes:
             yield from self._spill()
 
     def close(self) -> Iterator[tuple[str, bytes]]:

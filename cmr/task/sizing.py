@@ -47,7 +47,8 @@ class Sizing:
         best_bytes, largest_bytes = _PARTITION_BYTES, _LARGEST_PARTITION_BYTES
         if not self.remote:  # Requests are free, so spare the tasks a sort on disk.
             best_bytes = _PARTITION_BYTES if stored else _LOCAL_PARTITION_BYTES
-            largest_bytes = min(largest_bytes, max(self.budget_bytes // 12, best_bytes))
+            held_bytes = self.budget_bytes // (6 if self.joining else 12)  # Only its smaller side.
+            largest_bytes = min(largest_bytes, max(held_bytes, best_bytes))
         elif not (stored or self.joining):  # They are sorted on disk anyway, and fewer cost less.
             largest_bytes = min(max(self.budget_bytes // 2, largest_bytes), _LARGEST_SORTED_BYTES)
         for_speed = min(total_bytes // best_bytes, _MANY_PARTITIONS)
