@@ -113,14 +113,21 @@ def _copy(value: Any, depth: int) -> tuple[Any, int]:
 def _record_shape(row: Any, before: Shape | None, now: Snapshot) -> Shape:
     """`now` is for rows that share no shape. It refuses what is no record."""
     kind, record = row.__class__, as_record(row)
-    plain = kind is dict or not isinstance(row, dict | BaseModel)
-    if not (plain and record and len(record) <= _WIDEST_SHAPE):
+    if not (record and len(record) <= _WIDEST_SHAPE and _can_take_apart(row)):
         return Anything(now)
     if not (earlier := fields_before(Fields(kind, (), tuple(record)), before)):
         return Anything(now)
     fields = zip_longest(record.values(), earlier.shapes)
     shapes = (scalar_shape(*field) or Anything(_field_now) for field in fields)
     return dataclasses.replace(earlier, shapes=tuple(shapes))
+
+
+def _can_take_apart(row: Any) -> bool:
+    """Whether the compiled loop would find the fields that `as_record` does."""
+    if isinstance(row, tuple):  # The loop looks at its class, and never at its own names.
+        named_by_class = isinstance(getattr(type(row), "_fields", None), tuple | list)
+        return named_by_class and not dataclasses.is_dataclass(row)
+    return type(row) is dict or not isinstance(row, dict | list | BaseModel)
 
 
 def _field_now(value: Any) -> tuple[Any, int]:

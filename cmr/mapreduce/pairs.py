@@ -25,6 +25,7 @@ from cmr.task.results import IMMUTABLE
 
 _MOST_COLUMNS = 32
 _DEEPEST = 4
+_TUPLE_METHODS = {"__eq__", "__iter__", "__len__", "__reduce__", "__reduce_ex__"}
 
 
 def pair_shape(pair: Any, before: Shape | None) -> Shape:
@@ -54,12 +55,14 @@ def _shape(item: Any, before: Shape | None, other: Shape | None, depth: int = 0)
 
 
 def _is_plain_tuple(item: Any) -> bool:
-    """One that its class and its fields are enough to make again."""
+    """One that its class and its fields are enough to make again, and that compares by them."""
     kind = item.__class__
-    named = kind.__bases__ == (tuple,) and hasattr(kind, "_make") and not hasattr(item, "__dict__")
-    if named:
+    if kind is not tuple:
+        named = kind.__bases__ == (tuple,) and hasattr(kind, "_make")
+        if not named or hasattr(item, "__dict__") or not _TUPLE_METHODS.isdisjoint(vars(kind)):
+            return False
         freeze(kind)  # If that fails, let it be while the record is in hand.
-    return (kind is tuple or named) and 0 < len(item) <= _MOST_COLUMNS
+    return 0 < len(item) <= _MOST_COLUMNS
 
 
 def _width(shape: Shape) -> int:

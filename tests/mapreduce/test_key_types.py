@@ -2,6 +2,7 @@ import datetime as dt
 import enum
 from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 from uuid import UUID
 
 import numpy as np
@@ -92,6 +93,17 @@ class Rounded:
         return round(self.x) == round(other.x)
 
 
+class Edge(NamedTuple):
+    one: int
+    other: int
+
+    def __eq__(self, other):
+        return set(self) == set(other)
+
+    def __hash__(self):
+        return hash(frozenset(self))
+
+
 @dataclass(unsafe_hash=True)
 class Thawed:
     x: int
@@ -107,6 +119,8 @@ class Thawed:
         (np.array([1]), "ndarray"),
         (Caseless("a"), "Caseless. It has an __eq__"),
         (Rounded(1.0), "Rounded. It has an __eq__"),
+        (Edge(1, 2), "Edge. It has an __eq__"),
+        (("a", Edge(1, 2)), "Edge. It has an __eq__"),
         (Thawed(1), "Thawed. Declare it with frozen=True"),
     ],
 )

@@ -115,5 +115,24 @@ def test_records_come_back_as_they_were_emitted(seed):
     assert list(map(present, found)) == list(map(present, expected))
 
 
+def test_a_sequence_with_names_of_its_own_is_read_by_them():
+    class Fetched(tuple):
+        def __new__(cls, **fields):
+            self = super().__new__(cls, fields.values())
+            self._fields = tuple(fields)
+            return self
+
+    @dataclass
+    class Listing(list):
+        a: int
+
+    for rows, expected in [
+        ([Fetched(a=1, b=2), Fetched(b=3, a=4)], [(1, 2), (4, 3)]),
+        ([Listing(5)], [(5,)]),
+    ]:
+        *_, (_, frame) = gathered(rows, "step")
+        assert frame.rows() == expected
+
+
 def present(record):
     return {name: value for name, value in record.items() if value is not None}
