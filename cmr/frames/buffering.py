@@ -22,14 +22,13 @@ from cmr.frames.provenance import Arguments, Provenance
 from cmr.frames.records import Record
 from cmr.frames.rows import MAX_NESTING, frame_of, frame_of_columns
 from cmr.frames.shapes import (
-    FIRST_BATCH_ROWS,
     Anything,
     Fields,
+    Room,
     Shape,
     Shredder,
     Snapshot,
     fields_before,
-    next_room,
     scalar_shape,
 )
 from cmr.frames.values import MapValue
@@ -80,15 +79,13 @@ def _flat_size(values: Collection[Any]) -> int:
 
 def _copies(values: list[Any], depth: int) -> tuple[list[Any], int]:
     """The list itself is reused."""
+    size = _flat_size(values)
     if _are_scalars(map(type, values)):
-        return values, _flat_size(values)
+        return values, size
     if depth > MAX_NESTING:
         raise DataError(f"A record is nested more than {MAX_NESTING} levels deep.")
-    size = _VALUE_BYTES * len(values)
     for place, value in enumerate(values):
-        if type(value) in _SCALARS:
-            size += length_hint(value)
-        else:
+        if type(value) not in _SCALARS:
             values[place], more = _copy(value, depth + 1)
             size += more
     return values, size
@@ -146,8 +143,8 @@ class RecordBuffer:
         """`refusal` is for a row that is no record."""
         self._stated, self._infers = stated, any(output not in stated for output in outputs)
         self._refusal = refusal
-        shape_of = partial(_record_shape, now=self.snapshot)
-        self._shredder = Shredder(shape_of, _MOST_RECORDS, _MOST_BYTES)
+        self._room = Room(_MOST_RECORDS, _MOST_BYTES)
+        self._shredder = Shredder(partial(_record_shape, now=self.snapshot), self._room)
         self._records: dict[str, list[Record]] = {}
         self._given: dict[str, list[Arguments]] = {}
         self._found: dict[str, Inference] = {}
@@ -156,7 +153,6 @@ class RecordBuffer:
         """Whether `add` must be given each call's arguments, as they were before it."""
         self._weighed: Arguments = ()
         self._count = self._size = 0
-        self._room = FIRST_BATCH_ROWS
         self.failed = False
 
     def expect(self, function: object, schemas: Sequence[pl.Schema]) -> list[Emitted]:
@@ -192,7 +188,7 @@ class RecordBuffer:
                     size += snapshot(argument)[1] if self._nested else _flat_size(argument.values())
         self._count += 1
         self._size += size
-        return self._count >= self._room or self._size >= _MOST_BYTES
+        return self._count >= self._room.rows or self._size >= _MOST_BYTES
 
     def take(self) -> list[Emitted]:
         """What is known of the types comes first, so that a reader may stop after any frame."""
@@ -201,8 +197,7 @@ class RecordBuffer:
         if self._count:
             frames += [(output, self._frame(output, own)) for output, own in self._records.items()]
             # Records with different fields are larger as a frame, where each has them all.
-            fitting = self._count * _MOST_BYTES // max(sum(size_of(f) for _, f in frames), 1)
-            self._room = next_room(self._room, min(fitting, _MOST_RECORDS))
+            self._room.learn(self._count, sum(size_of(frame) for _, frame in frames))
             self._records, self._given, self._count, self._size = {}, {}, 0, 0
         self.failed = False
         return [*self._found.items(), *frames] if frames else []

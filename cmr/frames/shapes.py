@@ -15,7 +15,7 @@ import polars as pl
 
 from cmr.task.results import IMMUTABLE
 
-FIRST_BATCH_ROWS = 16
+_FIRST_BATCH_ROWS = 16
 _SHORT_TEXT = 128  # A full batch of these is small, so they need not be measured.
 _NONE = object()
 
@@ -74,26 +74,35 @@ def fields_before(own: Fields, before: Shape | None) -> Fields | None:
     return before if isinstance(before, Fields) and replace(before, shapes=()) == own else None
 
 
-class Shredder:
-    """Its batches start small, and then are as large as the last suggests will fit."""
+class Room:
+    """Batches start small, and then are as large as the last suggests will fit."""
 
-    def __init__(self, shape_of: ShapeOf, most_rows: int, most_bytes: int) -> None:
-        self._shape_of, self._most_rows, self._most_bytes = shape_of, most_rows, most_bytes
-        self._room = FIRST_BATCH_ROWS
+    def __init__(self, most_rows: int, most_bytes: int) -> None:
+        self._most_rows, self.rows, self.bytes = most_rows, _FIRST_BATCH_ROWS, most_bytes
+
+    def learn(self, rows: int, size: int) -> None:
+        fitting = rows * self.bytes // max(size, 1)
+        self.rows = max(1, min(8 * self.rows, fitting, self._most_rows))
+
+
+class Shredder:
+    def __init__(self, shape_of: ShapeOf, room: Room) -> None:
+        self._shape_of, self._room = shape_of, room
         self._loop: _Loop | None = None
         self._misfit: list[Any] = []
         self._wider: Shape | None = None
 
     def fill(self, items: Iterator[Any]) -> bool:
         """Whether it stopped for a `take`, and not at the end. After an error it can go on."""
+        room = self._room
         while not (self._wider and self._count):
             if self._wider:
                 self._loop, self._wider = _Loop(self._wider), None
             loop, waiting, self._misfit = self._loop, self._misfit, []
-            some = islice(chain(waiting, items) if waiting else items, self._room - self._count)
-            misfit = loop.run(some, self._most_bytes) if loop else next(some, _NONE)
+            some = islice(chain(waiting, items) if waiting else items, room.rows - self._count)
+            misfit = loop.run(some, room.bytes) if loop else next(some, _NONE)
             if misfit is _NONE:
-                return bool(loop and (self._count >= self._room or loop.size >= self._most_bytes))
+                return bool(loop and (self._count >= room.rows or loop.size >= room.bytes))
             wider = self._shape_of(misfit, loop.shape if loop else None)
             self._misfit = [misfit]
             if loop and _layout(wider) == _layout(loop.shape):  # Then the batch can go on.
@@ -110,8 +119,7 @@ class Shredder:
         lists, self._loop.size = self._loop.lists, 0
         self._loop.lists = [[] for _ in lists]
         frame = to_frame(self._loop.shape, iter(lists))
-        fitting = frame.height * self._most_bytes // max(int(frame.estimated_size()), 1)
-        self._room = next_room(self._room, min(fitting, self._most_rows))
+        self._room.learn(frame.height, int(frame.estimated_size()))
         return [frame]
 
     @property
@@ -122,10 +130,6 @@ class Shredder:
 def _layout(shape: Shape) -> object:
     """Which of an object's parts each list holds."""
     return tuple(map(_layout, shape.shapes)) if isinstance(shape, Fields) else type(shape) is Same
-
-
-def next_room(rows: int, most_rows: int) -> int:
-    return max(1, min(8 * rows, most_rows))
 
 
 class _Loop:

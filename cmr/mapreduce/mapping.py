@@ -9,7 +9,7 @@ import polars as pl
 
 from cmr.errors import UsageError
 from cmr.execute.records import all_or_nothing, rejecting
-from cmr.frames.shapes import Shredder
+from cmr.frames.shapes import Room, Shredder
 from cmr.mapreduce.pairs import pair_shape, to_frame
 from cmr.shipping.capture import Function
 from cmr.task.context import USER_ERRORS, Task
@@ -50,7 +50,7 @@ def framed(made: Iterator[tuple[Any, Any]]) -> Iterator[pl.DataFrame]:
 
 
 def _pair_shredder() -> Shredder:
-    return Shredder(pair_shape, _MOST_PAIRS, _MOST_BYTES)
+    return Shredder(pair_shape, Room(_MOST_PAIRS, _MOST_BYTES))
 
 
 def yielding(function: Callable[..., Any], role: str) -> Callable[..., Iterable[Any]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from operator import itemgetter, length_hint
 from typing import Any
@@ -37,8 +38,8 @@ def pair_shape(pair: Any, before: Shape | None) -> Shape:
         values = Same(value)
     elif not (isinstance(values, Same) and values.value is value):
         # A value's parts may share objects, so it is taken apart only if none can change.
-        values = _shape(value, values, None) or Anything(_value_now)
-    any_key = Anything(_key_now)
+        values = _shape(value, values, None) or Anything(partial(_now, VALUE))
+    any_key = Anything(partial(_now, KEY))
     return replace(earlier, shapes=(_shape(key, keys, any_key) or any_key, values))
 
 
@@ -75,21 +76,17 @@ def _checked(pair: Any) -> Any:
     return pair
 
 
-def _key_now(key: Any) -> tuple[Any, int]:
-    if type(key) in IMMUTABLE:
-        return key, length_hint(key)
-    return (frozen := FrozenKey.of(key)), 2 * len(frozen.pickled)
-
-
-def _value_now(value: Any) -> tuple[Any, int]:
-    if type(value) in IMMUTABLE:
-        return value, length_hint(value)
-    return (frozen := Frozen(freeze(value))), len(frozen)
+def _now(role: str, item: Any) -> tuple[Any, int]:
+    if type(item) in IMMUTABLE:
+        return item, length_hint(item)
+    if role == KEY:
+        return (key := FrozenKey.of(item)), 2 * len(key.pickled)
+    return (value := Frozen(freeze(item))), len(value)
 
 
 def _pair_now(pair: Any) -> tuple[Any, int]:
     key, value = _checked(pair)
-    (key, key_bytes), (value, value_bytes) = _key_now(key), _value_now(value)
+    (key, key_bytes), (value, value_bytes) = _now(KEY, key), _now(VALUE, value)
     return (key, value), key_bytes + value_bytes
 
 
