@@ -1,14 +1,16 @@
 """Every pair, once. The smaller side is read whole by each task of the larger."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from inspect import isgeneratorfunction
 from itertools import chain, product, starmap
 from typing import Any
 
 import polars as pl
 
-from cmr.execute.functions import LinedUp
+from cmr.execute.functions import Called, LinedUp
 from cmr.execute.hash_join import check_assumed, merged
+from cmr.execute.lending import Lender
 from cmr.execute.operators import Operator, Unary
 from cmr.expressions.expression import Expression, all_of, columns_read
 from cmr.frames.batches import Frames, batch_bytes, python_slices, rebatch, size_of, working_bytes
@@ -50,8 +52,6 @@ class SharedParts(Unary):
 class Product(LinedUp):
     """Every row of one frame with every row of another. It is spelt out only a batch at a time."""
 
-    shares_records = True
-
     def __init__(self, left: pl.DataFrame, right: pl.DataFrame, limit_bytes: int) -> None:
         super().__init__([left, right])
         pair_bytes = sum(size_of(frame) // max(frame.height, 1) for frame in self.frames) + 16
@@ -91,9 +91,15 @@ class Product(LinedUp):
                 yield rows[some[_ROWS[0]]], right[some[_ROWS[1]]]
 
     def calls(self) -> Iterable[tuple[Record | None, ...]]:
-        return chain.from_iterable(starmap(product, self.blocks()))
+        return chain.from_iterable(starmap(product, self._blocks()))
 
-    def blocks(self) -> Iterator[tuple[list[Record], list[Record]]]:
+    def results(self, function: Callable[..., Any], task: Task, *, protected: bool) -> Called:
+        """Its records are always protected, since each goes to several calls."""
+        if not self.flat or isgeneratorfunction(function):
+            return super().results(function, task, protected=True)
+        return chain.from_iterable(starmap(Lender(function, task).results, self._blocks()))
+
+    def _blocks(self) -> Iterator[tuple[list[Record], list[Record]]]:
         for left, right in product(*map(python_slices, self.frames)):
             yield to_records(left), to_records(right)
 

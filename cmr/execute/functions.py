@@ -8,15 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from inspect import isgeneratorfunction
-from itertools import chain, islice, product, repeat
+from itertools import chain, repeat
 from types import GeneratorType
-from typing import Any, ClassVar
+from typing import Any
 
 import polars as pl
 
 from cmr.errors import UsageError
-from cmr.execute.lending import Lender
 from cmr.execute.narrowing import Batch, Narrowing
 from cmr.execute.records import rejecting
 from cmr.frames.batches import Frames, batch_bytes, slices_or_empty
@@ -51,8 +49,10 @@ class LinedUp:
     present: Sequence[pl.Series] = ()
     """In an outer join, for each frame, which of its rows are really there."""
 
-    shares_records: ClassVar[bool] = False
-    """Whether `calls` gives one record to several calls."""
+    @property
+    def flat(self) -> bool:
+        """Whether every argument is a record of scalars, so that a shallow copy is a whole one."""
+        return not self.present and not any(t.is_nested() for f in self.frames for t in f.dtypes)
 
     def batches(self) -> Iterable[Sequence[pl.DataFrame]]:
         return [self.frames] if any(frame.height for frame in self.frames) else []
@@ -62,9 +62,11 @@ class LinedUp:
             return zip(*map(records_of, self.frames), strict=True)
         return zip(*map(_records_or_none, self.frames, self.present), strict=True)
 
-    def blocks(self) -> Iterable[tuple[list[Record], list[Record]]]:
-        """If it `shares_records`, the same calls as products of two lists."""
-        raise NotImplementedError
+    def results(self, function: Callable[..., Any], task: Task, *, protected: bool) -> Called:
+        """The calls that gave something. No call can change records that are `protected`."""
+        if protected and not self.flat:
+            function, protected = partial(_on_copies, function), False
+        return called(function, self.calls(), len(self.frames), protected, task)
 
 
 @dataclass
@@ -149,15 +151,14 @@ class Caller:
         overlapping = options and Overlapping(function, options, task, snapshots, _copies)
         if whole := task.may_skip or bool(options):
             call = retrying(lambda *given: snapshots(function(*given)), task, _copies)
-        lender = None if whole or isgeneratorfunction(function) else Lender(function, task)
         for lined_up in rows:
             yield from gathered.expect(function, [frame.schema for frame in lined_up.frames])
-            protected = (lined_up.shares_records or gathered.tracing) and not whole
-            results = (
-                _succeeded(overlapping.each(lined_up.calls()), task)
-                if overlapping
-                else _results(call, lined_up, protected, lender, task)
-            )
+            if overlapping:
+                results = _succeeded(overlapping.each(lined_up.calls()), task)
+            elif whole:  # Each try makes its own copies.
+                results = called(call, lined_up.calls(), len(lined_up.frames), False, task)
+            else:
+                results = lined_up.results(function, task, protected=gathered.tracing)
             if not (whole or named or gathered.tracing):
                 yield from self._in_bulk(results, gathered, task)
                 continue
@@ -274,26 +275,7 @@ def _copies(arguments: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
         yield tuple(record and snapshot(record)[0] for record in arguments)
 
 
-def _results(
-    function: Callable[..., Any], rows: LinedUp, protected: bool, lender: Lender | None, task: Task
-) -> Called:
-    """The calls that gave something. If the records are `protected`, no call can change them."""
-    flat = not rows.present and not any(t.is_nested() for f in rows.frames for t in f.dtypes)
-    if protected and not flat:
-        return _called(partial(_on_copies, function), rows.calls(), len(rows.frames), False, task)
-    if not (lender and rows.shares_records):
-        return _called(function, rows.calls(), len(rows.frames), protected, task)
-    return _lent(function, rows, lender, task)
-
-
-def _lent(function: Callable[..., Any], rows: LinedUp, lender: Lender, task: Task) -> Called:
-    for lefts, rights in rows.blocks():
-        done = yield from lender.results(lefts, rights)
-        if done < len(lefts) * len(rights):
-            yield from _called(function, islice(product(lefts, rights), done, None), 2, True, task)
-
-
-def _called(
+def called(
     function: Callable[..., Any], calls: Iterable[Any], arity: int, on_copies: bool, task: Task
 ) -> Called:
     if arity == 2:  # Python runs `f(x, y)` far faster than `f(*pair)`.

@@ -1,12 +1,14 @@
 """Calling a function on every pair of records without a copy of both for each call.
 
 Those copies cost twice as much as a cheap function does. So calls share records that notice when
-they are changed. From the first change on, the caller goes back to copies.
+they are changed. From the first change on, each call gets copies.
 """
 
 from collections.abc import Callable, Generator, Iterable
+from itertools import islice, product
 from typing import Any
 
+from cmr.execute.functions import Called, called
 from cmr.frames.records import Record
 from cmr.task.context import USER_ERRORS, Task
 from cmr.task.forks import exit_if_copy
@@ -18,21 +20,31 @@ _Result = tuple[tuple[Record, Record], Any]
 class Lender:
     def __init__(self, function: Callable[..., Any], task: Task) -> None:
         self._function, self._task = function, task
-        self._changes: list[bool] = []
+        self._lending = not task.request.failures
+        self._changes: dict[int, Record] = {}
+        """By its id, each record that a method has changed, as it was before."""
         self._lent = _noting_changes_in(self._changes)
 
-    def results(self, lefts: list[Record], rights: list[Record]) -> Generator[_Result, None, int]:
-        """Of the calls that gave something. It returns how many pairs it got through."""
+    def results(self, lefts: list[Record], rights: list[Record]) -> Called:
+        """Of the calls that gave something."""
+        done = 0
         # What a call that failed has counted must be taken back, which is easy only from nothing.
-        if self._changes or self._task.counters or self._task.request.failures:
-            return 0
+        if self._lending and not (self._changes or self._task.counters):
+            done = yield from self._checked(lefts, rights)
+        if done < len(lefts) * len(rights):
+            rest = islice(product(lefts, rights), done, None)
+            yield from called(self._function, rest, 2, True, self._task)
+
+    def _checked(self, lefts: list[Record], rights: list[Record]) -> Generator[_Result, None, int]:
+        """It returns how many pairs it got through."""
         owns, others = list(map(self._lent, lefts)), list(map(self._lent, rights))
         done, last = yield from self._calls(zip(owns, lefts, strict=True), others, rights)
         if last:
+            self._lending = False
+            owns, others = ([self._changes.get(id(r), r) for r in side] for side in (owns, others))
             row, place = last
-            if self._changes or not row:  # That call made the change, so no other saw it.
+            if not row:  # The calls before were checked, so no other saw a change to these.
                 owns[row], others[place] = lefts[row], rights[place]
-            self._changes.append(True)
         if owns != lefts or others != rights:
             raise RuntimeError(
                 "The function changed a record that later calls were given, by way of `eval` or C "
@@ -62,11 +74,12 @@ class Lender:
         return (row + 1) * len(rights), None
 
 
-def _noting_changes_in(changes: list[bool]) -> Callable[[Record], Record]:
+def _noting_changes_in(changes: dict[int, Record]) -> Callable[[Record], Record]:
     def noting(method: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(*arguments: Any, **fields: Any) -> Any:
-            changes.append(True)
-            return method(*arguments, **fields)
+        def noted(record: Record, /, *arguments: Any, **fields: Any) -> Any:
+            if id(record) not in changes:
+                changes[id(record)] = dict(record)
+            return method(record, *arguments, **fields)
 
         return noted
 

@@ -148,6 +148,19 @@ def test_a_cartesians_records_are_whole_after_any_kind_of_change(change, first_r
     assert sorted(rows) == [(x, y, 2) for x in range(8) for y in range(8)]
 
 
+def test_a_noticed_change_does_not_hide_an_earlier_one():
+    def spoil(x, y):
+        seen = x["n"], y["n"]
+        if seen == (2, 1):
+            dict.update(y, n=-1)
+        if seen == (4, -1):
+            y["more"] = 1
+        return {"x": seen[0], "y": seen[1]}
+
+    rows = numbers(6).cartesian(numbers(3), spoil).collect().rows()
+    assert sorted(rows) == [(x, y) for x in range(6) for y in range(3)]
+
+
 def test_a_call_that_needs_plain_dicts_gets_them_and_counts_once():
     def strict(x, y):
         if (x["n"], y["n"]) == (2, 1):
