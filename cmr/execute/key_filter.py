@@ -104,7 +104,7 @@ _Test = Callable[[pl.Series], pl.Series | None]
 def _test_for(keys: pl.Series) -> _Test | None:
     """Polars looks through a list for each frame, so flags are quicker for a long one."""
     if len(keys) <= _MOST_HASHED_KEYS:
-        return partial(_listed, keys)
+        return _Listed(keys)
     if keys.dtype in (pl.Int32, pl.Int64, pl.UInt32):
         least, most = keys.min(), keys.max()
         assert isinstance(least, int)
@@ -121,10 +121,18 @@ def _flagged(least: int, flags: pl.Series, values: pl.Series) -> pl.Series | Non
     return flags.gather(offsets(values.cast(pl.Int64), least, len(flags)))
 
 
-def _listed(keys: pl.Series, values: pl.Series) -> pl.Series | None:
-    if values.dtype.is_integer() and keys.dtype.is_integer():
-        keys = keys.cast(values.dtype, strict=False)  # One that does not fit matches nothing.
-    return values.is_in(keys.implode()) if values.dtype == keys.dtype else None
+class _Listed:
+    def __init__(self, keys: pl.Series) -> None:
+        self._keys = keys
+        self._lists: dict[pl.DataType, pl.Series] = {}
+
+    def __call__(self, values: pl.Series) -> pl.Series | None:
+        dtype, own = values.dtype, self._keys.dtype
+        if not (dtype == own or (dtype.is_integer() and own.is_integer())):
+            return None
+        if dtype not in self._lists:  # A key that does not fit matches nothing.
+            self._lists[dtype] = self._keys.cast(dtype, strict=False).implode()
+        return values.is_in(self._lists[dtype])
 
 
 def _compare_exactly(first: pl.DataType, second: pl.DataType) -> bool:
