@@ -101,8 +101,7 @@ def _compares_plainly(dtype: pl.DataType) -> bool:
 
 
 def _slots(keys: pl.DataFrame, level: int, count: int) -> pl.Series:
-    # Hashed twice, since one hash of whole numbers keeps their pattern.
-    hashes = keys.hash_rows(level).hash(level).to_frame()
+    hashes = keys.hash_rows(level).to_frame()
     return hashes.select(pl.first().cast(pl.UInt32, wrap_numerical=True) & count - 1).to_series()
 
 

@@ -79,13 +79,15 @@ def _flat_size(values: Collection[Any]) -> int:
 
 def _copies(values: list[Any], depth: int) -> tuple[list[Any], int]:
     """The list itself is reused."""
-    size = _flat_size(values)
     if _are_scalars(map(type, values)):
-        return values, size
+        return values, _flat_size(values)
     if depth > MAX_NESTING:
         raise DataError(f"A record is nested more than {MAX_NESTING} levels deep.")
+    size = _VALUE_BYTES * len(values)
     for place, value in enumerate(values):
-        if type(value) not in _SCALARS:
+        if type(value) in _SCALARS:  # Inline, since a call for each would cost more than this.
+            size += length_hint(value)
+        else:
             values[place], more = _copy(value, depth + 1)
             size += more
     return values, size

@@ -1,6 +1,7 @@
 import datetime as dt
 from decimal import Decimal
 from functools import partial
+from types import SimpleNamespace
 
 import polars as pl
 import pytest
@@ -10,10 +11,12 @@ from hypothesis import strategies as st
 import cmr
 from cmr.execute.shuffle import two_levels
 from cmr.shuffle.hashing import buckets, key_bytes
+from cmr.shuffle.spills import SpillWriter, Target
 from cmr.task.sizing import Sizing
 from tests.gridbatch.tables import numbers
 
 ALL = 2**31
+MB, GB = 1 << 20, 1 << 30
 
 
 @pytest.mark.parametrize(
@@ -82,6 +85,33 @@ def test_two_rounds_give_what_one_does(monkeypatch):
     assert (lists.collect(), sorted(totals.collect().rows())) == expected
     assert "in two rounds" in cmr.last_job().explain()
     assert cmr.last_job().metrics["segments_from_store"] == 0
+
+
+@pytest.mark.parametrize(
+    ("remote", "budget_bytes", "joining", "stored", "partition_bytes"),
+    [
+        (False, 3 * GB, False, False, 256 * MB),
+        (False, 3 * GB, True, False, 512 * MB),
+        (False, 48 * MB, False, False, 8 * MB),
+        (False, 48 * MB, False, True, 64 * MB),
+        (True, 3 * GB, False, False, GB),
+        (True, 3 * GB, True, False, 512 * MB),
+        (True, 3 * GB, False, True, 512 * MB),
+        (True, GB // 2, False, False, 512 * MB),
+    ],
+)
+def test_the_partitions_of_a_large_shuffle(remote, budget_bytes, joining, stored, partition_bytes):
+    sizing = Sizing(4, budget_bytes, remote, joining=joining)
+    assert sizing.partitions(256 * GB, stored=stored) == 256 * GB // partition_bytes
+
+
+@pytest.mark.parametrize(
+    ("remote", "partitions", "batch_bytes"),
+    [(True, 4, 32 * MB), (True, 400, 100 * MB), (True, 4000, 256 * MB), (False, 4000, 32 * MB)],
+)
+def test_more_partitions_take_larger_batches_up_to_half_a_spill(remote, partitions, batch_bytes):
+    task, sizing = SimpleNamespace(budget_bytes=3 * GB), Sizing(4, 3 * GB, remote)
+    assert SpillWriter(task, Target(0, partitions), sizing, partitions).batch_bytes == batch_bytes
 
 
 def test_tasks_that_spill_twice_send_to_fewer_groups():

@@ -6,6 +6,7 @@ import polars as pl
 import pytest
 
 import gridbatch_ops as gb
+from cmr.execute import key_filter
 from cmr.execute.directory import DenseDirectory, HashDirectory
 from tests.gridbatch.tables import assert_same_rows, chunked
 
@@ -33,6 +34,23 @@ def test_every_key_is_found_and_no_other(kind):
     assert directory.find(asked.clear()).is_empty()
     for repeated in numbers[::400]:
         assert HashDirectory.of(keys_of(kind, [*numbers, repeated]), 1 << 30) is None
+
+
+@pytest.mark.parametrize("step", [1, 1000, 2**32, 2**48])
+def test_evenly_spaced_keys_spread_over_the_slots(step):
+    directory = HashDirectory.of(pl.select(k=pl.int_range(10_000) * step), 1 << 30)
+    assert directory.tables[0].count() > 8000
+
+
+@pytest.mark.parametrize("width", [pl.UInt8, pl.Int32, pl.UInt64])
+def test_a_key_that_the_other_side_cannot_hold_matches_nothing(width):
+    left = pl.DataFrame({"k": [0, 1, 7, 255, None]}, {"k": width})
+    right = pl.DataFrame({"k": [-1, 7, 2**32 + 1, 2**32]})
+    test = key_filter._test_for(right["k"])
+    for _ in range(2):
+        assert left.filter(test(left["k"]))["k"].to_list() == [7]
+    assert test(right["k"]).all()
+    assert test(left["k"].cast(pl.Float64)) is None
 
 
 @pytest.mark.parametrize("least", [-(2**63), -5, 2**63 - 3])
