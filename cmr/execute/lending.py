@@ -6,6 +6,7 @@ they are changed. From the first change on, each call gets copies.
 
 from collections.abc import Callable, Generator, Iterable
 from itertools import islice, product
+from sys import getrefcount
 from typing import Any
 
 from cmr.execute.functions import Called, called
@@ -56,7 +57,8 @@ class Lender:
         self, lefts: Iterable[tuple[Record, Record]], others: list[Record], rights: list[Record]
     ) -> Generator[_Result, None, tuple[int, tuple[int, int] | None]]:
         """It returns how many were done, and the pair that it stopped at, if any."""
-        function, changes, counters = self._function, self._changes, self._task.counters
+        function: Callable[..., Any] = self._first_call
+        changes, counters = self._changes, self._task.counters
         both, row = list(zip(others, rights, range(len(rights)), strict=True)), -1
         for row, (own, x) in enumerate(lefts):
             # `eval` and C code change a dict without its methods, so the first calls are checked.
@@ -69,9 +71,21 @@ class Lender:
                     exit_if_copy(error)
                     counters.clear()
                     return row * len(rights) + place, (row, place)
-                if changes or counters or (wary and (own != x or other != y)):
+                if wary:
+                    function = self._function
+                    if not self._lending or own != x or other != y:
+                        return place + 1, (row, place)
+                if changes or counters:
                     return row * len(rights) + place + 1, (row, place)
         return (row + 1) * len(rights), None
+
+    def _first_call(self, own: Record, other: Record) -> Any:
+        """A function that keeps a record could change it during a later call that shares it."""
+        before = getrefcount(own) + getrefcount(other)
+        result = self._function(own, other)
+        returned = result is own or result is other
+        self._lending = getrefcount(own) + getrefcount(other) <= before + returned
+        return result
 
 
 def _noting_changes_in(changes: dict[int, Record]) -> Callable[[Record], Record]:

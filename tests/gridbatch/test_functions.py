@@ -161,6 +161,26 @@ def test_a_noticed_change_does_not_hide_an_earlier_one():
     assert sorted(rows) == [(x, y) for x in range(6) for y in range(3)]
 
 
+def test_changing_a_kept_record_leaves_the_one_in_hand_alone():
+    kept = []
+
+    def keep(x, y):
+        if kept:
+            kept.pop()["n"] = -1
+        kept.append(x)
+        return {"x": x["n"], "y": y["n"]}
+
+    rows = numbers(4).cartesian(numbers(3), keep).collect().rows()
+    assert sorted(rows) == [(x, y) for x in range(4) for y in range(3)]
+
+
+def test_a_function_that_returns_its_record_is_still_lent_them():
+    def lent(x, y):
+        return x if type(x) is not dict else None
+
+    assert numbers(4).cartesian(numbers(3), lent).count() == 12
+
+
 def test_a_call_that_needs_plain_dicts_gets_them_and_counts_once():
     def strict(x, y):
         if (x["n"], y["n"]) == (2, 1):
