@@ -39,18 +39,23 @@ class Lender:
     def _checked(self, lefts: list[Record], rights: list[Record]) -> Generator[_Result, None, int]:
         """It returns how many pairs it got through."""
         owns, others = list(map(self._lent, lefts)), list(map(self._lent, rights))
+
+        def check() -> None:
+            if [self._changes.get(id(lent), lent) for lent in owns + others] != lefts + rights:
+                raise RuntimeError(
+                    "The function changed a record that later calls were given, by way of `eval` "
+                    "or C code. In the next attempt each call gets copies."
+                )
+
+        self._task.last_checks.append(check)  # A `head` may never ask for the rest.
         done, last = yield from self._calls(zip(owns, lefts, strict=True), others, rights)
+        self._task.last_checks.remove(check)
         if last:
             self._lending = False
-            owns, others = ([self._changes.get(id(r), r) for r in side] for side in (owns, others))
             row, place = last
             if not row:  # The calls before were checked, so no other saw a change to these.
                 owns[row], others[place] = lefts[row], rights[place]
-        if owns != lefts or others != rights:
-            raise RuntimeError(
-                "The function changed a record that later calls were given, by way of `eval` or C "
-                "code. In the next attempt each call gets copies."
-            )
+        check()
         return done
 
     def _calls(

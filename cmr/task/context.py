@@ -69,6 +69,8 @@ class Task:
         self.splitters: list[Splitter] = []
         self.remainders: list[Callable[[], Remainder | None]] = []
         """One for each of those, to call when its program has ended."""
+        self.last_checks: list[Callable[[], None]] = []
+        """Called then too. One that raises fails the attempt."""
 
         self.partitions = 0
         """A planner sets how many its stage shuffles into."""

@@ -38,6 +38,8 @@ def run(task: Task) -> Result:
         else:
             program.run(pickle.loads(task.request.part), task)
             remainder = next(filter(None, (find() for find in task.remainders)), None)
+            for check in task.last_checks:
+                check()
     return Result(
         files=task.files,
         shuffled=task.shuffled,

@@ -161,6 +161,17 @@ def test_a_noticed_change_does_not_hide_an_earlier_one():
     assert sorted(rows) == [(x, y) for x in range(6) for y in range(3)]
 
 
+def test_a_hidden_change_is_found_though_only_the_first_rows_are_wanted():
+    def spoil(x, y):
+        seen = {"x": x["n"], "y": y["n"]}
+        if seen == {"x": 1, "y": 1}:
+            dict.update(y, n=-1)
+        return seen
+
+    rows = numbers(50_000).cartesian(numbers(3), spoil).head(9).collect()
+    assert (rows.height, set(rows["y"])) == (9, {0, 1, 2})
+
+
 def test_changing_a_kept_record_leaves_the_one_in_hand_alone():
     kept = []
 
