@@ -31,24 +31,17 @@ def parse_options():
     option("--contenders", action="store_true", help="repeat only peers within 1.5x of the best")
     option("--exact", action="store_true", help="time the peers' whole commands separately")
     option("--aws", action="store_true", help="inputs on MinIO; queues and ledger on ministack")
-    option("--latency", action="store_true", help="cmr alone, as --aws, with and without delays")
+    option("--latency", action="store_true", help="as --aws, with a delay on every request")
     option("--data", type=Path, default=Path(tempfile.gettempdir(), "cmr-benchmark"))
     option("--results", type=Path, help="a JSON file to add to (results.json in the data folder)")
     option("--chart", type=Path, metavar="FILE.svg", help="draw the whole-command times")
     options = parser.parse_args()
     on_aws = options.aws or options.latency
     options.workloads = options.workloads or (ON_AWS if on_aws else list(INPUTS))
-    options.engines = options.engines or (
-        [OURS, *(p for p in PEERS if p != "sail")] if on_aws else list(ENGINES)
-    )
+    options.engines = options.engines or ([OURS, *PEERS] if on_aws else list(ENGINES))
     options.results = options.results or options.data / "results.json"
-    if on_aws and (
-        set(options.workloads) - {"tiny", *ON_AWS}
-        or {"polars", "sail", "alone"} & {*options.engines}
-    ):
-        parser.error(
-            f"On AWS services, cmr and the peers but Sail run only tiny, {', '.join(ON_AWS)}."
-        )
+    if on_aws and ({*options.workloads} - {*ON_AWS} or {*options.engines} - {OURS, *PEERS}):
+        parser.error(f"On AWS services, cmr and its peers run only {', '.join(ON_AWS)}.")
     if options.scale < WARM_UP_SCALE:
         parser.error(f"The least scale is {WARM_UP_SCALE}.")
     return options
@@ -89,23 +82,22 @@ def run_rounds(options, rows, save):
     inputs = [generated(options.data, scale, names) for scale in (options.scale, WARM_UP_SCALE)]
     with ExitStack() as stack:
         scratch, variables = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
-        if options.aws or options.latency:
+        if on_aws := options.aws or options.latency:
             from scripts.benchmark import cloud
 
             variables = stack.enter_context(cloud.emulated_workspace())
             inputs = [cloud.uploaded(Path(folder), names) for folder in inputs]
+            if options.latency:
+                variables = stack.enter_context(cloud.behind_proxies(variables))
         ours = measure.Runner(OURS, *inputs, scratch, options.limit, options.exact, variables)
-        if not options.latency:
-            runners = {engine: replace(ours, engine=engine) for engine in options.engines}
-            alternate(runners, options.workloads, rows, options, save)
-            return
-        runners = stack.enter_context(cloud.behind_proxies(ours))
-        alternate(
-            runners, [name for name in options.workloads if name != "tiny"], rows, options, save
-        )
-        for name, runner in runners.items():
-            with cloud.waiting_worker(runner) as submitter:
-                alternate({name: submitter}, ["tiny"], rows, options, save)
+        runners = {engine: replace(ours, engine=engine) for engine in options.engines}
+        handed_over = ["tiny"] if on_aws and "tiny" in options.workloads else []
+        workloads = [name for name in options.workloads if name not in handed_over]
+        alternate(runners, workloads, rows, options, save)
+        if handed_over:
+            if OURS in runners:
+                runners[OURS] = stack.enter_context(cloud.waiting_worker(ours))
+            alternate(runners, handed_over, rows, options, save)
 
 
 def main():
@@ -122,10 +114,7 @@ def main():
     if options.runs:
         run_rounds(options, rows, lambda: kept.write_text(results.model_dump_json(indent=1)))
     print(f"{setting}. Median seconds.\n")
-    if options.latency:
-        print(report.slowdown(rows), "\nThe tiny job is run by a waiting worker.", sep="\n")
-    else:
-        print(report.comparison(rows))
+    print(report.comparison(rows))
     if options.chart:
         options.chart.write_text(report.chart(rows))
     sys.exit("\n".join(faults(rows)) or None)

@@ -38,18 +38,14 @@ def uploaded(folder, names):
 
 
 @contextmanager
-def behind_proxies(runner):
-    """Runners without and with delays. Both use proxies, so that those cost both the same."""
+def behind_proxies(variables):
+    """The same variables, with endpoints that delay each request."""
     with ExitStack() as proxies:
-
-        def proxied(share):
-            variables = dict(runner.variables)
-            for service, seconds in DELAY_SECONDS.items():
-                name = f"AWS_ENDPOINT_URL_{service}"
-                variables[name] = proxies.enter_context(delayed(variables[name], share * seconds))
-            return replace(runner, variables=variables)
-
-        yield {"direct": proxied(0), "delayed": proxied(1)}
+        names = {f"AWS_ENDPOINT_URL_{service}": s for service, s in DELAY_SECONDS.items()}
+        yield variables | {
+            name: proxies.enter_context(delayed(variables[name], seconds))
+            for name, seconds in names.items()
+        }
 
 
 @contextmanager

@@ -70,21 +70,6 @@ def comparison(rows):
     return "\n\n".join(parts)
 
 
-def slowdown(rows):
-    def line(workload, row, measure):
-        seconds = medians(row, measure)
-        change = f"{seconds['delayed'] / seconds['direct'] - 1:+.0%}" if len(seconds) == 2 else ""
-        return [workload, _cell(row, "direct", measure), _cell(row, "delayed", measure), change]
-
-    return "\n\n".join(
-        _markdown(
-            [TITLES[measure], "No delay", "Delayed", "Slowdown"],
-            [line(workload, row, measure) for workload, row in rows.items()],
-        )
-        for measure in MEASURES
-    )
-
-
 def chart(rows):
     """Whole-command times: ours and the best peer's, as two bars a workload on one scale."""
     pairs = {}

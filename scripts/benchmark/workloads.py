@@ -33,7 +33,8 @@ IN_PYTHON = [*MAP_REDUCE, "centres", "rules"]
 SECOND = "-2"
 """Ends the name of a workload whose functions are those of `layered`."""
 INPUTS |= {name + SECOND: INPUTS[name] for name in IN_PYTHON if name != "tiny"}
-ON_AWS = ["wordcount", "sessions", "duplicates", "join"]
+ON_AWS = ["tiny", "wordcount", "sessions", "duplicates", "join"]
+"""There, a `cmr worker` that is already waiting runs the tiny job."""
 
 OURS, ALONE = "cmr", "alone"
 PEERS = ["spark", "dask", "ray", "daft", "sail"]

@@ -25,6 +25,9 @@ from scripts.benchmark.engines.on_spark import ranked as _ranked
 @contextmanager
 def started():
     os.environ["SAIL_MODE"] = "local-cluster"
+    if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3"):
+        region = os.environ["AWS_DEFAULT_REGION"]  # With none, it would ask AWS for the bucket's.
+        os.environ.update(AWS_ENDPOINT=endpoint, AWS_ALLOW_HTTP="true", AWS_REGION=region)
     from pysail.spark import SparkConnectServer
 
     server = SparkConnectServer(ip="127.0.0.1")
