@@ -3,6 +3,7 @@
 Its wheel has no S3 connector, so on S3 the tasks read their files with s3fs or Arrow.
 """
 
+import os
 from contextlib import contextmanager
 from functools import partial
 from operator import add
@@ -51,7 +52,7 @@ def _each_file(folder, schema, read):
 
 def _read(folder, **types):
     """The named columns of Parquet files."""
-    if not by_hand.on_s3(folder):
+    if not by_hand.on_s3(folder) or "SAIL_MODE" in os.environ:  # Sail has a connector.
         return _spark().read.parquet(folder).select(*types)
     schema = ", ".join(f"{name} {kind}" for name, kind in types.items())
     return _each_file(folder, schema, lambda path: by_hand.read_table(path, list(types)))
