@@ -55,6 +55,7 @@ class Settings(BaseModel):
     keep_done_tasks: bool = False
     detach: bool = False
     dry_run: bool = False
+    profile: bool = False
     buckets: Annotated[dict[Bucket, BucketOptions], BeforeValidator(_parsed)] = {}
 
     requirements: str | None = Field(default=None, min_length=1)

@@ -4,6 +4,7 @@ import math
 import os
 import shlex
 import sys
+import time
 
 RUN_OPTIONS = "_CMR_RUN_OPTIONS"
 
@@ -23,6 +24,10 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
+
+
 def dollars(amount: float, column_total: float | None = None) -> str:
     """To the cent, or else to three significant digits of the column's total."""
     scale = amount if column_total is None else column_total
@@ -39,8 +44,9 @@ def listed_in_words(things: list[str], most: int = 4) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
-def task_name(phase: str, number: int) -> str:
-    return f"the planning of stage {phase}" if number < 0 else f"task {number} of stage {phase}"
+def task_name(phase: str, number: int, path: tuple[int, ...] = ()) -> str:
+    which = "the planning" if number < 0 else f"task {'.'.join(map(str, (number, *path)))}"
+    return f"{which} of stage {phase}"
 
 
 def command(workspace: str, *arguments: str) -> str:

@@ -111,15 +111,7 @@ def report(
     localstack: LocalStack = False,
 ) -> None:
     """Write one HTML file: stages, timeline, errors and cost."""
-    from cmr.client.session import in_background, session
-    from cmr.protocol.view import JobView
-    from cmr.report.facts import Reporter
-
-    if as_json:
-        reporter = Reporter(session().call(JobView.open, chosen(job).id))
-        echo(json.dumps(in_background(reporter.facts()).result()))
-    else:
-        echo(chosen(job).report(output))
+    echo(json.dumps(chosen(job).facts()) if as_json else chosen(job).report(output))
 
 
 @app.command()
@@ -132,7 +124,7 @@ def dashboard(
     from cmr.client.session import session
     from cmr.report.dashboard import Dashboard
 
-    with Dashboard(session(), port) as server:
+    with Dashboard(session, port) as server:
         echo(server.url)
         server.serve_forever()
 

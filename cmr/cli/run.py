@@ -54,6 +54,9 @@ def run(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Describe and price the script's first job, and stop.")
     ] = False,
+    profile: Annotated[
+        bool, Option("--profile", help="Add a flame graph of your code to each job's report.")
+    ] = False,
     requirements: fleet.Requirements = None,
     include: Annotated[
         list[str] | None, Option(metavar="PATH", help="A file or folder for tasks. Repeatable.")

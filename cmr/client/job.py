@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from cmr.client import session as sessions
 from cmr.client import tracebacks
@@ -52,6 +52,7 @@ class Job:
         self._following: Future[JobRow] | None = None
         self._watchdog: Callable[[], None] | None = None
         self._usage: JobUsage | None = None
+        self._recording: Future[None] | None = None
         self.prepare_for_resuming: Callable[[], bool] = lambda: False
         """Only the script that submitted it can. It says whether that has been done."""
 
@@ -97,12 +98,19 @@ class Job:
 
     def report(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write its report, one HTML file. The default is `report-<id>.html`."""
-        from cmr.report.facts import Reporter
         from cmr.report.page import write_report
 
         target = Path(path or f"report-{self.id}.html")
-        write_report(target, sessions.in_background(Reporter(self._view).facts()).result())
+        write_report(target, self.facts())
         return target
+
+    def facts(self) -> dict[str, Any]:
+        """What its report shows."""
+        from cmr.report.facts import Reporter
+
+        if self._recording:
+            wait([self._recording])
+        return sessions.in_background(Reporter(self._view).settled_facts()).result()
 
     def wait(self) -> Self:
         """Work on it until it ends. Raises `JobFailedError` unless it succeeded."""
@@ -151,7 +159,7 @@ class Job:
         """Charge it with the requests that this process has made since it was last done."""
         if self._usage is None or self._usage.workspace is not self._session.workspace:
             self._usage = JobUsage(self._session.workspace, self.id)
-        sessions.in_background(sessions.local_workers.record_usage(self._usage))
+        self._recording = sessions.in_background(sessions.local_workers.record_usage(self._usage))
 
     def watch(self, settings: Settings, *, as_owner: bool) -> Self:
         """An owner lends the job its slots, and cancels it if interrupted."""

@@ -18,9 +18,10 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 from cmr.client.local_workers import LocalWorkers
 from cmr.client.progress import say
 from cmr.errors import UsageError
+from cmr.services.embedded.privacy import DATABASE
 from cmr.services.interfaces import Store, is_remote
 from cmr.services.routing import absolute
-from cmr.services.workspace import Workspace, marker_url, open_workspace, sign_in_for
+from cmr.services.workspace import Workspace, open_workspace, sign_in_for
 from cmr.settings import current_settings
 from cmr.task.context import current_task
 
@@ -39,6 +40,12 @@ class Session:
         self.workspace = in_background(
             self._stack.enter_async_context(open_workspace(url))
         ).result()
+        self._database = _database_of(url)
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the user has deleted its folder, though another may be there by now."""
+        return self._database != _database_of(self.url)
 
     @property
     def store(self) -> Store:
@@ -66,6 +73,13 @@ class Session:
         await self._stack.aclose()
 
 
+def _database_of(url: str) -> int | None:
+    """Its inode, which no other file gets while we hold this one open."""
+    with suppress(OSError):
+        return None if is_remote(url) else os.stat(os.path.join(url, DATABASE)).st_ino
+    return None
+
+
 local_workers = LocalWorkers()
 _sessions: dict[str, Session] = {}
 _opening, _starting = threading.Lock(), threading.RLock()
@@ -77,8 +91,8 @@ def session(url: str | None = None) -> Session:
         raise UsageError("A function that runs in a task cannot start or look at jobs.")
     url = url or absolute(current_settings().workspace)
     with _opening:
-        if url in _sessions and not is_remote(url) and not os.path.exists(marker_url(url)):
-            in_background(_sessions.pop(url).close()).result()  # The user has deleted the folder.
+        if url in _sessions and _sessions[url].is_stale:
+            in_background(_sessions.pop(url).close()).result()
         if url not in _sessions:
             _sessions[url] = Session(url)
         return _sessions[url]

@@ -279,4 +279,5 @@ def _limits(settings: Settings) -> Limits:
         task_seconds=settings.task_seconds,
         memory_bytes=settings.memory_bytes,
         max_bad_records=settings.max_bad_records,
+        profile=settings.profile,
     )

@@ -12,7 +12,6 @@ from cmr.services.interfaces import Span
 from cmr.shipping.capture import Captured, freeze_all
 from cmr.shipping.digests import Pickled
 from cmr.task.context import Part, this_task
-from cmr.task.results import from_pieces
 
 
 class Items:
@@ -57,6 +56,8 @@ class ItemReader(Reader):
     def read(self, split: tuple[Span, int]) -> Iterator[Any]:
         (span, number), task = split, this_task()
         task.place = lambda: f"item {number:,}"
-        for record in from_pieces([task.store.get(span)]):
+        frozen = pickle.loads(task.store.get(span))
+        task.expected_records = len(frozen)
+        for record in map(pickle.loads, frozen):
             yield record
             number += 1

@@ -9,6 +9,7 @@ from cmr.connectors.files import FileReader
 from cmr.connectors.listing import Inputs
 from cmr.connectors.submission import Submission
 from cmr.formats.blocks import BlockReader, Places, line_extent
+from cmr.formats.compression import codec_of
 from cmr.formats.encodings import Encoding
 from cmr.formats.json.framing import RECORDS
 from cmr.formats.json.values import parsed
@@ -42,6 +43,8 @@ class Lines(FileReader):
 
     def _batches(self, splits: list[Split], task: Task) -> Iterator[Iterator[str]]:
         reader = BlockReader(task.store, self.encoding, _BLOCK_BYTES, self.framing)
+        plain = not any(codec_of(split.file.name, self.encoding.compression) for split in splits)
+        all_bytes, lines, seen_bytes = sum((s.stop or s.file.size) - s.start for s in splits), 0, 0
         for split, blocks in reader.read(splits, task):
             task.file = split.file.name
             cursor = LineCursor(Places(split, task), self.encoding, task)
@@ -49,6 +52,8 @@ class Lines(FileReader):
             for block in blocks:
                 count, batch = cursor.advance(block.data)
                 task.metrics["input_records"] += count
+                lines, seen_bytes = lines + count, seen_bytes + len(block.data)
+                task.expected_records = plain * lines * all_bytes // max(seen_bytes, 1)
                 yield batch
 
 

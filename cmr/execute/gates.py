@@ -53,6 +53,8 @@ class Gate(Unary):
             can_leave=self.can_leave,
         )
         splitter.allow_for(self.batch_size, self.calls_in_flight)
+        if splitter is task.splitters[0]:
+            task.progress = lambda: splitter.progress(task.expected_records)
         if splitter.share:
             items = self._of_a_child(items, splitter.share, task)
         unread: list[Any] = []

@@ -190,4 +190,4 @@ class JoinInputs(Operator):
 def _paired(parts: Sequence[Part], build: int) -> Part:
     probe, other = parts[1 - build], parts[build]
     home = other.home if probe.home is None else probe.home
-    return Part((build, probe.detail, other.detail), probe.label, home)
+    return Part((build, probe.detail, other.detail), probe.label, home, probe.heavy + other.heavy)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import polars as pl
 
@@ -46,6 +47,16 @@ def _leaves(key: pl.Series) -> list[pl.Series]:
         if item.is_integer() or is_text(item):
             return [key.cast(pl.List(pl.String)).list.join(",")]
     return [key.to_physical() if key.dtype.is_decimal() else key]
+
+
+def values_in(names: Sequence[str], frame: pl.DataFrame) -> list[Any]:
+    """Each row's key, for a report."""
+    keys = frame[:, list(names)]
+    return keys.rows() if keys.width > 1 else keys.to_series().to_list()
+
+
+def values_of(keys: Sequence[Expression], frame: pl.DataFrame) -> list[Any]:
+    return values_in(names_of_keys(keys, frame.schema, "group_by"), frame)
 
 
 def into_index(index: Index) -> Partitioning:

@@ -5,6 +5,7 @@ import pickle
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from operator import add
 from typing import Any, NamedTuple
@@ -13,8 +14,10 @@ import polars as pl
 
 from cmr.execute.operators import Operator, Step
 from cmr.frames.batches import Frames, batch_bytes, rebatch
+from cmr.protocol.records import HeavyPartition
 from cmr.protocol.segments import queue_count
 from cmr.shuffle.reading import ShuffleInput, Slice, Winners, read_slice
+from cmr.shuffle.skew import Keys, KeySample, heavy_partitions
 from cmr.shuffle.spills import FAN, WORTH_SPLITTING_BYTES, SpillWriter, Target, power_of_two
 from cmr.task.context import Part, Task
 from cmr.task.shared import Shared, share, share_all
@@ -82,6 +85,7 @@ class ShuffleStage:
     """Anything but a partitioning says why the rows need not move, and is the planner's note."""
     sizing: Sizing
     has_second_round: bool = False
+    keys: Keys | None = None
 
     def plan(self, task: Task) -> Sequence[Part]:
         if not isinstance(chosen := self.decide(task), Partitioning):
@@ -104,15 +108,19 @@ class ShuffleStage:
         if levels:
             band = task.id.number * levels.bands // task.request.task_count
             target = Target(band * levels.groups, levels.groups)
+        sample = KeySample(self.keys, count, fan) if self.keys and count > 1 else None
 
         def routed(frame: pl.DataFrame) -> tuple[pl.DataFrame, pl.Series]:
             buckets = route(frame, count * fan, task).cast(pl.UInt32)
+            if sample and frame.height:
+                sample.add(frame, buckets)
             if levels is None:
                 return frame, buckets
             return frame.with_columns(buckets.alias(_FINAL)), buckets // (levels.width * fan)
 
         writer = SpillWriter(task, target, self.sizing, count)
         task.store.put_all(_spills(self.input.read(inner, task), routed, writer, task))
+        task.heavy_keys = sample.heaviest() if sample else []
 
 
 @dataclass
@@ -130,7 +138,7 @@ class SecondRound:
             number, first = band * groups + group, group * width
             part = self.input.part(Slice(number, number + 1), task)
             target = Target(first, min(width, shape.partitions - first), shape.fan)
-            parts.append(part._replace(detail=(part.detail, target, shape.partitions)))
+            parts.append(part._replace(detail=(part.detail, target, shape.partitions), heavy=()))
         return parts
 
     def run(self, detail: tuple[Any, Target, int], task: Task) -> None:
@@ -173,6 +181,10 @@ class Measured:
     winners: defaultdict[Target, Winners] = field(default_factory=lambda: defaultdict(list))
     notes: dict[bytes, None] = field(default_factory=dict)
 
+    @cached_property
+    def heavy(self) -> list[int]:
+        return heavy_partitions(self.sizes)
+
 
 @dataclass
 class ShuffleReader(Operator):
@@ -200,9 +212,9 @@ class ShuffleReader(Operator):
         alone = slice.alone and bool(queue_count(len(measured.sizes)))
         which = f"partitions {first} to {last}" if first < last else f"partition {first}"
         input = ShuffleInput(stage, slice._replace(alone=alone), own, task.id.job)
-        return Part(
-            (input, schemas), f"{'' if slice.alone else 'part of '}{which} of stage {stage + 1}"
-        )
+        label = f"{'' if slice.alone else 'part of '}{which} of stage {stage + 1}"
+        heavy = (HeavyPartition(self.stage, stage, n) for n in measured.heavy if first <= n <= last)
+        return Part((input, schemas), label, heavy=tuple(heavy))
 
     def read(self, detail: tuple[ShuffleInput, Shared[list[pl.Schema]]], task: Task) -> Frames:
         task.file, task.place = None, lambda: task.request.label

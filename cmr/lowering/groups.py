@@ -32,15 +32,16 @@ def together(
     size_bytes = routes.once_combined(rows.load.size_bytes) if combined else rows.load.size_bytes
     count = sizing.partitions(size_bytes)
     measured = partial(routes.as_measured, route, rows.operator, sizing, combined)
+    named = partial(routes.values_of, keys)
     if not keys:
         decide = partial(routes.as_declared, Partitioning(route, 1))
         moved = replace(shuffled(rows, decide, 1, "shuffle all to one task", stages), single=True)
     elif rows.clustered_by and set(rows.clustered_by) <= set(names):
         why = f"shuffle {by}, unless equal keys are together already"
         unless = partial(routes.unless_clustered, rows.operator, measured)
-        moved = unless_in_place(shuffled(rows, unless, count, why, stages), rows)
+        moved = unless_in_place(shuffled(rows, unless, count, why, stages, keys=named), rows)
     else:
-        moved = shuffled(rows, measured, count, f"shuffle {by}", stages)
+        moved = shuffled(rows, measured, count, f"shuffle {by}", stages, keys=named)
     grouped_by = names if len(names) == len(keys) else None
     return replace(moved, grouped_by=grouped_by or None, displaced=rows.displaced)
 

@@ -163,8 +163,17 @@ def _shuffles(
         line = f"shuffle by {listed(join.type.on[side])} for a join"
         line += ", unless a side is broadcast" if allowed else ""
         rows = replace(inputs[side], lines=()) if likely else inputs[side]
+        keys = partial(routes.values_in, join.type.on[side])
         moved[side] = done = shuffled(
-            rows, decide, count, line, stages, after=after, likely=not likely, sizing=sizing
+            rows,
+            decide,
+            count,
+            line,
+            stages,
+            keys=keys,
+            after=after,
+            likely=not likely,
+            sizing=sizing,
         )
         reader = done.operator
         assert isinstance(reader, ShuffleReader)

@@ -9,6 +9,7 @@ from cmr.execute.operators import Step
 from cmr.execute.shuffle import IfShuffled, SecondRound, ShuffleReader, ShuffleStage
 from cmr.lowering.stages import Load, Pipeline, Stages
 from cmr.shuffle.index import Index, require_placeable
+from cmr.shuffle.skew import Keys
 from cmr.task.context import Task
 from cmr.task.sizing import Sizing
 
@@ -23,6 +24,7 @@ def shuffled(
     line: str,
     stages: Stages,
     *,
+    keys: Keys | None = None,
     after: Iterable[int] = (),
     likely: bool = True,
     sizing: Sizing | None = None,
@@ -33,7 +35,7 @@ def shuffled(
     levels = shuffle.two_levels(sizing, size_bytes, tasks, count)
     swollen_bytes = size_bytes * _SWELLING_ALLOWED_FOR * bool(rows.after and not rows.bounded)
     twice = levels or shuffle.two_levels(sizing, swollen_bytes, 1, sizing.partitions(swollen_bytes))
-    program = ShuffleStage(rows.operator, decide, sizing, has_second_round=bool(twice))
+    program = ShuffleStage(rows.operator, decide, sizing, has_second_round=bool(twice), keys=keys)
     load, into = (rows.load if likely else Load()), (count, count)
     if levels:
         into = levels.groups * levels.bands, levels.groups
@@ -86,7 +88,8 @@ def distributed(rows: Pipeline, index: Index, stages: Stages) -> Pipeline:
         require_placeable(index)
         decide = partial(routes.as_declared, routes.into_index(index))
         line = f"shuffle by {', '.join(index.columns)} into {index.chunks} partitions"
-        rows = shuffled(rows, decide, index.chunks, line, stages)
+        keys = partial(routes.values_in, index.columns)
+        rows = shuffled(rows, decide, index.chunks, line, stages, keys=keys)
     return replace(rows, index=index, single=index.chunks == 1)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from cmr.execute import native, sort
+from cmr.execute import native, routes, sort
 from cmr.execute.frame_chunks import FrameChunks
 from cmr.execute.frame_gates import FrameGate
 from cmr.execute.functions import Caller, only_frames
@@ -118,7 +118,8 @@ def _in_ranges(rows: Pipeline, order: Order, stages: Stages, *, shares_keys: boo
     sampling = sort.Sample(rows.operator, order, sizing, shares_keys)
     sample = stages.add("map", sampling, rows, "sample the keys", load=load)
     decide, line = partial(sort.by_ranges, order, sample), f"shuffle in ranges by {order}"
-    moved = shuffled(rows, decide, count, line, stages, after=[sample], likely=count > 1)
+    keys = partial(routes.values_in, order.columns)
+    moved = shuffled(rows, decide, count, line, stages, keys=keys, after=[sample], likely=count > 1)
     return replace(unless_in_place(moved, rows.coalesced()), displaced=displaced)
 
 

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby, pairwise, starmap
-from operator import itemgetter
+from operator import itemgetter, length_hint
 from typing import Any
 
 import polars as pl
@@ -14,16 +14,43 @@ from cmr.mapreduce import columns
 from cmr.mapreduce.columns import KEY, PICKLED_VALUE, VALUE, from_columns
 
 _SLICE_BYTES = 1 << 20
+_Run = tuple[Any, Any, list[Any]]
+"""What tells a key from the next, the key, and its values in one frame."""
 
 
-def key_groups(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Iterator[Any]]]:
+class ValueCount:
+    """How many values a reducer has taken, at no cost for each."""
+
+    def __init__(self) -> None:
+        self._expected = self._given = 0
+        self._in_hand: Iterator[Any] = iter(())
+
+    def expecting(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
+        """For those that are on their way to the sort."""
+        for frame in frames:
+            self._expected += frame.height
+            yield frame
+
+    def giving(self, runs: Iterable[_Run]) -> Iterator[tuple[Any, Any, Iterator[Any]]]:
+        for identity, key, values in runs:
+            self._given, self._in_hand = self._given + len(values), iter(values)
+            yield identity, key, self._in_hand
+
+    def progress(self) -> tuple[int, int]:
+        return self._given - length_hint(self._in_hand), self._expected
+
+
+def key_groups(
+    ordered: Iterable[pl.DataFrame], count: ValueCount | None = None
+) -> Iterator[tuple[Any, Iterator[Any]]]:
     """Each key with its values, however many frames they span."""
-    for _, runs in groupby(_runs(ordered), itemgetter(0)):
+    every: Iterator[Any] = count.giving(_runs(ordered)) if count else _runs(ordered)
+    for _, runs in groupby(every, itemgetter(0)):
         _, key, values = next(runs)
         yield key, chain(values, chain.from_iterable(map(itemgetter(2), runs)))  # noqa: B031
 
 
-def _runs(ordered: Iterable[pl.DataFrame]) -> Iterator[tuple[Any, Any, list[Any]]]:
+def _runs(ordered: Iterable[pl.DataFrame]) -> Iterator[_Run]:
     for frame in chain.from_iterable(slices(frame, _SLICE_BYTES) for frame in ordered):
         grouping = columns.grouping_columns(frame)
         starts = run_starts(frame, grouping)

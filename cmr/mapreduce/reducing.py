@@ -15,7 +15,7 @@ from cmr.frames.sorting import Order, sorted_frames
 from cmr.mapreduce import columns
 from cmr.mapreduce.columns import KEY, VALUE, from_columns
 from cmr.mapreduce.combining import combined_pairs, shrunk
-from cmr.mapreduce.grouping import key_groups
+from cmr.mapreduce.grouping import ValueCount, key_groups
 from cmr.mapreduce.keys import canonical
 from cmr.mapreduce.mapping import yielding
 from cmr.mapreduce.ordering import sort_key
@@ -24,6 +24,7 @@ from cmr.shuffle.index import ask_partitioner
 from cmr.task.context import USER_ERRORS, Task
 
 _RANK = "rank"
+_Groups = Iterator[tuple[Any, Iterator[Any]]]
 
 
 def route(partitioner: Function | None, frame: pl.DataFrame, count: int, task: Task) -> pl.Series:
@@ -50,11 +51,19 @@ def reduced(
     schema = columns.common_schema(schemas)
     alike = (columns.aligned(frame, schema) for frame in chain([first], frames) if frame.height)
     pairs = _with_ranks(sort_by.load(), alike, task) if sort_by else alike
-    ordered = _by_key(shrunk(combiner.load(), pairs, task) if combiner else pairs, task)
-    if reducer:
-        return _reduced(reducer, combiner, ordered, task)
-    assert combiner
-    return combined_pairs(combiner.load(), ordered, task)
+    if not combiner:
+        assert reducer
+        return _reduced(reducer, _counted_groups(pairs, task), task)
+    ordered = _by_key(shrunk(combiner.load(), pairs, task), task)
+    totals = combined_pairs(combiner.load(), ordered, task)
+    return _reduced(reducer, ((k, iter((v,))) for k, v in totals), task) if reducer else totals
+
+
+def _counted_groups(pairs: Frames, task: Task) -> _Groups:
+    count = ValueCount()
+    if not task.request.share:  # A child task has only some of what the reducer gives.
+        task.progress = count.progress
+    yield from key_groups(_by_key(count.expecting(pairs), task), count)
 
 
 def _with_ranks(sort_by: Callable[[Any], Any], frames: Frames, task: Task) -> Frames:
@@ -77,15 +86,8 @@ def _by_key(frames: Iterator[pl.DataFrame], task: Task) -> Iterator[pl.DataFrame
         yield from sorted_frames(chain([first], frames), order, working_bytes(task))
 
 
-def _reduced(
-    captured: Function, combiner: Function | None, ordered: Iterator[pl.DataFrame], task: Task
-) -> Iterator[Any]:
+def _reduced(captured: Function, groups: _Groups, task: Task) -> Iterator[Any]:
     reducer = all_or_nothing(yielding(captured.load(), "reducer"), task, partial(_replays, task))
-    if combiner:
-        totals = combined_pairs(combiner.load(), ordered, task)
-        groups: Iterator[tuple[Any, Iterator[Any]]] = ((k, iter((v,))) for k, v in totals)
-    else:
-        groups = key_groups(ordered)
     for key, values in groups:
         try:
             yield from reducer(key, values)

@@ -45,7 +45,7 @@ def _round(round: Round, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     from cmr.execute import routes
     from cmr.execute.shuffle import Partitioning
     from cmr.lowering.shuffles import shuffled
-    from cmr.mapreduce import combining, mapping, reducing
+    from cmr.mapreduce import columns, combining, mapping, reducing
 
     records = gated(inputs[0], stages)
     pairs = records.row_by_row(f"mapper {round.mapper.name}", partial(mapping.pairs, round.mapper))
@@ -64,7 +64,9 @@ def _round(round: Round, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     if fixed := round.partitions or round.partitioner:
         decide = partial(routes.as_declared, Partitioning(route, count))
         line += f" into {count} partitions"
-    rows = shuffled(pairs, decide, count, line, stages)
+    rows = shuffled(
+        pairs, decide, count, line, stages, keys=partial(columns.from_columns, columns.KEY)
+    )
     reduced = rows.then(
         "", partial(reducing.reduced, round.reducer, round.combiner, round.sort_values_by)
     ).unplaced()

@@ -6,16 +6,27 @@ a wrong clock costs time and never the answer.
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from cmr.protocol import names
 from cmr.protocol.calls import persist
-from cmr.protocol.records import Attempt, Commit, Failure, Outcome, Result, TaskId, TaskRow
+from cmr.protocol.records import (
+    Attempt,
+    Commit,
+    Failure,
+    Outcome,
+    Progress,
+    Result,
+    TaskId,
+    TaskRow,
+)
 from cmr.services.records import update_from
 from cmr.services.workspace import Workspace
 
 MAX_FAILURES = 3
 MAX_LOST_LEASES = 20
 _ATTEMPTS_KEPT = 64
+_EARLIER_FAILURES_KEPT = 3
 INLINE_RESULT_BYTES = 3500
 PAUSES_SECONDS = (0.5, 1.5)
 PAUSES_FOR_A_SERVICE_SECONDS = (2.0, 10.0)
@@ -36,9 +47,15 @@ async def claim(workspace: Workspace, task: TaskId, attempt: Attempt) -> TaskRow
 
 
 async def renew(
-    workspace: Workspace, task: TaskId, seen: TaskRow, attempt: str, until: float
+    workspace: Workspace,
+    task: TaskId,
+    seen: TaskRow,
+    attempt: str,
+    until: float,
+    progress: Progress | None,
 ) -> TaskRow:
-    return await _update(workspace, task, lambda row: _edit(row, attempt, until=until), seen)
+    change = partial(_edit, attempt=attempt, until=until, progress=progress)
+    return await _update(workspace, task, change, seen)
 
 
 async def commit(
@@ -93,7 +110,7 @@ async def give_up(
         row = _edit(row, attempt.id, outcome=outcome, until=workspace.now())
         if failure and failure.kind == "refusal":
             row = row.changed(refused_in_epoch=attempt.epoch)
-        return row.changed(failure=failure or row.failure)
+        return _with_failure(row, failure) if failure else row
 
     return await _update(workspace, task, change, seen)
 
@@ -161,6 +178,13 @@ def _edit(row: TaskRow, attempt: str, **fields: object) -> TaskRow:
         for a in row.attempts
     ]
     return row.changed(attempts=tuple(edited))
+
+
+def _with_failure(row: TaskRow, failure: Failure) -> TaskRow:
+    earlier = [
+        f for f in (*row.earlier_failures, row.failure) if f and f.message != failure.message
+    ]
+    return row.changed(failure=failure, earlier_failures=tuple(earlier[-_EARLIER_FAILURES_KEPT:]))
 
 
 def _expired(attempt: Attempt, now: float) -> Attempt:

@@ -123,6 +123,7 @@ class Limits(Model):
     task_seconds: float | None = None
     memory_bytes: int | None = None
     max_bad_records: int = 0
+    profile: bool = False
 
 
 class Graph(VersionedModel):
@@ -158,6 +159,8 @@ class Failure(Model):
     traceback: str = ""
     place: str = ""
     record: str = ""
+    printed: str = ""
+    """The end of the attempt's log."""
     task: TaskId | None = None
     suspects: Suspects | None = None
     of_a_service: bool = False
@@ -274,6 +277,15 @@ class Page(VersionedModel):
     assignments: list[Assignment]
 
 
+class HeavyPartition(NamedTuple):
+    """One that is far larger than the rest of its shuffle."""
+
+    first_round: int
+    last_round: int
+    """The stages that shuffled it. They are the same, unless that took two rounds."""
+    partition: int
+
+
 class StagePlan(Model):
     """A stage's tasks: on one page held here, or on several in the store."""
 
@@ -288,6 +300,8 @@ class StagePlan(Model):
     """How many its tasks shuffle into."""
     decisions: tuple[str, ...] = ()
     """What the planner chose from the sizes that it found."""
+    heavy: tuple[tuple[HeavyPartition, int], ...] = ()
+    """Each with the number of a task that reads it."""
 
 
 class File(NamedTuple):
@@ -331,6 +345,15 @@ def each_file_once(damaged_files: list[Skipped]) -> list[Skipped]:
     return [firsts[path] for path in sorted(firsts)]
 
 
+class HeavyKey(NamedTuple):
+    """One that has much of what a task shuffled, going by a sample."""
+
+    name: str
+    partition: int
+    rows: int
+    size_bytes: int
+
+
 class Result(VersionedModel):
     """Everything that an attempt made. Readers see nothing but what a committed one names."""
 
@@ -347,6 +370,11 @@ class Result(VersionedModel):
     remainder: Remainder | None = None
     continues: bool = False
     """It is a child task's, and so goes on with the part of the result before it."""
+    heavy_keys: list[HeavyKey] = Field(default_factory=list)
+    activities: dict[str, int] = Field(default_factory=dict)
+    """The milliseconds that it spent on each."""
+    stacks: dict[str, int] = Field(default_factory=dict)
+    """The same for the stacks of the user's code, if the job is profiled."""
 
 
 class Commit(Model):
@@ -367,6 +395,16 @@ class Commit(Model):
         return "/" in self.attempt
 
 
+class Progress(NamedTuple):
+    """How far a running attempt had got when it last renewed its lease."""
+
+    records: int
+    expected_records: int
+    """0 if that is unknown."""
+    end: float | None
+    """When it should be done."""
+
+
 class Attempt(Model):
     id: str
     worker: str
@@ -376,11 +414,14 @@ class Attempt(Model):
     """The end of its lease while it runs, and afterwards when it ended."""
     outcome: Outcome = "running"
     backup: bool = False
+    progress: Progress | None = None
 
 
 class TaskRow(VersionedModel):
     attempts: tuple[Attempt, ...] = ()
     failure: Failure | None = None
     """Why the latest attempt that failed did so."""
+    earlier_failures: tuple[Failure, ...] = ()
+    """The latest few with other messages, oldest first."""
     refused_in_epoch: int | None = None
     commit: Commit | None = None

@@ -30,11 +30,11 @@ class JobStatus(Model):
 
 
 async def job_status(job: JobView, row: JobRow, ready: dict[int, list[int]]) -> JobStatus:
-    phases = []
+    phases, unready = [], "waiting" if row.state == "running" else "not run"
     for number, stage in enumerate(job.graph.stages):
         count = await job.task_count(number) if number in ready else None
         left = len(ready[number]) if count else 0
-        state = "waiting" if number not in ready else row.state if ready[number] else "succeeded"
+        state = unready if number not in ready else row.state if ready[number] else "succeeded"
         total = count or 0
         phases.append(
             PhaseStatus(name=stage.name, state=state, tasks_done=total - left, tasks_total=total)

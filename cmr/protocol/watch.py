@@ -3,23 +3,31 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from heapq import nsmallest
 
 from cmr.protocol import attempts, jobs, presence
-from cmr.protocol.records import PLAN, Attempt, TaskId, TaskRow
+from cmr.protocol.records import PLAN, Attempt, Progress, TaskId, TaskRow
 from cmr.protocol.resources import lacking, offers
 from cmr.protocol.status import JobStatus, PhaseStatus, job_status
+from cmr.protocol.time_left import TimeLeft
 from cmr.protocol.view import JobView, task_rows
 from cmr.services.records import Model
 
 _ROWS_AT_ONCE = 1000
+_RUNNING_LISTED = 8
 
 
 class RunningTask(Model):
     phase: str
     task: int
     """-1 for the one that plans the phase."""
+    path: tuple[int, ...]
     worker: str
     seconds: float
+    seconds_left: float | None
+    records: int
+    share: float | None
+    """How many it has done, and what share of its own that is, as it last said."""
     silent: bool
     """Its lease has run out, so its worker is most likely dead."""
 
@@ -49,6 +57,8 @@ class JobProgress(JobStatus):
     retrying: str | None
     """The error of a task that has retries left."""
     oldest: RunningTask | None
+    running: list[RunningTask]
+    """The few oldest."""
 
 
 class _Phase:
@@ -57,8 +67,13 @@ class _Phase:
         self.begun: dict[TaskId, TaskRow] = {}
         self.children: set[TaskId] = set()
         self.metrics: Counter[str] = Counter()
-        self.seconds = 0.0
+        self.time_left = TimeLeft()
         self.retries = self.cursor = 0
+
+    def running(self) -> dict[TaskId, Attempt]:
+        return {
+            task: first for task, row in self.begun.items() for first in attempts.running(row)[:1]
+        }
 
 
 class Watch:
@@ -90,8 +105,7 @@ class Watch:
         slots = sum(worker.slots for worker in live if job.id not in worker.declined)
         now = workspace.now()
         running = self._running(now) if row.state == "running" else []
-        counted = [self._counted(n, phase) for n, phase in enumerate(status.phases)]
-        phases = [self._progress(n, phase, running, slots) for n, phase in enumerate(counted)]
+        phases = [self._progress(n, phase, slots, now) for n, phase in enumerate(status.phases)]
         unfinished = (s for n, s in enumerate(job.graph.stages) if ready.get(n) != [])
         offered = offers(live, job.id)
         errors = (task.failure.message for _, task in self.begun() if task.failure)
@@ -108,7 +122,8 @@ class Watch:
             lacking=list(lacking(unfinished, offered)) if row.state == "running" else [],
             retries=sum(phase.retries for phase in phases),
             retrying=next(errors, None) if row.state == "running" else None,
-            oldest=max(running, key=lambda task: task.seconds, default=None),
+            oldest=next(iter(running), None),
+            running=running,
         )
 
     async def _read(self, stage: int, untallied: list[int]) -> None:
@@ -143,7 +158,7 @@ class Watch:
         phase.committed.add(task)
         phase.children.update(children := task.children(row.commit.children))
         phase.metrics.update(row.commit.metrics)
-        phase.seconds += row.commit.seconds if task.number != PLAN else 0
+        phase.time_left.note(task, row.commit)
         phase.retries += _retries(row.attempts)
         self._on_commit(task, row)
         return children
@@ -157,32 +172,34 @@ class Watch:
         return status.changed(tasks_done=done, tasks_total=total)
 
     def _running(self, now: float) -> list[RunningTask]:
-        return [
-            RunningTask(
-                phase=self._job.graph.stages[task.stage].name,
-                task=task.number,
-                worker=attempt.worker,
-                seconds=max(now - attempt.started, 0),
-                silent=attempt.until <= now,
-            )
-            for task, row in self.begun()
-            for attempt in attempts.running(row)[:1]
-        ]
+        every = (pair for phase in self._phases.values() for pair in phase.running().items())
+        oldest = nsmallest(_RUNNING_LISTED, every, key=lambda pair: pair[1].started)
+        return [self._described(task, attempt, now) for task, attempt in oldest]
 
-    def _progress(
-        self, stage: int, status: PhaseStatus, running: list[RunningTask], slots: int
-    ) -> PhaseProgress:
-        phase = self._phases[stage]
-        ages = [t.seconds for t in running if t.phase == status.name and not t.silent]
-        done, left = max(len(phase.committed) - 1, 0), status.tasks_total - status.tasks_done
+    def _described(self, task: TaskId, attempt: Attempt, now: float) -> RunningTask:
+        records, expected, _ = attempt.progress or Progress(0, 0, None)
+        silent, time_left = attempt.until <= now, self._phases[task.stage].time_left
+        return RunningTask(
+            phase=self._job.graph.stages[task.stage].name,
+            task=task.number,
+            path=task.path,
+            worker=attempt.worker,
+            seconds=max(now - attempt.started, 0),
+            seconds_left=None if silent else time_left.of_task(task, attempt, now),
+            records=records,
+            share=records / expected if records < expected else None,
+            silent=silent,
+        )
+
+    def _progress(self, stage: int, status: PhaseStatus, slots: int, now: float) -> PhaseProgress:
+        phase, is_running = self._phases[stage], status.state == "running"
+        live = {t: one for t, one in phase.running().items() if is_running and one.until > now}
         seconds_left = None
-        if done and left and slots:
-            mean = phase.seconds / done
-            work = mean * left - sum(min(age, mean) for age in ages)
-            seconds_left = max(work, 0) / min(slots, left)
+        if is_running and status.tasks_total:
+            seconds_left = phase.time_left.of_stage(status.tasks_total, live, slots, now)
         return PhaseProgress(
-            **dict(status),
-            tasks_running=len(ages),
+            **dict(self._counted(stage, status)),
+            tasks_running=len(live),
             retries=phase.retries + sum(_retries(row.attempts) for row in phase.begun.values()),
             records_in=phase.metrics["input_records"],
             bytes_in=phase.metrics["input_bytes"],

@@ -11,6 +11,8 @@ from typing import Any
 
 from cmr.services.embedded.folder import local_errors
 
+_SCRIPTS = ("dom.js", "timeline.js", "job.js", "job_list.js", "page.js")
+
 
 @cache
 def _asset(*names: str) -> str:
@@ -19,7 +21,7 @@ def _asset(*names: str) -> str:
 
 def render(facts: dict[str, Any], *, live: bool = False) -> str:
     """A job's facts or a list of jobs. A live page asks its server for them again and again."""
-    style, script = _asset("page.css"), _asset("timeline.js", "page.js")
+    style, script = _asset("page.css"), _asset(*_SCRIPTS)
     policy = [
         "default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:",
         f"style-src {_hash(style)}; script-src {_hash(script)}",

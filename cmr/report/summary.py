@@ -1,9 +1,10 @@
 """A job's progress in words: for `cmr status`, the progress bar, a notebook and the report."""
 
+import math
 from html import escape
 
 from cmr.protocol.resources import WHERE_TO_GET_THEM
-from cmr.protocol.watch import JobProgress, PhaseProgress
+from cmr.protocol.watch import JobProgress, PhaseProgress, RunningTask
 from cmr.services.interfaces import is_remote
 from cmr.terminal import harmless
 from cmr.words import columns, command, duration, several, size, task_name
@@ -22,21 +23,41 @@ def headline(job: JobProgress) -> str:
 
 def notes(job: JobProgress, *, expects_workers: bool = False) -> list[str]:
     """What tells stuck from slow, and what to do next."""
-    retries = several(job.retries, "retry", "retries")
     if job.state == "cancelled":
         return [f"To go on with it: {command(job.workspace, 'resume', job.id)}"]
     if job.state == "failed":
         return [f"To run the failed task here: {command(job.workspace, 'debug', job.id, '--pdb')}"]
     if job.state == "succeeded":
-        return [f"It took {retries}."] if job.retries else []
-    lines = [f"{several(job.workers, 'worker')}, {several(job.slots, 'slot')}, {retries}."]
+        return [f"It took {_retries(job)}."] if job.retries else []
+    lines = [_capacity(job)]
     if oldest := job.oldest:
         silent = ", which has fallen silent" if oldest.silent else ""
-        task = task_name(oldest.phase, oldest.task)
-        lines.append(f"Oldest: {task}, {duration(oldest.seconds)} on {oldest.worker}{silent}.")
-    if job.retrying:
-        lines.append(f"Trying again after: {job.retrying.splitlines()[0]}")
-    return lines + hindrances(job, expects_workers=expects_workers)
+        task, done = task_name(oldest.phase, oldest.task, oldest.path), how_far(oldest)
+        where = f"{duration(oldest.seconds)} on {oldest.worker}{silent}"
+        lines.append(f"Oldest: {task}, {where}{done and f': {done}'}.")
+    return lines + troubles(job, expects_workers=expects_workers)
+
+
+def troubles(job: JobProgress, *, expects_workers: bool = False) -> list[str]:
+    retrying = [f"Trying again after: {job.retrying.splitlines()[0]}"] if job.retrying else []
+    return retrying + hindrances(job, expects_workers=expects_workers)
+
+
+def _retries(job: JobProgress) -> str:
+    return several(job.retries, "retry", "retries")
+
+
+def _capacity(job: JobProgress) -> str:
+    return f"{several(job.workers, 'worker')}, {several(job.slots, 'slot')}, {_retries(job)}."
+
+
+def how_far(task: RunningTask) -> str:
+    share = "" if task.share is None else f", about {math.floor(100 * task.share)}%"
+    return f"{several(task.records, 'record')} done{share}" if task.records else ""
+
+
+def time_left(seconds: float | None) -> str:
+    return "unknown" if seconds is None else duration(max(seconds, 0.1))
 
 
 def hindrances(job: JobProgress, *, expects_workers: bool) -> list[str]:
@@ -57,7 +78,7 @@ def one_line(job: JobProgress) -> str:
     """For a log, where nothing can be redrawn."""
     phases = [
         f"{phase.name} {_tasks(phase)}".rstrip()
-        + (f" (about {left} left)" if (left := _left(phase)) else "")
+        + (f" (about {time_left(phase.seconds_left)} left)" if phase.seconds_left else "")
         for phase in job.phases
         if phase.state == "running"
     ]
@@ -107,7 +128,7 @@ def _tasks(phase: PhaseProgress) -> str:
 
 
 def _left(phase: PhaseProgress) -> str:
-    return "" if phase.seconds_left is None else duration(phase.seconds_left)
+    return time_left(phase.seconds_left) if phase.state == "running" else ""
 
 
 def _share(phase: PhaseProgress) -> float:

@@ -1,11 +1,3 @@
-"use strict";
-
-// Every string from a job enters the page here, as a text node.
-function element(name, properties, ...children) {
-  const made = Object.assign(document.createElement(name), properties);
-  for (const child of children.flat()) if (child) made.append(child);
-  return made;
-}
 
 const stageColour = (stage) => `--stage-${stage % 8}`;
 const ENDINGS = {
@@ -76,7 +68,7 @@ class Brushes {
 // Attempts by worker, on a canvas, which draws 50,000 as readily as 50.
 class Timeline {
   static LABELS = 170;
-  static MARGIN = 44;
+  static NARROW = 600;
   static AXIS = 22;
 
   constructor() {
@@ -84,12 +76,19 @@ class Timeline {
     this.tip = element("div", { className: "tip", hidden: true });
     this.brush = element("div", { className: "brush", hidden: true });
     this.legend = element("div", { className: "legend muted" });
+    this.zoomOut = element("button", { hidden: true, onclick: () => this.zoomTo(null) }, "Zoom out");
     this.plot = element("div", { className: "plot" }, this.canvas, this.brush, this.tip);
     this.zoom = this.dragFrom = null;
     this.canvas.onpointerdown = (event) => (this.dragFrom = event.offsetX);
-    this.canvas.onpointermove = (event) => this.point(event.offsetX, event.offsetY);
-    this.canvas.onpointerup = (event) => this.release(event.offsetX);
-    this.canvas.onpointerleave = (event) => this.release(event.offsetX);
+    this.canvas.onpointermove = (event) => this.point(event);
+    this.canvas.onpointerup = (event) => this.release(event);
+    this.canvas.onpointercancel = () => this.clear();
+    // A finger leaves as soon as it lifts, and its tip must stay.
+    this.canvas.onpointerleave = (event) => {
+      if (event.pointerType === "touch") return;
+      this.release(event);
+      this.clear();
+    };
     this.canvas.ondblclick = () => this.zoomTo(null);
   }
 
@@ -100,15 +99,23 @@ class Timeline {
     ));
     // Trouble is drawn last, so that no crowd of commits can hide it.
     this.bars.sort((a, b) => (b.outcome === "committed") - (a.outcome === "committed"));
-    const lanes = workers.reduce((sum, worker) => sum + worker.lanes + 0.5, 0);
-    this.laneHeight = Math.min(Math.max(720 / lanes, 0.5), 16);
+    this.layOut();
+    this.draw();
+  }
+
+  // A narrow screen has no room beside the lanes, so a worker's name goes above them.
+  layOut() {
+    const narrow = this.plot.clientWidth < Timeline.NARROW;
+    [this.left, this.right] = narrow ? [10, 24] : [Timeline.LABELS, 44];
+    this.heading = narrow && this.workers.length <= 30 ? 16 : 0;
+    const lanes = this.workers.reduce((sum, worker) => sum + worker.lanes + 0.5, 0);
+    this.laneHeight = Math.min(Math.max(720 / lanes, 0.5), narrow ? 24 : 16);
     this.height = Timeline.AXIS;
-    this.tops = workers.map(({ lanes }) => {
-      const top = this.height + this.laneHeight / 4;
-      this.height += (lanes + 0.5) * this.laneHeight;
+    this.tops = this.workers.map(({ lanes }) => {
+      const top = this.height + this.heading + this.laneHeight / 4;
+      this.height += this.heading + (lanes + 0.5) * this.laneHeight;
       return top;
     });
-    this.draw();
   }
 
   get span() {
@@ -117,16 +124,16 @@ class Timeline {
 
   x(seconds) {
     const [from, to] = this.span;
-    return Timeline.LABELS + ((seconds - from) / (to - from)) * this.width;
+    return this.left + ((seconds - from) / (to - from)) * this.width;
   }
 
   secondsAt(x) {
     const [from, to] = this.span;
-    return from + Math.min(Math.max((x - Timeline.LABELS) / this.width, 0), 1) * (to - from);
+    return from + Math.min(Math.max((x - this.left) / this.width, 0), 1) * (to - from);
   }
 
   draw() {
-    this.width = Math.max(this.plot.clientWidth - Timeline.LABELS - Timeline.MARGIN, 1);
+    this.width = Math.max(this.plot.clientWidth - this.left - this.right, 1);
     this.canvas.style.height = `${this.height}px`;
     const paint = new Brushes(this.canvas, this.plot.clientWidth, this.height);
     const [from, to] = this.span;
@@ -169,10 +176,12 @@ class Timeline {
     this.workers.forEach(({ id, joined, until, fate, lanes }, number) => {
       const height = lanes * this.laneHeight;
       const [middle, size] = [this.tops[number] + height / 2, Math.min(Math.max(height / 2, 2), 5)];
-      if (middle > labelled + 12) {
+      if (this.heading) {
+        paint.text("--muted", id, this.left, this.tops[number] - this.heading / 2 - 1);
+      } else if (this.left === Timeline.LABELS && middle > labelled + 12) {
         paint.text("--muted", id.length > 23 ? `…${id.slice(-22)}` : id, 0, (labelled = middle));
       }
-      if (joined > from && joined <= to && this.x(joined) > Timeline.LABELS + 4) {
+      if (joined > from && joined <= to && this.x(joined) > this.left + 4) {
         paint.join(this.x(joined) - 3, middle, size);
       }
       if (fate === "stayed" || until < from || until > to) return;
@@ -197,20 +206,25 @@ class Timeline {
       this.workers[1] && key("joined", (paint) => paint.join(12, 6, 5)),
       this.workers.some(({ fate }) => fate === "died") && key("died", (paint) => paint.death(4, 6, 5)),
     ];
-    this.legend.replaceChildren(...keys.filter(Boolean));
+    const drawn = keys.filter(Boolean);
+    const same = drawn.map((each) => each.textContent).join("") === this.legend.textContent;
+    if (!same) return this.legend.replaceChildren(...drawn);
+    // The colours may have changed. The words stay, as they may be selected.
+    drawn.forEach((each, n) => this.legend.children[n].firstChild.replaceWith(each.firstChild));
   }
 
-  barAt(x, y) {
-    const [earliest, latest] = [this.secondsAt(x - 2), this.secondsAt(x + 2)];
+  barAt(x, y, reach) {
+    const [earliest, latest] = [this.secondsAt(x - reach), this.secondsAt(x + reach)];
     return this.bars.findLast((bar) => {
       const depth = y - this.tops[bar.worker] - bar.lane * this.laneHeight;
       return depth >= 0 && depth < this.laneHeight && bar.start <= latest && bar.stop >= earliest;
     });
   }
 
-  point(x, y) {
+  point({ offsetX: x, offsetY: y, pointerType }) {
     const dragging = this.dragFrom !== null;
-    const bar = !dragging && x >= Timeline.LABELS && this.barAt(x, y);
+    const near = () => this.barAt(x, y, 0) ?? this.barAt(x, y, pointerType === "touch" ? 12 : 2);
+    const bar = !dragging && x >= this.left && near();
     [this.brush.hidden, this.tip.hidden] = [!dragging, !bar];
     if (dragging) {
       const [left, width] = [Math.min(x, this.dragFrom), Math.abs(x - this.dragFrom)];
@@ -221,20 +235,25 @@ class Timeline {
         `${bar.backup ? "backup, " : ""}${ENDINGS[bar.outcome]}, ${(bar.stop - bar.start).toFixed(2)} s`,
         this.workers[bar.worker].id,
       ].join("\n");
-      const left = Math.min(x + 12, this.plot.clientWidth - this.tip.offsetWidth);
+      const left = Math.max(Math.min(x + 12, this.plot.clientWidth - this.tip.offsetWidth), 0);
       Object.assign(this.tip.style, { left: `${left}px`, top: `${y + 14}px` });
     }
   }
 
-  release(x) {
-    const ends = [this.dragFrom ?? x, x].map((at) => this.secondsAt(at)).sort((a, b) => a - b);
-    const meant = Math.abs(x - (this.dragFrom ?? x)) > 5 && ends[1] - ends[0] > 0.001;
+  release(event) {
+    const [from, to] = [this.dragFrom ?? event.offsetX, event.offsetX];
+    const ends = [from, to].map((at) => this.secondsAt(at)).sort((a, b) => a - b);
+    this.clear();
+    if (Math.abs(to - from) > 10 && ends[1] - ends[0] > 0.001) this.zoomTo(ends);
+    else this.point(event);
+  }
+
+  clear() {
     [this.dragFrom, this.brush.hidden, this.tip.hidden] = [null, true, true];
-    if (meant) this.zoomTo(ends);
   }
 
   zoomTo(span) {
-    this.zoom = span;
+    [this.zoom, this.zoomOut.hidden] = [span, !span];
     this.draw();
   }
 }

@@ -29,6 +29,14 @@ class Bar(NamedTuple):
     outcome: Outcome
     backup: bool
 
+    @property
+    def seconds(self) -> float:
+        return self.stop - self.start
+
+    @property
+    def is_wasted(self) -> bool:
+        return self.outcome not in ("committed", "running")
+
 
 class WorkerTimeline(NamedTuple):
     id: str
@@ -38,6 +46,8 @@ class WorkerTimeline(NamedTuple):
     lanes: int
     slot_megabytes: float
     """On Lambda, and otherwise 0."""
+    counted: bool
+    """It has recorded its requests since its last attempt."""
 
 
 @dataclass
@@ -59,6 +69,7 @@ class _Traces:
     tried: list[Tried]
     rows: list[UsageRow]
     present: WorkerRow | None
+    alive: bool
 
     @property
     def joined(self) -> float:
@@ -67,22 +78,37 @@ class _Traces:
         return min(times + [attempt.started for _, attempt in self.tried])
 
     @property
-    def last_seen(self) -> float:
+    def last_worked(self) -> float:
         """A lost or beaten attempt was ended by someone else, so only its start shows life."""
-        signs = [
+        return max(
             attempt.started if attempt.outcome in ("running", "lost", "beaten") else attempt.until
             for _, attempt in self.tried
-        ]
-        return max(signs + [row.written for row in self.rows])
+        )
 
-    def fate(self, end: float, now: float) -> Fate:
-        if any(row.span and row.span.left for row in self.rows):
+    @property
+    def last_seen(self) -> float:
+        return max([self.last_worked, *(row.written for row in self.rows)])
+
+    @property
+    def has_left(self) -> bool:
+        return any(row.span and row.span.left for row in self.rows)
+
+    @property
+    def is_counted(self) -> bool:
+        busy = any(attempt.outcome == "running" for _, attempt in self.tried)
+        written = any(row.written >= self.last_worked for row in self.rows)
+        return self.has_left or (written and not busy)
+
+    def fate(self, job: JobProgress) -> Fate:
+        end = job.created + job.seconds
+        if self.has_left:
             return "left" if self.last_seen < end else "stayed"
-        if self.present and self.present.until > now:
+        if self.alive:
             return "stayed"
         # gc forgets silent workers, but not the attempts that they lost.
         lost = any(a.outcome == "lost" and a.until > self.last_seen for _, a in self.tried)
-        return "died" if lost or (self.present and self.present.until < end) else "stayed"
+        gone = self.present and (self.present.until < end or job.state == "running")
+        return "died" if lost or gone else "stayed"
 
 
 async def history(
@@ -96,7 +122,10 @@ async def history(
     for row in rows:
         if row.span:
             rows_of[row.span.worker].append(row)
-    traces = [_Traces(id, its, rows_of[id], present.get(id)) for id, its in by_worker.items()]
+    alive = {id for id, row in present.items() if not workspace.is_gone(row.process, row.until)}
+    traces = [
+        _Traces(id, its, rows_of[id], present.get(id), id in alive) for id, its in by_worker.items()
+    ]
     made = History(round(job.seconds, 3), [], [])
     for worker in sorted(traces, key=lambda worker: worker.joined):
         _add(made, worker, job, workspace.now())
@@ -107,9 +136,8 @@ def _add(made: History, worker: _Traces, job: JobProgress, now: float) -> None:
     def clock(moment: float) -> float:
         return round(min(max(moment - job.created, 0), job.seconds), 3)
 
-    end = job.created + job.seconds
-    fate = worker.fate(end, now)
-    until = end if fate == "stayed" else worker.last_seen
+    fate = worker.fate(job)
+    until = job.created + job.seconds if fate == "stayed" else worker.last_seen
     lanes: list[float] = []
     for task, attempt in sorted(worker.tried, key=lambda tried: tried[1].started):
         start, stop = clock(attempt.started), clock(min(attempt.until, until))
@@ -122,6 +150,5 @@ def _add(made: History, worker: _Traces, job: JobProgress, now: float) -> None:
         made.bars.append(Bar(*place, task.stage, task.number, outcome, attempt.backup))
     span = worker.rows[0].span if worker.rows else None
     megabytes = span.lambda_megabytes / span.slots if span else 0
-    made.workers.append(
-        WorkerTimeline(worker.id, clock(worker.joined), clock(until), fate, len(lanes), megabytes)
-    )
+    stay = clock(worker.joined), clock(until), fate
+    made.workers.append(WorkerTimeline(worker.id, *stay, len(lanes), megabytes, worker.is_counted))

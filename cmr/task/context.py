@@ -14,7 +14,17 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 from cmr.errors import DataError, UsageError
 from cmr.protocol.names import JobPaths
-from cmr.protocol.records import Commit, Failure, File, MapOutput, Remainder, Result, Skipped
+from cmr.protocol.records import (
+    Commit,
+    Failure,
+    File,
+    HeavyKey,
+    HeavyPartition,
+    MapOutput,
+    Remainder,
+    Result,
+    Skipped,
+)
 from cmr.protocol.view import read_results, stage_commits
 from cmr.task import failures, forks
 from cmr.task.blame import Blame, blame
@@ -33,6 +43,8 @@ class Part(NamedTuple):
     detail: Any
     label: str
     home: int | None = None
+    heavy: tuple[HeavyPartition, ...] = ()
+    """Those that it reads."""
 
 
 class Program(Protocol):
@@ -57,9 +69,14 @@ class Task:
         """The input file in hand, as the user would name it."""
         self.place: Callable[[], object] = lambda: request.label
         """Where the record in hand came from. Its `str` may be costly, so is for bad ones."""
+        self.expected_records = 0
+        """How many its source will give, if that has a fair idea."""
+        self.progress: Callable[[], tuple[int, int]] = lambda: (0, 0)
+        """The records done, and those expected in all or else 0. Another thread calls it."""
 
         self.files: list[File] = []
         self.shuffled: MapOutput | None = None
+        self.heavy_keys: list[HeavyKey] = []
         self.note: object = None
         self.counters: Counter[str] = Counter()
         self.metrics: Counter[str] = Counter()

@@ -43,6 +43,7 @@ def run(task: Task) -> Result:
     return Result(
         files=task.files,
         shuffled=task.shuffled,
+        heavy_keys=task.heavy_keys,
         note=b"" if task.note is None else pickle.dumps(task.note),
         counters={failures.clip(name): count for name, count in task.counters.items()},
         metrics=task.metrics,
@@ -74,6 +75,7 @@ def _write_plan(parts: Sequence[Part], task: Task) -> StagePlan:
         tasks_per_page=per_page,
         homes=homes,
         partitions=task.partitions,
+        heavy=tuple((one, number) for number, part in enumerate(parts) for one in part.heavy),
         decisions=tuple(map(failures.clip, dict.fromkeys(task.decisions))),
     )
     if len(lines) <= per_page:

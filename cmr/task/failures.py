@@ -2,6 +2,7 @@
 
 import reprlib
 import traceback
+from functools import cache
 from pathlib import Path
 
 from cmr.errors import AccessError, Error, ServiceError, UnavailableError
@@ -55,6 +56,13 @@ def unskipped(failure: Failure, why: str) -> Failure:
 
 def is_ours(filename: str) -> bool:
     return filename.startswith(_OUR_FOLDERS)
+
+
+@cache
+def our_module(filename: str) -> str:
+    """Its name inside its package, as in `task.failures`. Empty for a file that is not ours."""
+    inside = filename.removeprefix(f"{_HERE}/").partition("/")[2] if is_ours(filename) else ""
+    return inside.removesuffix(".py").replace("/", ".")
 
 
 def show(record: object) -> str:

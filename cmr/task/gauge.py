@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-GAUGE_BYTES = 8 * 10
+GAUGE_BYTES = 8 * 12
 
 
 class _Reading:
@@ -37,10 +37,13 @@ class Gauge:
     """It has waited for a service, so nor is running out of time."""
     throttled_seconds = _Reading(7)
     """Spent waiting for `calls_per_second`, which no time limit counts."""
+    records_done = _Reading(8)
+    records_expected = _Reading(9)
+    """For displays. 0 if that is unknown."""
 
     # The supervisor writes these.
-    idle_slots = _Reading(8)
-    must_stop = _Reading(9)
+    idle_slots = _Reading(10)
+    must_stop = _Reading(11)
 
     def __init__(self, memory: memoryview | None = None) -> None:
         self.numbers: Any = memoryview(memory or bytearray(GAUGE_BYTES)).cast("d")

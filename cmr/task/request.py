@@ -42,6 +42,7 @@ class Request:
     budget_bytes: int
     label: str
     max_bad_records: int = 0
+    profile: bool = False
     limit_seconds: float | None = None
     limit_bytes: int | None = None
     task_count: int = 1

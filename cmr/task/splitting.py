@@ -114,6 +114,11 @@ class Splitter:
         self.show()
         return allowed
 
+    def progress(self, expected_records: int) -> tuple[int, int]:
+        """A child task knows how many it has."""
+        done = max(self._in_hand[0] - self._start, 0)
+        return done, self.share.stop - self._start if self.share else expected_records
+
     def show(self) -> None:
         """Put its records in hand on the gauge, unless a later step is holding some back."""
         later = self._all[self._all.index(self) + 1 :]

@@ -32,6 +32,7 @@ from cmr.protocol.view import JobView
 from cmr.task import failures
 from cmr.task.gauge import Gauge
 from cmr.task.request import Answer, Grant, Request, Share
+from cmr.worker.forecast import Forecast
 from cmr.worker.resources import ResourcePool
 from cmr.worker.runner import Listener, Runner
 
@@ -40,6 +41,7 @@ GRACE_SECONDS = 8
 """`docker stop` kills after 10."""
 _LOOK_FOR_IDLE_SLOTS_SECONDS = 1
 _LOG_BYTES = 4 << 20
+_PRINTED_BYTES = 2000
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class RunningAttempt:
         self._stage, self._gauge = job.graph.stages[task.stage], Gauge()
         self._record_seconds = 0.0
         """What its parent took for each record."""
-        self._log = bytearray()
+        self._log, self._printed = bytearray(), b""
         self._log_bytes = self._log_pieces = 0
 
     async def answer(self) -> Answer | None:
@@ -137,7 +139,9 @@ class RunningAttempt:
                 if answer.plan.homes:
                     return answer.changed(plan=await self._with_offers(answer.plan))
             if isinstance(answer, Failure):
-                answer = answer.changed(suspects=self._suspects(answer))
+                # The traceback of a death is its last output already.
+                printed = "" if answer.is_death else self._printed.decode(errors="replace")
+                answer = answer.changed(suspects=self._suspects(answer), printed=printed)
                 skips = request.max_bad_records and task.number != PLAN
                 if skips and not (
                     answer.suspects
@@ -169,6 +173,7 @@ class RunningAttempt:
         renew_seconds = lease_seconds / RENEWALS_PER_LEASE
         renewed, rivalled, allowed = attempt.started, attempt.backup, 0.0
         gauge, advanced, horizon = self._gauge, attempt.started, 0.0
+        forecast = Forecast(gauge)
         while True:
             look_seconds = max(
                 stragglers.FIRST_LOOK_SECONDS, (workspace.now() - attempt.started) / 8
@@ -180,11 +185,17 @@ class RunningAttempt:
             )
             now = workspace.now()
             age = now - attempt.started
+            forecast.look(now)
             with suppress(ServiceError):  # Losing the lease is no reason to stop working.
                 if not renewed <= now < renewed + renew_seconds:
                     renewed = now
                     self.row = await attempts.renew(
-                        workspace, task, self.row, attempt.id, now + lease_seconds
+                        workspace,
+                        task,
+                        self.row,
+                        attempt.id,
+                        now + lease_seconds,
+                        forecast.report(now),
                     )
                     job_row = await jobs.find(workspace, job.id)
                     if self.row.commit or job_row is None or job_row.state != "running":
@@ -214,6 +225,7 @@ class RunningAttempt:
 
     def _keep_output(self, output: bytes) -> None:
         self._host.echo(output)
+        self._printed = (self._printed + output)[-_PRINTED_BYTES:]
         room = _LOG_BYTES - self._log_bytes
         if room > 0:
             self._log += output[:room]
@@ -241,6 +253,7 @@ async def request_for(job: JobView, task: TaskId, attempt: str, budget_bytes: in
         budget_bytes=limits.memory_bytes or budget_bytes,
         label=f"the planning of {stage.name}",
         max_bad_records=limits.max_bad_records,
+        profile=limits.profile,
         limit_seconds=limits.task_seconds,
         limit_bytes=limits.memory_bytes,
     )

@@ -35,6 +35,7 @@ from cmr.task.execute import execute
 from cmr.task.gauge import Gauge
 from cmr.task.request import Answer, Request
 from cmr.task.routes import TaskRoutes
+from cmr.task.sampler import Sampler
 from cmr.worker import wire
 from cmr.worker.shared_memory import SharedMemory
 
@@ -82,9 +83,9 @@ class Child:
         if not (surroundings := self._receive()):
             return
         self._enter(surroundings)
-        request = self._next_request()
+        sampler, request = Sampler(self.gauge), self._next_request()
         while request:
-            answer = self._answer(request)
+            answer = self._answer(request, sampler)
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
             forks.exit_if_copy()
@@ -111,7 +112,7 @@ class Child:
         self.store = _OriginalsStore(self.url)
         self.cache = CachingReader(self.store, self._folder / "cache", self._cache_bytes)
 
-    def _answer(self, request: Request) -> Answer:
+    def _answer(self, request: Request, sampler: Sampler) -> Answer:
         if not self._importable:
             try:
                 routes.current = TaskRoutes(self, request.environment)
@@ -119,7 +120,7 @@ class Child:
             except Error as error:
                 return failures.describe(error)
             self._importable = True
-        return execute(request, self)
+        return sampler.during(lambda: execute(request, self), profile=request.profile)
 
     def send(self, segments: Sequence[Segment]) -> None:
         self._send(wire.Send(segments))

@@ -270,7 +270,8 @@ def _without_secrets(answer: Answer, variables: dict[str, str]) -> Answer:
             )
             for one in answer.skipped
         ]
-        return answer.changed(skipped=skipped)
+        keys = [key._replace(name=redacted(key.name, variables)) for key in answer.heavy_keys]
+        return answer.changed(skipped=skipped, heavy_keys=keys)
     return answer
 
 

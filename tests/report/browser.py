@@ -77,6 +77,30 @@ class Tab:
         event = {"type": f"mouse{action}", "x": x, "y": y, "button": button, "clickCount": clicks}
         self.call("Input.dispatchMouseEvent", **event)
 
+    def middle(self, selector):
+        self.run(f"document.querySelector({selector!r}).scrollIntoView({{block: 'center'}})")
+        box = self.box(selector)
+        return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+    def click(self, selector):
+        place = self.middle(selector)
+        for action in ("Pressed", "Released"):
+            self.mouse(action, *place)
+
+    def tap(self, x, y):
+        self.call("Input.dispatchTouchEvent", type="touchStart", touchPoints=[{"x": x, "y": y}])
+        self.call("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
+
+    def count(self, selector):
+        return self.run(f"document.querySelectorAll({selector!r}).length")
+
+    def refresh(self):
+        """Does now what a live page does every two seconds."""
+        self.call("Runtime.evaluate", expression="refresh()", awaitPromise=True)
+
+    def tile(self, label):
+        return self.text(f'.figure[data-key="{label}"] b')
+
     def screenshot(self, path, selector="body"):
         box = self.box(selector)
         clip = {key: box[key] for key in ("x", "y", "width", "height")} | {"scale": 1}

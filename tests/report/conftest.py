@@ -1,12 +1,12 @@
 import json
 import os
+import threading
 from pathlib import Path
 
 import pytest
 
-from cmr.client.session import close_sessions, in_background, session
-from cmr.protocol.view import JobView
-from cmr.report.facts import Reporter
+from cmr.client.session import close_sessions, session
+from cmr.report.dashboard import Dashboard
 from tests.report import browser
 
 HOSTILE = """</script><img src=x onerror="window.hacked=1"><!--$style\u2028[red]&amp;"""
@@ -21,10 +21,21 @@ def tab(tmp_path_factory):
         yield opened
 
 
+@pytest.fixture
+def dashboard():
+    with Dashboard(session, 0) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def page_of(dashboard, job):
+    return dashboard.url.replace("/?", f"/jobs/{job.id}?")
+
+
 def facts_of(job):
     close_sessions(keep_processes=True)  # The script and its worker write up their last requests.
-    view = session().call(JobView.open, job.id)
-    return json.loads(json.dumps(in_background(Reporter(view).facts()).result()))
+    return json.loads(json.dumps(job.facts()))
 
 
 def files_below(folder):

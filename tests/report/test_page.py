@@ -1,6 +1,5 @@
-import http.client
 import os
-import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,6 @@ from cmr.client.session import session
 from cmr.protocol import names
 from cmr.protocol.records import PLAN, Attempt, Commit, Result, TaskId, TaskRow
 from cmr.report import page
-from cmr.report.dashboard import Dashboard
 from tests.conftest import command, until
 from tests.report.conftest import HOSTILE, facts_of
 
@@ -62,6 +60,7 @@ def test_a_failed_job_whose_every_text_is_markup(tab):
         yield 1, record
 
     def give_up(key, values):
+        print(HOSTILE)
         raise SystemExit(HOSTILE)
 
     check.__name__ = HOSTILE
@@ -69,7 +68,7 @@ def test_a_failed_job_whose_every_text_is_markup(tab):
     with pytest.raises(cmr.JobFailedError):
         cmr.from_items([HOSTILE, "skip " + HOSTILE]).map_reduce(check, give_up).count()
     tab.open(cmr.last_job().report())
-    for part in ("#error", "#stages", "#failures", "#skipped", "#counters"):
+    for part in ("#error", "#error .printed", "#stages", "#failures", "#skipped", "#counters"):
         assert HOSTILE in tab.text(part)
     assert "/<i>" in tab.text("header")
     assert tab.run("[window.hacked, document.querySelector('img, i')]") == [None, None]
@@ -90,6 +89,9 @@ def test_the_demo_gets_one_answer_and_leaves_only_its_report(tmp_path_factory, r
     tab = request.getfixturevalue("tab")
     tab.open(Path(report))
     assert ", 3 died" in tab.text(".figures")
+    cut_off = tab.run("timeline.bars.filter(bar => bar.outcome === 'lost').length")
+    assert int(tab.tile("Failed or cut off")) == cut_off > 0
+    assert "That work has to be done again" in tab.text("#events")
     assert all(word in tab.text(".legend") for word in ("cut off", "joined", "died"))
     assert pixels(tab, "--failed") > 0 < pixels(tab, "--succeeded")
 
@@ -130,69 +132,21 @@ def test_fifty_thousand_tasks_can_be_zoomed_into_and_pointed_at(tab):
     assert tab.complaints == []
 
 
-@pytest.fixture
-def dashboard():
-    with Dashboard(session(), 0) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+def test_a_phone_has_a_wide_timeline_that_answers_a_tap_and_sees_the_dollars(tab):
+    cmr.from_items([0.1] * 2).map(time.sleep).write_text("out")
+    tab.open(cmr.last_job().report(), width=390)
+    assert tab.run("timeline.width") > 300
+    assert tab.run("document.documentElement.scrollWidth") == 390
+    assert tab.box("#cost tr > :last-child")["right"] <= tab.box("#cost .scrolls")["right"]
+    assert tab.text("#cost tr") == "StageTotalRequestsSlot time"
 
-
-def test_the_dashboard_follows_a_job_without_a_reload(tab, dashboard):
-    cmr.configure(slots=0)
-    job = cmr.from_items([1, 2]).write_text("out", wait=False)
-    tab.open(dashboard.url)
-    tab.open(tab.run("document.querySelector('#jobs a').href"))
-    assert "No worker is running" in tab.text("#notes")
-
-    cmr.configure(slots=2)
-    cmr.attach(job.id).wait()
-    until(lambda: "succeeded" in tab.text("h1"))
-    assert "3 of 3" in tab.text(".figures")
-    assert tab.complaints == []
-    assert all(url.startswith(dashboard.url.partition("?")[0]) for url in tab.requests)
-    assert "referer" not in {
-        name.lower()
-        for event in tab.events
-        if event.get("method") == "Network.requestWillBeSentExtraInfo"
-        for name in event["params"]["headers"]
-    }
-    assert tab.call("Network.getCookies")["cookies"] == []
-    tab.open(tab.run("document.querySelector('header a').href"))
-    assert job.id in tab.text("#jobs")
-
-
-def ask(dashboard, path, host="localhost", method="GET"):
-    connection = http.client.HTTPConnection(*dashboard.server_address)
-    connection.request(method, path, headers={"Host": host})
-    with connection.getresponse() as reply:
-        return reply.status, f"{reply.headers}{reply.read().decode()}"
-
-
-def test_the_dashboard_needs_its_token_and_never_tells_it(dashboard):
-    job = cmr.from_items([1]).write_text("out")
-    for path in ("/?", "/?facts&", f"/jobs/{job.id}?", f"/jobs/{job.id}?facts&"):
-        assert ask(dashboard, f"{path}token={dashboard.token}")[0] == 200
-        for wrong in ("", "token=", f"token={dashboard.token[:-1]}", "token=%C3%A9%FF"):
-            for host in ("localhost", "example.test"):
-                status, text = ask(dashboard, path + wrong, host)
-                assert status == 403
-                assert dashboard.token not in text
-    with Dashboard(session(), 0) as other:
-        assert other.token != dashboard.token
-
-
-def test_the_dashboard_only_reads_and_only_under_its_own_name(dashboard):
-    def status(path, host=f"localhost:{dashboard.server_port}", method="GET"):
-        path += f"{'&' if '?' in path else '?'}token={dashboard.token}"
-        return ask(dashboard, path, host, method)[0]
-
-    assert dashboard.server_address[0] == "127.0.0.1"
-    assert status("/") == status("/?facts") == 200
-    for host in ("example.test", "localhost.example.test", "127.0.0.1.example.test:80", ""):
-        assert status("/?facts", host) == 403
-    for path in ("/jobs/none", "/jobs/../workspace.json", "/workspace.sqlite"):
-        assert status(path) == 404
-    assert {status("/", method=method) for method in ("POST", "PUT", "DELETE")} == {501}
-    with pytest.raises(cmr.UsageError, match="--port"):
-        Dashboard(session(), dashboard.server_port)
+    tab.middle(".plot")
+    plot = tab.box(".plot canvas")
+    x, y = tab.run(
+        "(bar => [timeline.x((bar.start + bar.stop) / 2), timeline.tops[0] + (bar.lane + 0.5) *"
+        " timeline.laneHeight])(timeline.bars.find(bar => !bar.stage && !bar.number))"
+    )
+    tab.tap(plot["x"] + x, plot["y"] + y)
+    until(lambda: tab.box(".tip")["width"], 5)
+    assert "Task 0 of stage 1 map" in tab.text(".tip")
+    assert tab.box(".tip")["right"] <= 390

@@ -55,7 +55,7 @@ def test_status_and_logs_follow_a_job_that_is_held_up(spawn):
     first = status["phases"][0]
     assert (first["records_in"], first["bytes_in"], first["records_out"]) == (6, 12, 6)
     assert (first["tasks_done"], first["tasks_running"], first["retries"]) == (3, 1, 1)
-    assert first["seconds_left"] is not None
+    until(lambda: "unknown" in summary.as_text(job.status()))
     assert "Oldest: task 3 of stage 1 map" in summary.as_text(job.status())
     assert "1 map 3/4" in watching.stderr.readline()
     assert following.stdout.readline().startswith("==> task 0 of stage 1 map")
