@@ -24,6 +24,7 @@ class ValueCount:
     def __init__(self) -> None:
         self._expected = self._given = 0
         self._in_hand: Iterator[Any] = iter(())
+        self._again: Iterator[int] = iter(())
 
     def expecting(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         """For those that are on their way to the sort."""
@@ -36,8 +37,13 @@ class ValueCount:
             self._given, self._in_hand = self._given + len(values), iter(values)
             yield identity, key, self._in_hand
 
+    def again(self, values: int) -> Iterator[int]:
+        """A step for each of the values that were taken only to be kept for retries."""
+        self._again = iter(range(values))
+        return self._again
+
     def progress(self) -> tuple[int, int]:
-        return self._given - length_hint(self._in_hand), self._expected
+        return self._given - length_hint(self._in_hand) - length_hint(self._again), self._expected
 
 
 def key_groups(

@@ -51,16 +51,18 @@ def reduced(
     schema = columns.common_schema(schemas)
     alike = (columns.aligned(frame, schema) for frame in chain([first], frames) if frame.height)
     pairs = _with_ranks(sort_by.load(), alike, task) if sort_by else alike
+    count = ValueCount()
     if not combiner:
         assert reducer
-        return _reduced(reducer, _counted_groups(pairs, task), task)
+        return _reduced(reducer, _counted_groups(pairs, count, task), count, task)
     ordered = _by_key(shrunk(combiner.load(), pairs, task), task)
     totals = combined_pairs(combiner.load(), ordered, task)
-    return _reduced(reducer, ((k, iter((v,))) for k, v in totals), task) if reducer else totals
+    if not reducer:
+        return totals
+    return _reduced(reducer, ((key, iter((total,))) for key, total in totals), count, task)
 
 
-def _counted_groups(pairs: Frames, task: Task) -> _Groups:
-    count = ValueCount()
+def _counted_groups(pairs: Frames, count: ValueCount, task: Task) -> _Groups:
     if not task.request.share:  # A child task has only some of what the reducer gives.
         task.progress = count.progress
     yield from key_groups(_by_key(count.expecting(pairs), task), count)
@@ -86,8 +88,9 @@ def _by_key(frames: Iterator[pl.DataFrame], task: Task) -> Iterator[pl.DataFrame
         yield from sorted_frames(chain([first], frames), order, working_bytes(task))
 
 
-def _reduced(captured: Function, groups: _Groups, task: Task) -> Iterator[Any]:
-    reducer = all_or_nothing(yielding(captured.load(), "reducer"), task, partial(_replays, task))
+def _reduced(captured: Function, groups: _Groups, count: ValueCount, task: Task) -> Iterator[Any]:
+    replays = partial(_replays, count, task)
+    reducer = all_or_nothing(yielding(captured.load(), "reducer"), task, replays)
     for key, values in groups:
         try:
             yield from reducer(key, values)
@@ -95,14 +98,16 @@ def _reduced(captured: Function, groups: _Groups, task: Task) -> Iterator[Any]:
             task.reject(key, error)
 
 
-def _replays(task: Task, arguments: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+def _replays(
+    count: ValueCount, task: Task, arguments: tuple[Any, ...]
+) -> Iterator[tuple[Any, ...]]:
     """The key with all of its values, again and again. They go to disk if they are many."""
     key, values = arguments
     with SpooledTemporaryFile(batch_bytes(task)) as kept:
         try:
-            count = sum(1 for value in values if kept.write(freeze(value)))
+            length = sum(1 for value in values if kept.write(freeze(value)))
         except USER_ERRORS as error:  # The keys after this one might be lost with it.
             task.fail(key, error)
         while True:
             kept.seek(0)
-            yield key, (pickle.load(kept) for _ in range(count))
+            yield key, (pickle.load(kept) for _ in count.again(length))

@@ -55,6 +55,7 @@ function flameGraph(root) {
   const trail = [root];
   for (const name of flameFocus) trail.push(trail.at(-1).calls.find((call) => call.name === name) ?? trail.at(-1));
   const caption = ({ name, seconds }) => `${name}: ${seconds.toFixed(1)} s, ${percent(seconds / root.seconds)}`;
+  const isWide = (call) => call.seconds >= trail.at(-1).seconds / 100;
   const draw = (call, path, share) => {
     const onclick = () => {
       flameFocus = path;
@@ -63,7 +64,7 @@ function flameGraph(root) {
     const className = call.calls.length ? "" : "line";
     const focus = trail[path.length + 1];
     const calls = focus && focus !== call ? [draw(focus, [...path, focus.name], 1)]
-      : call.calls.map((inner) => draw(inner, [...path, inner.name], inner.seconds / call.seconds));
+      : call.calls.filter(isWide).map((inner) => draw(inner, [...path, inner.name], inner.seconds / call.seconds));
     const made = div("call", element("button", { className, title: caption(call), onclick }, call.name), div("calls", calls));
     return keyed(call.name, styled(made, "width", `${100 * share}%`));
   };
