@@ -1,4 +1,4 @@
-"""Seeing through the job that claimed a bookmark, so that it is known which files are new."""
+"""Finishing the job that claimed a bookmark, so that it is known which files are new."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -56,7 +56,7 @@ def _claimant(name: str) -> JobRow | None:
 
 
 def _has_committed_nothing(row: JobRow) -> bool:
-    """A commit looks for its own id before it refuses. That says nothing of a job's other ones."""
+    """True if the claim or the job's only first commit was refused: no output can be visible."""
     failure = row.failure
     if not (failure and failure.task and failure.kind == "refusal") or failure.of_a_service:
         return False

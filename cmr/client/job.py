@@ -54,7 +54,7 @@ class Job:
         self._usage: JobUsage | None = None
         self._recording: Future[None] | None = None
         self.prepare_for_resuming: Callable[[], bool] = lambda: False
-        """Only the script that submitted it can. It says whether that has been done."""
+        """Stores the job's fingerprints, and says whether it could. Only its submitter can."""
 
     @property
     def state(self) -> State:

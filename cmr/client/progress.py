@@ -81,7 +81,9 @@ class Progress:
             # Results go to standard output, which must not be drawn into the display.
             self._live = Live(console=Console(stderr=True), transient=True, redirect_stdout=False)
             self._live.start()
-        text = Text(summary.as_text(_near_the_action(job), expects_workers=self._expects_workers))
+        text = Text(
+            summary.as_text(_around_the_current_phase(job), expects_workers=self._expects_workers)
+        )
         text.highlight_regex(r"(?<= )#+(?=\.* |\.*\n)", "green")
         self._live.update(text)
 
@@ -98,7 +100,7 @@ class Progress:
             self._cell = sys.modules["IPython.display"].display(shown, raw=True, display_id=True)
 
 
-def _near_the_action(job: "JobProgress") -> "JobProgress":
+def _around_the_current_phase(job: "JobProgress") -> "JobProgress":
     """A terminal cannot redraw more than a screenful."""
     now = next((n for n, phase in enumerate(job.phases) if phase.state != "succeeded"), 0)
     first = max(min(now - 2, len(job.phases) - _PHASES_DRAWN), 0)

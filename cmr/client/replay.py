@@ -39,7 +39,7 @@ class ReplayedFailure(NamedTuple):
     """The traceback, which ends in the user's own code if that was running."""
 
 
-class _Unwritten(RoutingStore):
+class _DiscardingStore(RoutingStore):
     """A task never reads what it has written, so that can be thrown away."""
 
     def put(self, url: str, data: bytes) -> None:
@@ -53,7 +53,7 @@ class _Unwritten(RoutingStore):
 class _Link:
     def __init__(self, session: Session, folder: Path) -> None:
         self._session, self.url = session, session.url
-        self.store = _Unwritten()
+        self.store = _DiscardingStore()
         self.cache = CachingReader(self.store, folder / "cache", 0)
         self.gauge = Gauge()
 

@@ -34,11 +34,11 @@ class Earlier(NamedTuple):
 
 
 earlier_jobs: deque[Earlier] = deque(maxlen=_EARLIER_JOBS)
-"""Those of this script that wrote something. Their fingerprints wait for a later job's."""
+"""This script's jobs that wrote output. Their fingerprints are stored when a later job's are."""
 
 
 written_anew: set[str] = set()
-"""The outputs of those that were really run."""
+"""The outputs of the jobs that this script ran, and did not reuse."""
 
 
 class Resumable(NamedTuple):

@@ -27,7 +27,7 @@ class CheckpointWriter(Writer):
 @dataclass
 class CheckpointReader(Unary):
     carriers: Sequence[Captured[Any]] = ()
-    """They are here only so that they travel."""
+    """Functions that are shipped only because they define the classes of the stored records."""
 
 
 def _url_of(task: Task, number: int) -> str:

@@ -16,7 +16,7 @@ from cmr.task.context import Task
 from cmr.task.failures import RecordError, clip, show
 
 _BLOCK_BYTES = 64 << 10
-_LAST_WORDS_BYTES = 4000
+_STDERR_TAIL_BYTES = 4000
 
 
 def check_command(argv: Any) -> tuple[str, ...]:
@@ -34,7 +34,7 @@ def through(argv: Sequence[str], records: Iterator[Any], task: Task) -> Iterator
         process: Any = subprocess.Popen(argv, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe)
     except OSError as error:
         raise UsageError(f"map_command cannot start {argv[0]!r}: {error.strerror}.") from None
-    partial, last_words = bytearray(), b""
+    partial, stderr_tail = bytearray(), b""
     with process:
         try:
             for stream, data in _exchange(process, _blocks(records, task)):
@@ -43,7 +43,7 @@ def through(argv: Sequence[str], records: Iterator[Any], task: Task) -> Iterator
                     yield from _lines(partial, argv, ended=not data)
                 else:
                     sys.stderr.write(data.decode(errors="replace"))
-                    last_words = (last_words + data)[-_LAST_WORDS_BYTES:]
+                    stderr_tail = (stderr_tail + data)[-_STDERR_TAIL_BYTES:]
             code = process.wait()
         finally:
             process.kill()
@@ -53,7 +53,7 @@ def through(argv: Sequence[str], records: Iterator[Any], task: Task) -> Iterator
             Failure(
                 kind="error",
                 message=clip(f"{shlex.join(argv)} {how}."),
-                traceback=last_words.decode(errors="replace"),
+                traceback=stderr_tail.decode(errors="replace"),
                 place=task.request.label,
             )
         )

@@ -1,4 +1,4 @@
-"""A dataset's steps where each call is dear: those that overlap, and those that take batches."""
+"""A dataset's steps where each call is expensive: overlapping calls, and batches."""
 
 import pickle
 from collections.abc import Iterable, Iterator

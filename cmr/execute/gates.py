@@ -23,7 +23,7 @@ from cmr.task.splitting import Splitter
 
 @dataclass
 class Gate(Unary):
-    """For records."""
+    """The gate for a dataset's records. `FrameGate` is the one for tables."""
 
     number: int
     repeatable: bool
@@ -95,7 +95,7 @@ class Gate(Unary):
             yield record
 
     def _of_a_child(self, items: Iterator[Any], share: Share, task: Task) -> Iterator[Any]:
-        """Its elders have read all of its records, and have reported on them."""
+        """A child task's records. An ancestor has already counted them, and reported bad ones."""
         start, stop = share.start, share.stop
         if share.spool:
             first, files = share.spool.start, list(share.spool.files)

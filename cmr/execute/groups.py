@@ -52,7 +52,7 @@ class Group(NamedTuple):
     def whole(
         self, need: object, columns: Iterable[str] | None = None, exactly: bool = False
     ) -> pl.DataFrame:
-        """Unless they must fit the budget `exactly`, a very small one is passed."""
+        """The group in one frame. Unless `exactly`, it may exceed a very small budget."""
         spare_bytes = 0 if exactly else _ALWAYS_FITS_BYTES
         found = self.within(max(self.task.budget_bytes, spare_bytes), columns)
         if isinstance(found, int):
@@ -65,7 +65,7 @@ class Group(NamedTuple):
 
 
 def of_columns(frame: pl.DataFrame, columns: Iterable[str] | None) -> pl.DataFrame:
-    """At least one, so that it keeps its height."""
+    """Those columns, and at least one, so that the frame keeps its height."""
     return frame if columns is None else frame[:, sorted(columns) or frame.columns[:1]]
 
 
@@ -97,7 +97,7 @@ def _whole(
 
 
 class GroupWork(Protocol):
-    """Both ways give the same, and keep the order of the rows."""
+    """Work on groups in memory or on disk. Both give the same rows, in their input order."""
 
     def on_groups(self, frame: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame: ...
 
@@ -112,7 +112,7 @@ class ByGroup:
     keys: Sequence[Expression]
     work: GroupWork
     keeps_order: bool
-    """Of all of the task's rows, even if it must sort them by key on disk."""
+    """Keep the order of all the task's rows, even if they must be sorted by key on disk."""
 
     def __call__(self, frames: Frames, task: Task) -> Frames:
         first = next(frames)

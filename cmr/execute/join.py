@@ -33,7 +33,7 @@ class Broadcast(NamedTuple):
 
 @dataclass
 class ChooseMethod:
-    """The planner of a join's first shuffle. Its note binds the stages after it."""
+    """The planner of a join's first shuffle. Later stages follow the method in its note."""
 
     inputs: Sequence[Operator]
     measured: Sequence[int]
@@ -56,7 +56,7 @@ class ChooseMethod:
 
 @dataclass
 class FollowFirst:
-    """The planner of its second. If the first side has proved small, this one need not move."""
+    """The planner of a join's second shuffle, which is skipped if the first side proved small."""
 
     first: ShuffleReader
     first_side: int | None

@@ -73,7 +73,7 @@ class ScanPredicate:
 
 @dataclass
 class KeyFiltered(Unary):
-    """It gives up on a part where it drops little."""
+    """Drops rows whose keys the build side lacks. It gives up on a part where it drops little."""
 
     column: str
     keys: BuildKeys

@@ -26,7 +26,7 @@ _VALUES = "values"
 
 
 def aggregated(expressions: Sequence[Expression], group: Group) -> pl.DataFrame:
-    """Their one row."""
+    """The aggregates of one group, as one row."""
     schema, names = group.rows[0].schema, dict[Expression, str]()
 
     def named(aggregate: Expression) -> pl.Expr | None:

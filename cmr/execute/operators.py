@@ -37,11 +37,11 @@ class Operator(ABC):
         return chain.from_iterable(self.read(detail, task) for detail in details)
 
     def is_clustered(self, task: Task) -> bool:
-        """For one that was expected to keep equal keys in one part, whether it does."""
+        """Confirms at run time that equal keys are in one part, where lowering expected so."""
         return True
 
     def is_displaced(self, task: Task) -> bool:
-        """For one whose rows were expected to leave their order, whether they do."""
+        """Confirms at run time that the rows are out of order, where lowering expected so."""
         return True
 
 

@@ -74,11 +74,11 @@ class _Terms:
         return [term.edge(map(decode, pair), last=last) for term, *pair in each]
 
     def befores(self, pieces: Iterable[Edge], start: Edge) -> Iterator[Edge]:
-        """What each piece needs of those before it, and then what follows them all needs."""
+        """For each piece, the merged edge of those before it. Last, the edge of them all."""
         return accumulate(pieces, lambda a, b: self.merged(a, b, last=True), initial=start)
 
     def afters(self, pieces: Sequence[Edge], end: Edge) -> list[Edge]:
-        """What precedes them all needs, and then what each needs of those after it."""
+        """First the edge of all the pieces. Then, for each, the merged edge of those after it."""
         back = accumulate(pieces[::-1], lambda b, a: self.merged(a, b, last=False), initial=end)
         return list(back)[::-1]
 

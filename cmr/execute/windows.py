@@ -109,7 +109,7 @@ def _with_row(row: pl.DataFrame, frame: pl.DataFrame) -> pl.DataFrame:
 
 @dataclass
 class BesideOneRow(Unary):
-    """Its planner reads the row, and gives it to every task."""
+    """Adds a row of whole-table aggregates to each row. The planner reads it for every task."""
 
     row: Operator
 

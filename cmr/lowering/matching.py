@@ -35,20 +35,20 @@ def match_stages(
             matches.append(Match())
             continue
         reads, taken = [matches[n].old for n in own.reads], {match.old for match in matches}
-        rivals = {
+        candidates = {
             n: theirs.own
             for n, theirs in enumerate(old.fingerprints)
             if theirs and n not in taken and list(theirs.reads) == reads
         }
         if redone := [n for n in own.reads if not matches[n].finished]:
             matches.append(Match(why=f"it follows stage {min(redone) + 1}"))
-        elif not rivals:
+        elif not candidates:
             matches.append(Match(why="it is new"))
         else:
-            former = _former_self(number, own.own, rivals)
-            changes = own.own.changes_since(rivals[former])
+            former = _closest_old_stage(number, own.own, candidates)
+            changes = own.own.changes_since(candidates[former])
             why = f"of a change to {listed_in_words(changes)}" if changes else ""
-            kept = not changes or (keep_done_tasks and own.own.but_for_code(rivals[former]))
+            kept = not changes or (keep_done_tasks and own.own.but_for_code(candidates[former]))
             matches.append(_adopting(lowered, former, old, why) if kept else Match(why=why))
     return matches
 
@@ -57,13 +57,13 @@ def takes_output(lowered: Lowered) -> bool:
     return _adoption(lowered) == "exclusive"
 
 
-def _former_self(number: int, own: Fingerprint, rivals: Mapping[int, Fingerprint]) -> int:
+def _closest_old_stage(number: int, own: Fingerprint, candidates: Mapping[int, Fingerprint]) -> int:
     """One that is the same, or else has the same steps, or else the same number."""
 
     def distance(n: int) -> tuple[bool, ...]:
-        return bool(own.changes_since(rivals[n])), own.steps != rivals[n].steps, n != number
+        return bool(own.changes_since(candidates[n])), own.steps != candidates[n].steps, n != number
 
-    return min(rivals, key=distance)
+    return min(candidates, key=distance)
 
 
 def _adopting(lowered: Lowered, former: int, old: OldJob, why: str) -> Match:

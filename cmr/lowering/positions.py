@@ -16,7 +16,7 @@ _BY_POSITION = partial(sort.sorted_rows, Order.by([POSITION]))
 
 
 def positioned(rows: Pipeline) -> Pipeline:
-    """Ready to leave their order."""
+    """The rows with a position column, so that their order can be restored after a shuffle."""
     return rows if rows.displaced else rows.through(Positioned(rows.operator), displaced=True)
 
 

@@ -14,7 +14,7 @@ from cmr.task.context import Task
 from cmr.task.sizing import Sizing
 
 _SWELLING_ALLOWED_FOR = 30
-"""A stage cannot be added once the size is known, and one that is not needed costs little."""
+"""Add a second round if rows this many times larger would need it. It cannot be added later."""
 
 
 def shuffled(
@@ -94,7 +94,7 @@ def distributed(rows: Pipeline, index: Index, stages: Stages) -> Pipeline:
 
 
 def with_chunks(index: Index, rows: Pipeline, stages: Stages) -> Index:
-    """Their number is part of what a table is, so it is settled before the job runs."""
+    """The index with its number of chunks, which must be settled before the job runs."""
     if index.chunks:
         return index
     if rows.index and rows.index.columns == index.columns:

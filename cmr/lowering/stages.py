@@ -40,7 +40,7 @@ class Load(NamedTuple):
 
 
 class Flow(IntEnum):
-    """What some steps give for each record, at once."""
+    """How many records a run of steps gives for each input record, without buffering."""
 
     ONE_FOR_ONE = 0
     AT_MOST_ONE = 1
@@ -75,7 +75,7 @@ class Pipeline:
     repeatable: bool = False
     """Every attempt at a part reads the same rows in the same order, with no user's code."""
     gates: tuple[int, ...] = ()
-    """Those after which every step takes rows as they come, so that a task may stop there."""
+    """The gates after which every step takes rows as they come, so that a task may stop there."""
     since_gate: Flow = Flow.ANY
     expensive: bool = False
     needs: Resources | None = None
@@ -144,7 +144,7 @@ class Stages:
     """By the ids of their prepared readers."""
     collected_output: str = ""
     index: "Index | None" = None
-    """That of the rows that were last written."""
+    """The index of the rows that were last written."""
     commits: list[Callable[[], object]] = field(default_factory=list)
     """Each adds stages that publish. They come after all of the job's real work."""
     finishes: dict[object, Callable[[], object]] = field(default_factory=dict)

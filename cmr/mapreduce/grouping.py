@@ -26,7 +26,7 @@ class ValueCount:
         self._in_hand: Iterator[Any] = iter(())
 
     def expecting(self, frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-        """For those that are on their way to the sort."""
+        """Count the values on their way to the sort, as the total to expect."""
         for frame in frames:
             self._expected += frame.height
             yield frame

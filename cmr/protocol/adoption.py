@@ -14,7 +14,7 @@ async def adopt(job: JobView, task: TaskId) -> TaskRow | None:
     source = job.graph.stages[task.stage].adopts
     if source is None:
         return None
-    # A zombie may have committed the old parent since ours ran, and have cut it elsewhere.
+    # If our parent task ran afresh, the old job's may have split at other records.
     if task.path and not (await job.commit_of(task.parent)).is_adopted:
         return None
     commit = (await job.row(task._replace(job=source.job, stage=source.stage))).commit

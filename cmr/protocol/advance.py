@@ -12,8 +12,8 @@ from cmr.protocol.view import JobView
 from cmr.services.interfaces import INPUT_QUEUE, MASTER_REDUCE_QUEUE, is_remote
 
 # Every task begins by reading its job's row, and DynamoDB serves one key 3,000 times a second.
-_ORDERS_PER_SECOND = 1600
-_ORDERS_AT_ONCE = 160
+_MESSAGES_PER_SECOND = 1600
+_MESSAGES_AT_ONCE = 160
 
 
 async def begin(job: JobView) -> None:
@@ -65,11 +65,11 @@ async def restart(job: JobView, row: JobRow) -> None:
 
 
 async def send(job: JobView, tasks: Sequence[TaskId], *, backup: bool = False) -> None:
-    """They are all of one stage."""
-    for start in range(0, len(tasks), _ORDERS_AT_ONCE):
+    """Send a message for each task. The tasks must all be of one stage."""
+    for start in range(0, len(tasks), _MESSAGES_AT_ONCE):
         if start and is_remote(job.workspace.url):
-            await asyncio.sleep(_ORDERS_AT_ONCE / _ORDERS_PER_SECOND)
-        batch = tasks[start : start + _ORDERS_AT_ONCE]
+            await asyncio.sleep(_MESSAGES_AT_ONCE / _MESSAGES_PER_SECOND)
+        batch = tasks[start : start + _MESSAGES_AT_ONCE]
         reducing = job.graph.stages[batch[0].stage].reduces and batch[0].number != PLAN
         messages = [TaskMessage.of(task, backup=backup).dump() for task in batch]
         queue = MASTER_REDUCE_QUEUE if reducing else INPUT_QUEUE
@@ -80,7 +80,7 @@ def seconds_left_to_send(planner: TaskRow, now: float) -> float:
     """How long the winner of a plan may still need for its messages. Others must not join in."""
     assert planner.commit
     committed = max((attempt.until for attempt in planner.attempts), default=-inf)
-    return committed + 2 * (planner.commit.tasks - _ORDERS_AT_ONCE) / _ORDERS_PER_SECOND - now
+    return committed + 2 * (planner.commit.tasks - _MESSAGES_AT_ONCE) / _MESSAGES_PER_SECOND - now
 
 
 async def too_many_skipped(job: JobView) -> Failure | None:

@@ -101,7 +101,7 @@ async def adopt(workspace: Workspace, task: TaskId, commit: Commit) -> TaskRow:
 async def give_up(
     workspace: Workspace, task: TaskId, seen: TaskRow, attempt: Attempt, failure: Failure | None
 ) -> TaskRow:
-    """End an attempt with no result. Without a failure it is handed back, which is free."""
+    """End an attempt with no result. Without a failure, that costs the task no retry."""
     outcome: Outcome = (
         "released" if not failure else "lost" if failure.kind == "outage" else "failed"
     )
@@ -131,7 +131,7 @@ def verdict(row: TaskRow, epoch: int) -> Failure | None:
 
 
 def pause_seconds(row: TaskRow, attempt: Attempt) -> float:
-    """Before the next attempt. An outage would otherwise use up all of them in an instant."""
+    """The wait before the next attempt, so that an outage does not use them all up at once."""
     if attempt.id in (failed := failed_in(row, attempt.epoch)):
         slow = row.failure and row.failure.of_a_service
         pauses = PAUSES_FOR_A_SERVICE_SECONDS if slow else PAUSES_SECONDS

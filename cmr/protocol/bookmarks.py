@@ -2,7 +2,7 @@
 
 No one write can change both. So a job first claims the bookmark, if that is still as it was when
 the job listed its files. It then commits its output, and moves the bookmark last. While a claim
-stands no other job commits, and the next script sees the claimant through before it lists.
+stands no other job commits, and the next script finishes that job before it lists files.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from cmr.services.records import VersionedModel, read, update
 from cmr.services.workspace import Workspace
 
 FOLDER = f"{TABLES}/.bookmarks"
-"""It is kept for as long as the tables are, which hold what it has loaded."""
+"""Bookmarks are kept for as long as the stored tables, which hold the rows that they loaded."""
 
 
 class Mark(NamedTuple):
@@ -37,7 +37,7 @@ class Marks(VersionedModel):
 
 class BookmarkRow(VersionedModel):
     job: str = ""
-    """The last to move it, or a new id after a reset."""
+    """The last job to move the bookmark, or a new id after a reset."""
     files: int = 0
     moved: float | None = None
     claimant: str | None = None

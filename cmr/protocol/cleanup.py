@@ -88,7 +88,7 @@ async def collect_garbage(workspace: Workspace, older_than_seconds: float) -> Sw
 
 
 def _has_adopters(row: JobRow, rows: dict[str, JobRow], orphaned: float) -> bool:
-    """An adopter is noted here before it has a row of its own."""
+    """An adopting job is listed before it has a row, so a recent one with no row counts."""
     return any(
         not rows[job].expired if job in rows else job > jobs.first_id_at(orphaned)
         for job in row.adopted_by

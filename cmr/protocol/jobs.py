@@ -19,7 +19,7 @@ _YEAR_2000 = 946_684_800
 class DestinationRow(VersionedModel):
     job: str
     publishing: bool
-    """Set before the job first looks there. The change also foils a rival's stale swap."""
+    """Set before the job first lists the destination. That also fails another job's stale swap."""
 
 
 async def new_id(workspace: Workspace) -> str:
@@ -181,7 +181,7 @@ async def _evict(workspace: Workspace, held: DestinationRow, destination: str) -
 
 
 async def _delete_staged(workspace: Workspace, job: JobRow) -> None:
-    """Leave its zombies nothing to copy, even of what it has adopted."""
+    """Delete a job's staged files, adopted ones too, so that its zombies cannot publish them."""
     store, scratch = workspace.store, names.JobPaths(workspace.url, job.id).scratch
     files = await asyncio.to_thread(lambda: [entry.url for entry in store.walk(scratch)])
     await asyncio.to_thread(store.delete, [f for f in files if job.expired or names.is_staged(f)])

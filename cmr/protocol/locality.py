@@ -11,7 +11,7 @@ def offer(homes: Sequence[int | None], workers: Sequence[WorkerRow]) -> dict[str
     """Share tasks out by their chunk numbers.
 
     Rendezvous hashing moves few chunks when a worker joins or leaves. A worker that has its
-    share takes no more, since an uneven split would be evened out by thieves with cold caches.
+    share takes no more, or idle workers with cold caches would steal the excess.
     """
     chunks = sorted({home for home in homes if home is not None})
     slots = sum(worker.slots for worker in workers)

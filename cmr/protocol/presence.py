@@ -32,7 +32,7 @@ class WorkerRow(VersionedModel):
 
 
 class Census:
-    """The live workers, as one of them last saw. The more there are, the less often each looks."""
+    """A worker's cached list of the live workers. The more there are, the less often it is read."""
 
     def __init__(self) -> None:
         self._workers: list[WorkerRow] = []

@@ -7,7 +7,7 @@ from cmr.services.records import VersionedModel, update
 from cmr.services.workspace import Workspace
 
 _CATCH_UP_SECONDS = 0.1
-"""Or the time that a reservation itself takes would be lost each time."""
+"""A booking may start this far in the past, so that the ledger's latency does not cut the rate."""
 
 
 class RateRow(VersionedModel):

@@ -63,7 +63,7 @@ class Stage(Model):
     gates: tuple[int, ...] = ()
     """The places in its pipeline where a task may stop, and leave the rest to children."""
     expensive: bool = False
-    """The user has said that its calls are dear."""
+    """The user has marked one of its functions as expensive, by giving it call options."""
     needs: Resources | None = None
     adopts: StageId | None = None
     """The stage of an earlier job whose commits serve as its own."""
@@ -140,7 +140,7 @@ class Graph(VersionedModel):
 
 
 class Suspects(NamedTuple):
-    """The records that were in hand at a gate. The next attempt stops before them."""
+    """The records in progress when an attempt failed. The next attempt stops before them."""
 
     gate: int
     start: int
@@ -148,7 +148,7 @@ class Suspects(NamedTuple):
 
     @property
     def are_blamed(self) -> bool:
-        """Otherwise it only marks how far the attempt got."""
+        """An empty range blames no record, and only marks how far the attempt got."""
         return self.stop > self.start
 
 
@@ -164,7 +164,7 @@ class Failure(Model):
     task: TaskId | None = None
     suspects: Suspects | None = None
     of_a_service: bool = False
-    """It may take a while to pass."""
+    """A service is at fault, so the pause before a retry is longer."""
 
     @property
     def is_death(self) -> bool:
@@ -199,7 +199,7 @@ class JobRow(VersionedModel):
     adopted_by: tuple[str, ...] = ()
     """The jobs that have taken over its commits. gc keeps it for them, and it cannot be resumed."""
     output_adopted_by: str | None = None
-    """Publishing uses staged files up, so only one of them may have those."""
+    """The one adopting job that may have its staged files, since publishing moves them away."""
 
     @property
     def may_run(self) -> bool:
@@ -278,7 +278,7 @@ class Page(VersionedModel):
 
 
 class HeavyPartition(NamedTuple):
-    """One that is far larger than the rest of its shuffle."""
+    """A partition that is far larger than the rest of its shuffle."""
 
     first_round: int
     last_round: int
@@ -322,7 +322,7 @@ class Skipped(Model):
 
 
 class Spool(NamedTuple):
-    """Records that are kept since a second reading might give others, and the first's number."""
+    """A remainder's records in files, where input cannot be reread. `start` numbers the first."""
 
     start: int
     files: list[File]
@@ -336,7 +336,7 @@ class Remainder(Model):
     """Child i takes those from cut i to cut i + 1."""
     spool: Spool | None = None
     record_seconds: float = 0
-    """What the task took for each of its own."""
+    """The task's time for each record that it did itself."""
 
 
 def each_file_once(damaged_files: list[Skipped]) -> list[Skipped]:
@@ -346,7 +346,7 @@ def each_file_once(damaged_files: list[Skipped]) -> list[Skipped]:
 
 
 class HeavyKey(NamedTuple):
-    """One that has much of what a task shuffled, going by a sample."""
+    """A key that has much of what a task shuffled, going by a sample."""
 
     name: str
     partition: int

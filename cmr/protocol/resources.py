@@ -28,13 +28,13 @@ def most_of(all_needs: Iterable[Resources | None]) -> Resources | None:
 
 
 def idle_slots(workers: Iterable[WorkerRow], job: str, needs: Resources | None) -> int:
-    """Those that could begin such a task now."""
+    """How many slots could begin a task with these needs now."""
     fit = (worker for worker in workers if worker.takes(job) and job not in worker.declined)
     return int(sum(min(worker.idle_slots, room_for(needs, worker.free)) for worker in fit))
 
 
 def lacking(stages: Iterable[Stage], offered: Sequence[Resources]) -> Iterator[str]:
-    """A sentence for each stage that none of those could run."""
+    """A sentence for each stage whose needs no worker meets."""
     for stage in stages:
         if stage.needs and not any(room_for(stage.needs, has) for has in offered):
             asked = [name for name, amount in stage.needs if amount]
@@ -44,7 +44,7 @@ def lacking(stages: Iterable[Stage], offered: Sequence[Resources]) -> Iterator[s
 
 
 async def due_stages(job: JobView) -> list[Stage]:
-    """Those that could run now. A job without needs gives none, which saves the reads."""
+    """The stages that could run now. For a job without needs it gives none, to save the reads."""
     if not any(stage.needs for stage in job.graph.stages):
         return []
     return [job.graph.stages[n] for n, left in (await job.ready_stages()).items() if left]
@@ -59,7 +59,7 @@ def offers(workers: Iterable[WorkerRow], job: str) -> list[Resources]:
 
 
 def described(resources: Resources, names: Sequence[str] = ()) -> str:
-    """By default, those that are not 0."""
+    """The named resources in words. By default, those that are not 0."""
     cpus, gpus = resources.cpus, resources.gpus
     words = {
         "cpus": f"{cpus:g} CPU{'s' * (cpus != 1)}",

@@ -15,7 +15,7 @@ _SECONDS_IF_EXPENSIVE = 600
 
 
 def patience_seconds(record_seconds: float, *, expensive: bool) -> float:
-    """How long a task must have stood still before it may straggle, if its records are dear."""
+    """How long a task must have stood still before it may straggle, if its records are slow."""
     if not (record_seconds or expensive):
         return 0
     least = _SECONDS_IF_EXPENSIVE if expensive else _SECONDS_WITHOUT_PEERS

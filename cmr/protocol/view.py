@@ -63,7 +63,7 @@ class JobView:
         return await rows_with_children(self.workspace, tasks)
 
     async def commit_of(self, task: TaskId) -> Commit:
-        """For a task that has children."""
+        """The commit of a task that must have one, such as a child task's parent."""
         if (commit := (await self.row(task)).commit) is None:
             raise _lost(self.id)
         return commit

@@ -10,16 +10,16 @@ from pathlib import Path
 
 class Processes:
     def mine(self) -> str:
-        return f"{_machine()}/{os.getpid()}/{_birth(os.getpid())}"
+        return f"{_machine()}/{os.getpid()}/{_start_time(os.getpid())}"
 
     def is_alive(self, process: str) -> bool | None:
         """`None` for one on another machine."""
         machine, _, rest = process.partition("/")
-        pid, _, birth = rest.partition("/")
-        return _birth(int(pid)) == birth if machine == _machine() else None
+        pid, _, started = rest.partition("/")
+        return _start_time(int(pid)) == started if machine == _machine() else None
 
 
-def _birth(pid: int) -> str | None:
+def _start_time(pid: int) -> str | None:
     """What tells a process from a later one with its id. `None` if it is dead."""
     with suppress(OSError):
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

@@ -30,7 +30,7 @@ T = TypeVar("T")
 _tokens: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
 _carriers: dict[str, "Captured[Any]"] = {}
-_namesakes: defaultdict[str, Iterator[int]] = defaultdict(count)
+_counts_by_class_name: defaultdict[str, Iterator[int]] = defaultdict(count)
 
 after_each_load: list[Callable[[], None]] = []
 on_loading: list[Callable[[int], None]] = []
@@ -218,13 +218,13 @@ class _Capturer(Pickler):  # type: ignore[misc]
 
 
 def _new_token(kind: type) -> str:
-    """It is the same in the script's next run, which can then read the records of this one."""
+    """The token is the same in the script's next run, which can then read this run's records."""
     name = f"{kind.__module__}.{kind.__qualname__}"
-    return f"{name}#{next(_namesakes[name])}"
+    return f"{name}#{next(_counts_by_class_name[name])}"
 
 
 def _without_cache(value: Any, reduce: Callable[[object], object]) -> object:
-    """Pickle would look the first of these up by name, and refuse the lock of the second."""
+    """Pickle would look an `lru_cache` up by name, and refuse a `cached_property`'s lock."""
     if isinstance(value, _LRU_CACHE) and reduce(value.__wrapped__) is not NotImplemented:
         return _cached, (value.__wrapped__, value.cache_parameters())
     if type(value) is functools.cached_property:

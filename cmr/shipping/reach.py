@@ -29,7 +29,7 @@ _FINDS_NAMES = {"getattr()", "attrgetter", "getmembers", "globals()", "vars()", 
 _READS_VARIABLES = {"environ", "getenv", "expandvars"}
 _READS_ARGUMENTS = {"argv", "parse_args", "parse_known_args"}
 _SECRET = re.compile("(KEY|KEY_ID|TOKEN|SECRET|PASSWORD|CREDENTIALS)$", re.IGNORECASE)
-_SHORTEST_SECRET = 16
+_SHORTEST_CREDENTIAL = 16
 
 
 @dataclass
@@ -82,10 +82,12 @@ class Code:
                 found[what] = ""
                 with suppress(Exception):  # It is a connection or the like.
                     is_secret = isinstance(value, str) and value in self._secrets
-                    found[what] = "" if is_secret else mentions.short(self._disguised(value))
+                    found[what] = (
+                        "" if is_secret else mentions.short(self._stretched_if_secret(value))
+                    )
         return found
 
-    def _disguised(self, value: object) -> object:
+    def _stretched_if_secret(self, value: object) -> object:
         """Digests are stored, and a quick one would let a reader guess a value of `env`."""
         for name in self.given_variables if isinstance(value, str) else ():
             given, text = self.variables.get(name, ""), str(value)
@@ -100,7 +102,7 @@ class Code:
         named = self.variables.keys() & words if words & _READS_VARIABLES else ()
         for name in sorted({*named, *self.given_variables}):
             if not _is_secret(name, value := self.variables.get(name, "")):
-                yield f"the variable {name}", self._disguised(value)
+                yield f"the variable {name}", self._stretched_if_secret(value)
         if words & _READS_ARGUMENTS:
             yield "the script's arguments", sys.argv[1:]
         for path, data in self._files.items():
@@ -141,5 +143,5 @@ def _stands_for_itself(value: object, name: str) -> bool:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    """One that has been renewed changes no result."""
-    return bool(_SECRET.search(name)) and len(value) >= _SHORTEST_SECRET
+    """Credentials are left out of fingerprints, since renewing one changes no result."""
+    return bool(_SECRET.search(name)) and len(value) >= _SHORTEST_CREDENTIAL

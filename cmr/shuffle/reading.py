@@ -35,7 +35,7 @@ class ShuffleInput(NamedTuple):
     slice: Slice
     winners: list[tuple[Target, Shared[Winners]]]
     job: str
-    """Its planner's, whose attempts the winners are. A later job may have adopted the plan."""
+    """The job whose spills these are. A later job may have adopted the plan."""
 
 
 class _Wanted(NamedTuple):
@@ -104,7 +104,7 @@ def _from_queues(stage: int, wanted: Sequence[_Wanted], task: Task) -> dict[Spil
 
 
 def _from_indexes(wanted: Sequence[_Wanted], paths: JobPaths, task: Task) -> Iterator[Segment]:
-    """Only as they are needed, or a fleet would ask for all at once as its stage begins."""
+    """Read spills' indexes lazily, or a fleet would ask for all at once as its stage begins."""
     indexes = task.store.get_all(
         Span(paths.spill(*spill), ENTRY.size * entries.start, ENTRY.size * (entries.stop + 1))
         for spill, _, entries in wanted

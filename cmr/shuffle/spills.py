@@ -83,7 +83,7 @@ class SpillWriter:
         )
 
     def _cuts_needed(self) -> int:
-        """Supposing that the stage's other tasks make as much as this one has."""
+        """How many pieces to cut each partition into, if every task makes as much as this one."""
         total_bytes = self._seen_bytes * self._task.request.task_count
         reducers = min(self._sizing.partitions(total_bytes), total_bytes // WORTH_SPLITTING_BYTES)
         return min(power_of_two(reducers / self._all_partitions), self._target.fan)

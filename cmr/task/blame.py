@@ -1,4 +1,4 @@
-"""Whose fault an error in a user's function is. To skip a record for any other loses good data."""
+"""Whose fault an error in a user's function is. Only a record that is at fault may be skipped."""
 
 import errno
 import os
@@ -93,7 +93,7 @@ def http_status(error: BaseException) -> int | None:
 
 
 def _is_a_path_from(record: object, error: OSError) -> bool:
-    """Unlike that of a model, say, which this worker alone may lack."""
+    """Whether the record names the bad path. Another, such as a model's, is the job's fault."""
     name = os.path.basename(str(error.filename or ""))
     words = re.findall(r"\w+", repr(record)[:10_000])
     return error.errno in _BAD_PATH and any(word in name for word in words)

@@ -44,7 +44,7 @@ class Part(NamedTuple):
     label: str
     home: int | None = None
     heavy: tuple[HeavyPartition, ...] = ()
-    """Those that it reads."""
+    """The heavy partitions that it reads."""
 
 
 class Program(Protocol):
@@ -70,7 +70,7 @@ class Task:
         self.place: Callable[[], object] = lambda: request.label
         """Where the record in hand came from. Its `str` may be costly, so is for bad ones."""
         self.expected_records = 0
-        """How many its source will give, if that has a fair idea."""
+        """The source's estimate of how many records it will give, or 0."""
         self.progress: Callable[[], tuple[int, int]] = lambda: (0, 0)
         """The records done, and those expected in all or else 0. Another thread calls it."""
 
@@ -85,9 +85,9 @@ class Task:
 
         self.splitters: list[Splitter] = []
         self.remainders: list[Callable[[], Remainder | None]] = []
-        """One for each of those, to call when its program has ended."""
+        """One for each splitter, called when the program has ended."""
         self.last_checks: list[Callable[[], None]] = []
-        """Called then too. One that raises fails the attempt."""
+        """Called when the program has ended. One that raises fails the attempt."""
 
         self.partitions = 0
         """A planner sets how many its stage shuffles into."""
@@ -167,7 +167,7 @@ class Task:
         return self.once(("plan", stage), read)
 
     def once(self, key: object, find: Callable[[], T]) -> T:
-        """For what a planner may ask more than once."""
+        """Call `find` once for each key, and remember its result for this attempt."""
         if key not in self._known:
             self._known[key] = find()
         value: T = self._known[key]

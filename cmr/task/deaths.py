@@ -1,4 +1,4 @@
-"""A record that has been narrowed down to, and that kills every process that is given it."""
+"""A poison record: one that kills every process that runs it, and now has a task to itself."""
 
 from collections.abc import Callable
 from hashlib import blake2b
@@ -12,7 +12,7 @@ from cmr.task.context import Task
 
 
 def passes_over(record: Callable[[], object], task: Task) -> bool:
-    """The last attempt at such a record does not run it, and so lives to name it or to skip it."""
+    """Whether to skip the record. The last attempt does not run it, so that it can report it."""
     request, failure = task.request, task.request.earlier_failure
     share, last_chance = request.share, request.failures == MAX_FAILURES - 1
     alone = share and share.stop - share.start == 1

@@ -10,7 +10,7 @@ from typing import Any
 GAUGE_BYTES = 8 * 12
 
 
-class _Reading:
+class _Field:
     def __init__(self, place: int) -> None:
         self._place = place
 
@@ -23,27 +23,27 @@ class _Reading:
 
 
 class Gauge:
-    gate = _Reading(0)
-    position = _Reading(1)
-    horizon = _Reading(2)
+    gate = _Field(0)
+    position = _Field(1)
+    horizon = _Field(2)
     """The records in hand are those at that gate from `position` up to this."""
-    may_split = _Reading(3)
-    """It has done some work, and could stop."""
-    record_seconds = _Reading(4)
-    """Its pace, once it has shown itself to be worth splitting."""
-    loading = _Reading(5)
+    may_split = _Field(3)
+    """The task has done some work, and could stop."""
+    record_seconds = _Field(4)
+    """The task's time for each record. 0 until it has proved worth splitting."""
+    loading = _Field(5)
     """A `per_process` loader is running, so a death is no fault of the record."""
-    met_an_outage = _Reading(6)
-    """It has waited for a service, so nor is running out of time."""
-    throttled_seconds = _Reading(7)
+    met_an_outage = _Field(6)
+    """The task has waited for a service, so a timeout is no fault of the record."""
+    throttled_seconds = _Field(7)
     """Spent waiting for `calls_per_second`, which no time limit counts."""
-    records_done = _Reading(8)
-    records_expected = _Reading(9)
+    records_done = _Field(8)
+    records_expected = _Field(9)
     """For displays. 0 if that is unknown."""
 
     # The supervisor writes these.
-    idle_slots = _Reading(10)
-    must_stop = _Reading(11)
+    idle_slots = _Field(10)
+    must_stop = _Field(11)
 
     def __init__(self, memory: memoryview | None = None) -> None:
         self.numbers: Any = memoryview(memory or bytearray(GAUGE_BYTES)).cast("d")

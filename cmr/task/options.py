@@ -1,4 +1,4 @@
-"""The options of a step whose calls are dear."""
+"""The options of a step whose calls are expensive."""
 
 import inspect
 import os
@@ -16,7 +16,7 @@ MAX_CONCURRENCY = 10_000
 
 
 class Options(TypedDict, total=False):
-    """For a function whose calls are dear. With any of them, its step ends its stage."""
+    """For an expensive function. With any of them, its step ends its stage."""
 
     concurrency: int | None
     calls_per_second: float | None

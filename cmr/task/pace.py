@@ -5,19 +5,19 @@ from math import ceil, inf
 from cmr.task.gauge import Gauge
 
 SLICE_SECONDS = 20
-"""A task of dear records commits this often, which bounds what a death can waste."""
+"""A task of slow records commits this often, which bounds what a death can waste."""
 LEAST_SECONDS = 0.5
 _MOST_CHILDREN = 64
 _CHILD_SHARE_OF_A_SLICE = 0.75
-_DEAR_RECORD_SECONDS = 1e-4
+_SLOW_RECORD_SECONDS = 1e-4
 _LEAST_SECONDS_IF_CHEAP = 3
 _WORK_FOR_A_READING = 5
 """Each child reads past the records before its own, so it must have this many times more to do."""
-_WAVES_IN_A_SLICE = 4
+_CALL_ROUNDS_IN_A_SLICE = 4
 
 
 class Pace:
-    """Of the records at one gate."""
+    """The rate of the records at one gate."""
 
     def __init__(self, gauge: Gauge, now: float, limit_seconds: float | None) -> None:
         self._gauge, self._opened = gauge, now
@@ -55,32 +55,34 @@ class Pace:
             return True
         if not self._is_worth_it or done < self.in_flight:
             return False
-        if self._helpers and left > max(unit, self.in_flight):
+        if self._useful_idle_slots and left > max(unit, self.in_flight):
             return left_seconds >= 2 * self._least_seconds
-        overdue = self._seconds >= SLICE_SECONDS and done >= _WAVES_IN_A_SLICE * self.in_flight
-        return self._is_dear and overdue and left_seconds >= SLICE_SECONDS / 4
+        overdue = (
+            self._seconds >= SLICE_SECONDS and done >= _CALL_ROUNDS_IN_A_SLICE * self.in_flight
+        )
+        return self._is_slow and overdue and left_seconds >= SLICE_SECONDS / 4
 
     def ways(self, left: int) -> int:
-        """Never just one, or stopping again and again would make a path without end."""
+        """How many children to make. At least two, or repeated splits could nest without end."""
         seconds = left * self.record_seconds
         child_seconds = _CHILD_SHARE_OF_A_SLICE * min(SLICE_SECONDS, self._limit_seconds)
-        wanted = max(ceil(seconds / child_seconds) * self._is_dear, self._helpers + 1)
+        wanted = max(ceil(seconds / child_seconds) * self._is_slow, self._useful_idle_slots + 1)
         most = min(seconds / self._least_seconds, left / max(self.in_flight, 1), _MOST_CHILDREN)
         return max(int(min(wanted, most)), 2)
 
     @property
-    def _helpers(self) -> float:
+    def _useful_idle_slots(self) -> float:
         """More slots are no help against a rate limit."""
         return self._gauge.idle_slots * (self._gauge.throttled_seconds <= self._seconds / 2)
 
     @property
-    def _is_dear(self) -> bool:
-        return self.record_seconds >= _DEAR_RECORD_SECONDS
+    def _is_slow(self) -> bool:
+        return self.record_seconds >= _SLOW_RECORD_SECONDS
 
     @property
     def _is_worth_it(self) -> bool:
         return self._seconds >= max(
-            self._least_seconds, _LEAST_SECONDS_IF_CHEAP * (not self._is_dear)
+            self._least_seconds, _LEAST_SECONDS_IF_CHEAP * (not self._is_slow)
         )
 
     @property

@@ -29,7 +29,7 @@ _FREE_PAUSE_SECONDS = 10
 _SHARE_OF_TIME_IN_PAUSES = 0.2
 
 
-class _Allowance:
+class _PauseBudget:
     """Keeps a great many bad records from making a job many times slower."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class _Allowance:
         return seconds
 
 
-_allowance = _Allowance()
+_pause_budget = _PauseBudget()
 
 
 def pickled_copies(arguments: CallArguments) -> Iterator[CallArguments]:
@@ -56,7 +56,7 @@ def pickled_copies(arguments: CallArguments) -> Iterator[CallArguments]:
 
 
 def fresh_copies(arguments: CallArguments) -> Iterator[CallArguments]:
-    """The same, without the originals, which their maker may change while a call still runs."""
+    """Only copies, since the step before may change the originals while a call still runs."""
     return islice(pickled_copies(arguments), 1, None)
 
 
@@ -68,7 +68,7 @@ def backoff_seconds(
     *,
     may_skip: bool,
 ) -> float | None:
-    """Before the next try of a call that has options, or `None` to give up."""
+    """The wait before the next try of a call that has options, or `None` to give up."""
     verdict = blame(error, arguments)
     if verdict is Blame.JOB or not isinstance(error, Exception):
         return None
@@ -121,14 +121,14 @@ def retrying(
                 if seconds is None or verdict not in repeated:
                     raise
                 note_outage(error, arguments, task)
-                time.sleep(seconds if verdict is Blame.SERVICE else _allowance.take(seconds))
+                time.sleep(seconds if verdict is Blame.SERVICE else _pause_budget.take(seconds))
         raise AssertionError("Copies never end.")
 
     return call if task.may_skip else function
 
 
 def _pause(error: Exception, verdict: Blame, tries: int, *, waited: bool) -> float | None:
-    """Before the next try, or `None` to give up. Longest where a call may have met an outage."""
+    """The wait before the next try, or `None` to give up. Longest after a possible outage."""
     if verdict is Blame.RECORD and http_status(error):
         pauses = _PAUSES_SECONDS[:2]
     elif verdict is Blame.RECORD and waited and "polars" not in type(error).__module__:

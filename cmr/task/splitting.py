@@ -33,7 +33,7 @@ class Splitter:
         repeatable: bool,
         can_leave: Callable[[Any], bool],
     ) -> None:
-        """`others` are those before it. It adds itself, and the list then gains those after it."""
+        """`others` is the task's list of splitters, in pipeline order. This one appends itself."""
         self.gate, self._gauge, self._clock = gate, link.gauge, link.clock
         self.share = request.share if request.share and request.share.gate == gate else None
         self._start = self.share.start if self.share else 0
@@ -50,14 +50,14 @@ class Splitter:
         self._in_hand = 0, 0
 
     def allow_for(self, batch_size: int, calls_in_flight: int) -> None:
-        """For a step that holds its records back."""
+        """Account for a step that buffers records, in batches or in overlapping calls."""
         self._unit = self._unit if self._unit > 1 else batch_size
         in_flight = batch_size * calls_in_flight * (calls_in_flight > 1)
         self.pace.in_flight += in_flight
         self._held += RESULTS_AHEAD * in_flight + batch_size - 1
 
     def paced(self, records: Iterator[T], unread: list[T]) -> Iterator[T]:
-        """Those that the task should do. If it stops, the one that it has read goes in `unread`."""
+        """The records to do. If the task stops, the one that was read ahead goes in `unread`."""
         return chain.from_iterable(self._strides(records, unread, None))
 
     def paced_rows(self, rows: Iterator[T], height: int) -> Iterator[T]:
@@ -92,7 +92,7 @@ class Splitter:
                 yield islice(records, step)
 
     def read(self, items: Iterator[T], standing_for: int = 1) -> list[T]:
-        """The next, if there is one. Its time stands for that of others, which are not timed."""
+        """The next item, if any. Its reading time is counted for `standing_for` items."""
         if self._before:  # If the process dies now, that is for a record of the gate before.
             self._before.show()
         asked, found = self._clock(), list(islice(items, 1))
@@ -115,7 +115,7 @@ class Splitter:
         return allowed
 
     def progress(self, expected_records: int) -> tuple[int, int]:
-        """A child task knows how many it has."""
+        """The records done, and those expected. A child task knows its total exactly."""
         done = max(self._in_hand[0] - self._start, 0)
         return done, self.share.stop - self._start if self.share else expected_records
 
@@ -127,7 +127,7 @@ class Splitter:
             self._gauge.position, self._gauge.horizon = self._in_hand
 
     def cuts(self, end: int) -> tuple[int, ...]:
-        """For the records from its position to `end`."""
+        """The bounds of the child tasks that share the records from `position` to `end`."""
         at, narrow = self.position, []
         if self._suspects and at == self._suspects.start:
             at = min(self._suspects.stop, end)
@@ -150,7 +150,7 @@ class Splitter:
             return None
         if not suspects.are_blamed:
             return suspects if suspects.start > self._start else None
-        # They may be other records each time. Those of its children will stay put.
+        # Input that is not repeatable may differ in each attempt. Children read a fixed spool.
         return suspects if repeatable or request.failures == 1 else Suspects(self.gate, 0, 0)
 
 

@@ -1,6 +1,6 @@
 """How a task process's allocators, glibc's and Polars' jemalloc, treat memory that is freed.
 
-Fresh memory costs a fault for every page, which on a virtual machine can be dearer than the work
+Fresh memory costs a fault for every page, which on a virtual machine can cost more than the work
 done in it. So a process with room keeps what one batch frees for the next.
 """
 

@@ -58,7 +58,7 @@ class Host:
     echo: Callable[[bytes], None] = lambda _: None
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     leaving: asyncio.Event = field(default_factory=asyncio.Event)
-    """It takes no more tasks. Those that can stop early do."""
+    """The worker takes no more tasks. Running tasks that can stop early do."""
     out_of_time: asyncio.Event = field(default_factory=asyncio.Event)
     census: presence.Census = field(default_factory=presence.Census)
 
@@ -69,11 +69,11 @@ class RunningAttempt:
     ) -> None:
         self._host, self._job, self._task, self._attempt = host, job, task, attempt
         self.row = row
-        """The task's, as last seen."""
+        """The task's ledger row, as last seen."""
         self._workspace, self._grant = job.workspace, grant
         self._stage, self._gauge = job.graph.stages[task.stage], Gauge()
         self._record_seconds = 0.0
-        """What its parent took for each record."""
+        """For a child task, its parent's time for each record."""
         self._log, self._printed = bytearray(), b""
         self._log_bytes = self._log_pieces = 0
 
@@ -109,7 +109,7 @@ class RunningAttempt:
         return bool(self._gauge.record_seconds or (long and self._gauge.may_split))
 
     async def _grace(self) -> None:
-        """The time that it has to finish the records in hand, and to commit those that it did."""
+        """Wait while the task finishes its current records, and commits those that it has done."""
         self._gauge.must_stop = True
         if self._host.stopping.is_set():
             await self._host.out_of_time.wait()
@@ -167,11 +167,11 @@ class RunningAttempt:
         return plan.changed(homes=(), offers=offers)
 
     async def _watch(self) -> None:
-        """Keep the lease, and ask for a backup if need be. Returns when there is no point."""
+        """Keep the lease, and ask for a backup if need be. Returns once the task or job ends."""
         workspace, job, task, attempt = self._workspace, self._job, self._task, self._attempt
         lease_seconds = attempt.until - attempt.started
         renew_seconds = lease_seconds / RENEWALS_PER_LEASE
-        renewed, rivalled, allowed = attempt.started, attempt.backup, 0.0
+        renewed, has_backup, allowed = attempt.started, attempt.backup, 0.0
         gauge, advanced, horizon = self._gauge, attempt.started, 0.0
         forecast = Forecast(gauge)
         while True:
@@ -205,7 +205,7 @@ class RunningAttempt:
                 if gauge.record_seconds:
                     workers = await self._host.census.workers(workspace)
                     gauge.idle_slots = resources.idle_slots(workers, job.id, self._stage.needs)
-                if rivalled:
+                if has_backup:
                     if (row := await job.row(task)).commit:
                         self.row = row
                         return
@@ -213,12 +213,12 @@ class RunningAttempt:
                     allowed = await stragglers.seconds_allowed(job, task, age)
                     if age > allowed:
                         await advance.send(job, [task], backup=True)
-                        rivalled = True
+                        has_backup = True
                 if age > 2:
                     await self._store_log()
 
     def _may_have_stalled(self, still_seconds: float) -> bool:
-        """A task of dear records that is advancing is split. A backup would pay for them twice."""
+        """A slow task that still advances splits. A backup would pay for its calls twice."""
         pace = self._gauge.record_seconds or self._record_seconds
         expensive = self._stage.expensive and self._task.number != PLAN
         return still_seconds >= stragglers.patience_seconds(pace, expensive=expensive)

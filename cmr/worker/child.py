@@ -52,12 +52,12 @@ _LIBRARIES = ("boto3", "numpy", "pandas", "polars_hash", "pyarrow")
 
 
 def packages_in_use() -> list[str]:
-    """In a script: those of ours that its tasks will need too."""
+    """The engine's modules that this script has imported, and that its tasks will need too."""
     return [name for name in _FOR_TASKS if name in sys.modules]
 
 
-class _OriginalsStore(RoutingStore):
-    """A forked copy would write under the same attempt's names."""
+class _ForkGuardedStore(RoutingStore):
+    """Ends a user's fork of the task process, which would overwrite the attempt's files."""
 
     def _of(self, url: str) -> Store:
         forks.exit_if_copy()
@@ -109,7 +109,7 @@ class Child:
         for generator in global_generators().values():  # Or all forks would draw the same numbers.
             generator.seed()
         self.url = surroundings.workspace
-        self.store = _OriginalsStore(self.url)
+        self.store = _ForkGuardedStore(self.url)
         self.cache = CachingReader(self.store, self._folder / "cache", self._cache_bytes)
 
     def _answer(self, request: Request, sampler: Sampler) -> Answer:

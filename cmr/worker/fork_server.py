@@ -113,13 +113,13 @@ class Fork:
         return self.code
 
     def abort(self) -> None:
-        """On this signal it prints the user's stack as it dies."""
+        """Send SIGABRT, on which the process prints the user's stack as it dies."""
         if self.poll() is None and self.pid:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGABRT)
 
     def kill(self, *, wait: bool = True) -> None:
-        """With whatever the user's function started."""
+        """Kill the process, and any that the user's function started."""
         if self.poll() is None and self.pid:
             _kill_group(self.pid)
             self.poll(_WAIT_SECONDS * wait)

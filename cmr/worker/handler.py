@@ -142,7 +142,7 @@ class TaskHandler:
     async def _do(
         self, job: JobView, row: JobRow, task: TaskId, backup: bool, free_slot: Callable[[], None]
     ) -> float | None:
-        """It holds what the stage needs for as long as it holds the slot."""
+        """Run a task, reserving the stage's CPUs, GPUs and memory for as long as it has a slot."""
         if await self._declines(job):
             return FOR_ANOTHER_WORKER
         pool, stages = self._host.resources, job.graph.stages
@@ -180,7 +180,7 @@ class TaskHandler:
             backup=backup,
         )
         if backup and self._is_mine(await job.row(task)):
-            # A backup beside its straggler would be as slow.
+            # A backup on the straggler's own worker would be as slow.
             return PASS_ON_SECONDS * self._workspace.random.uniform(0.5, 1)
         state = await attempts.claim(self._workspace, task, attempt)
         if claimed := attempts.attempt_in(state, attempt.id) and not state.commit:

@@ -34,7 +34,7 @@ class TaskProcess:
         self.devices: tuple[str, ...] | None = None
         """The GPUs that it sees. CUDA reads those once."""
         self.stage: tuple[str, int] | None = None
-        """The latest that it ran of those that state their needs."""
+        """The last stage with resource needs that it ran."""
         self._socket, theirs = socket.socketpair()
         self._output, their_output = os.pipe()
         self._shared = SharedMemory()
@@ -59,19 +59,19 @@ class TaskProcess:
         loop = asyncio.get_running_loop()
         self._tail = b""
         loop.add_reader(self._output, self._read_output, listener.on_output)
-        policing = asyncio.create_task(self._police(request))
+        enforcing = asyncio.create_task(self._enforce_limits(request))
         try:
             with listener.gauge.moved_to(self._shared.gauge):
-                return await self._converse(request, listener)
+                return await self._exchange_messages(request, listener)
         except (ConnectionError, EOFError):
             self._fork.kill()
             self._read_output(listener.on_output)
-            failure = policing.result() if policing.done() else None
+            failure = enforcing.result() if enforcing.done() else None
             return (failure or self._cause_of_death()).changed(
-                traceback=self._last_words(), place=request.label
+                traceback=self._output_tail(), place=request.label
             )
         finally:
-            if not policing.cancel():  # It was told to die as it answered.
+            if not enforcing.cancel():  # It was told to die as it answered.
                 self._fork.kill()
             self._read_output(listener.on_output)
             loop.remove_reader(self._output)
@@ -95,7 +95,7 @@ class TaskProcess:
         self._socket.close()
         os.close(self._output)
 
-    async def _converse(self, request: Request, listener: Listener) -> Answer:
+    async def _exchange_messages(self, request: Request, listener: Listener) -> Answer:
         await self._send(request)
         while True:
             (size,) = wire.HEADER.unpack(await self._receive(wire.HEADER.size))
@@ -139,7 +139,7 @@ class TaskProcess:
                 self._tail = (self._tail + output)[-_TAIL_BYTES:]
                 keep(output)
 
-    async def _police(self, request: Request) -> Failure | None:
+    async def _enforce_limits(self, request: Request) -> Failure | None:
         """Ends the process if it passes a limit, and says which."""
         started = time.monotonic()
         seconds, budget = request.limit_seconds, request.limit_bytes
@@ -161,7 +161,7 @@ class TaskProcess:
         return failure
 
     def _hang_up(self) -> None:
-        """It may ignore a signal, and a daemon that it forked may hold its socket open."""
+        """Kill and disconnect: the process may ignore SIGABRT, or its fork may hold the socket."""
         self._fork.kill()
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
@@ -186,6 +186,6 @@ class TaskProcess:
         )
         return Failure(kind="crash", message=f"The task's process died with {how}.")
 
-    def _last_words(self) -> str:
+    def _output_tail(self) -> str:
         lines = (self._tail + self._fork.server_output).decode(errors="replace").splitlines()
         return "\n".join(line for line in lines if not failures.is_our_noise(line))

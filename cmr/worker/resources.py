@@ -47,7 +47,7 @@ class ResourcePool:
 
 
 def _devices(count: int | None) -> list[str]:
-    """Those that this process may see. It is told of more, for a test, by a larger `count`."""
+    """The GPUs that this process may see. A larger `count` adds made-up ones, for tests."""
     if (listed := os.environ.get(VISIBLE_DEVICES)) is None:
         found = [str(n) for n, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
     else:

@@ -24,7 +24,7 @@ class Listener:
 class Runner(Protocol):
     @property
     def jobs(self) -> Collection[str]:
-        """Those for which it holds idle processes."""
+        """The jobs for which it holds idle processes."""
 
     async def release(self, job: str) -> None:
         """End a job's processes, with whatever they have loaded."""

@@ -78,7 +78,7 @@ class Slots:
         return {process.job for process in self._idle if process.job}
 
     def expect(self, job: str, surroundings: Surroundings) -> None:
-        """Run that job there, wherever this process has moved on to by then."""
+        """Fix the job's directory and variables now, since the script may change its own."""
         self._surroundings[job] = surroundings
 
     def warm_up(self, count: int, budget_bytes: int) -> None:
@@ -105,7 +105,7 @@ class Slots:
         if isinstance(runtime, Declined):
             return runtime
         if runtime.variables:
-            listener = _discreet(listener, runtime.variables)
+            listener = _redacting(listener, runtime.variables)
         process = self._take(runtime, request)
         self._busy[process] = True
         process.stage = request.task[:2] if request.grant.needs else process.stage
@@ -195,9 +195,9 @@ class Slots:
         return process
 
     async def _make_room(self, request: Request) -> None:
-        """Jobs that take turns keep what they have loaded, while that fits half of the budgets."""
+        """End other jobs' idle processes until they fit in half of the worker's memory budget."""
         if request.grant.needs:
-            await self._end_rivals(request)
+            await self._end_processes_holding(request)
         room_bytes = self.count * request.budget_bytes // 2
         while waiting := [p for p in self._idle if p.job not in (None, request.task.job)]:
             few = len(waiting) <= _MOST_WAITING_PROCESSES + self.count
@@ -206,17 +206,17 @@ class Slots:
             self._idle.remove(waiting[-1])  # The latest to have had its turn has longest to wait.
             await waiting[-1].finish()
 
-    async def _end_rivals(self, request: Request) -> None:
-        """Waiting processes still hold their models, in the memory that this task was promised."""
+    async def _end_processes_holding(self, request: Request) -> None:
+        """End other stages' idle processes that hold the GPUs or memory granted to this task."""
         needs, devices = request.grant
-        rivals = [
+        holders = [
             process
             for process in self._idle
             if process.stage not in (None, request.task[:2])
             and (set(process.devices or ()) & set(devices or ()) or (needs and needs.memory_bytes))
         ]
-        self._idle = [process for process in self._idle if process not in rivals]
-        await asyncio.gather(*(process.finish() for process in rivals))
+        self._idle = [process for process in self._idle if process not in holders]
+        await asyncio.gather(*(process.finish() for process in holders))
 
     def _threads(self, needs: Resources | None) -> int:
         return ceil(needs.cpus) if needs and needs.cpus else max(1, host_cores() // self.count)
@@ -251,7 +251,7 @@ def _variables(inherited: dict[str, str], runtime: Runtime, threads: int) -> dic
     return limits | inherited | {"PYTHONHASHSEED": "0"} | runtime.variables
 
 
-def _discreet(listener: Listener, variables: dict[str, str]) -> Listener:
+def _redacting(listener: Listener, variables: dict[str, str]) -> Listener:
     def on_output(output: bytes) -> None:
         text = redacted(output.decode(errors="surrogateescape"), variables)
         listener.on_output(text.encode(errors="surrogateescape"))

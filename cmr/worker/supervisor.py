@@ -268,11 +268,11 @@ class Worker:
             await _until(self._jobs_changed, host.lease_seconds / RENEWALS_PER_LEASE)
 
     async def _tell_of_idle_slots(self) -> None:
-        """So that running tasks split. A slot that is only between two tasks is not idle."""
+        """Announce idle slots, so that running tasks split. One between two tasks is not idle."""
         while True:
             await self._load_changed.wait()
             # A whole fleet's load changes as a large stage begins, and DynamoDB limits a key's
-            # writes. So the later a worker's task, the later its news.
+            # writes. So workers stagger their writes by the number of their latest task.
             turn = self._latest_task % _SPREAD_TASKS if is_remote(self._workspace.url) else 0
             await asyncio.sleep(_IDLE_AFTER_SECONDS + turn / _SPREAD_TASKS * _SPREAD_SECONDS)
             idle = 0 if self._leaving.is_set() else self._host.slots - self._most_busy_slots

@@ -120,8 +120,8 @@ async def test_copies_of_a_planners_message_do_not_breed(world):
 
 @simulated
 async def test_only_the_winning_planner_sends_a_long_list_of_task_messages(world):
-    world.patch.setattr("cmr.protocol.advance._ORDERS_AT_ONCE", 1)
-    world.patch.setattr("cmr.protocol.advance._ORDERS_PER_SECOND", 1)
+    world.patch.setattr("cmr.protocol.advance._MESSAGES_AT_ONCE", 1)
+    world.patch.setattr("cmr.protocol.advance._MESSAGES_PER_SECOND", 1)
     world.task_seconds = taking(15)
     world.add_worker(slots=12)
     job = await submit(world, tasks=6)

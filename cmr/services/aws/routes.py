@@ -52,7 +52,7 @@ class Route(NamedTuple):
 
 
 class Routes:
-    """Those of a script or a supervisor, which has the settings and can sign in."""
+    """The routes of a script or a supervisor, which has the settings and can sign in."""
 
     def options(self, bucket: str) -> BucketOptions:
         return own_options(bucket)

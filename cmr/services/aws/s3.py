@@ -2,7 +2,7 @@
 
 Which client makes a request is known before it is sent. obstore reads, writes and deletes objects
 by key. boto3 lists, copies, uploads large files and handles versions, and it takes the keys that
-obstore cannot spell.
+obstore would alter or refuse.
 """
 
 import os

@@ -62,7 +62,7 @@ def quoted(etag: str) -> str:
 
 
 class NativeBucket:
-    """For keys that it can spell."""
+    """A bucket through obstore, for keys that pass `can_spell`."""
 
     def __init__(self, route: Route) -> None:
         self._route = route

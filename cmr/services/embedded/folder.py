@@ -57,7 +57,7 @@ class FolderStore(Store):
             yield from self._walk(path, ancestors | {real})
 
     def _children(self, folder: str) -> tuple[list[Entry], list[str]]:
-        """Of one folder, even if another is swapped in for it meanwhile."""
+        """A folder's files and subfolders. If it is swapped meanwhile, it is listed again."""
         with suppress(MissingError), local_errors(folder):
             while True:
                 inode, children = os.stat(folder).st_ino, list(os.scandir(folder))
@@ -136,7 +136,7 @@ def is_draft(name: str) -> bool:
 
 
 def remove_drafts(folder: str) -> None:
-    """Those that killed processes left."""
+    """Remove the temporary files that killed processes left."""
     for path in Path(folder).glob(".draft-*"):
         if _DRAFT.fullmatch(path.name):
             path.unlink(missing_ok=True)
