@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from cmr.connectors.csv_columns import CsvTable, Foresight, check_headers, column_names
+from cmr.connectors.csv_columns import CsvTable, SampledSchema, check_headers, column_names
 from cmr.connectors.interfaces import Pushdown, check_required, pick
 from cmr.connectors.listing import Inputs
 from cmr.connectors.submission import Submission
@@ -26,7 +26,7 @@ from cmr.formats.csv.inference import (
     with_header,
 )
 from cmr.formats.csv.options import CsvOptions
-from cmr.formats.csv.rows import Cutter
+from cmr.formats.csv.rows import RecordScanner
 from cmr.formats.csv.seams import TRUSTED_BYTES, between_seams
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.framing import at_least_one
@@ -48,25 +48,29 @@ class CsvReader(TextTable):
         super().__init__(job, inputs, options.schema, options.encoding, skip_damaged)
         unnamed = any(header.unnamed for header in self._headers.values())
         self.sampled_columns = all(self.seen.values()) and not unnamed and not self.skips_damaged
-        self._foresight: Foresight | None = None
+        self._sampled_schema: SampledSchema | None = None
         if self.sampled_columns and self.seen and options.schema and not options.table:
             with suppress(DataError):  # All the values may settle what the first do not.
-                self._foresee(InputFile.of(self.entries[0]), job)
+                self._sample_schema(InputFile.of(self.entries[0]), job)
 
-    def _foresee(self, file: InputFile, job: Submission) -> None:
+    def _sample_schema(self, file: InputFile, job: Submission) -> None:
         options, header = self.options, self._headers[file.name]
         names = {name for seen in self.seen.values() for name in seen or ()}
         if not names == set(header.names) == set(options.schema) - set(self.hive.schema):
             return
         blocks = BlockReader(job.access.store, self.encoding, _PEEK_BYTES)
-        found = Foresight(
+        found = SampledSchema(
             file.name, header, first_candidates(file, header, blocks, options), options
         )
         if found.is_enough():
-            self._foresight, self.infers_schema = found, False
+            self._sampled_schema, self.infers_schema = found, False
 
     def schema(self) -> pl.Schema | None:
-        return pl.Schema(self._foresight.schema | self.hive.schema) if self._foresight else None
+        return (
+            pl.Schema(self._sampled_schema.schema | self.hive.schema)
+            if self._sampled_schema
+            else None
+        )
 
     def names_in(self, file: InputFile, blocks: BlockReader) -> Iterable[str]:
         header = read_header(file.name, blocks.blocks(Split(file)), self.options)
@@ -120,12 +124,16 @@ class CsvReader(TextTable):
     def read(self, split: Any) -> Iterator[pl.DataFrame]:
         task = this_task()
         reader = BlockReader(task.store, self.encoding, table_block_bytes(task))
-        if self._foresight and (whole := self.schema()):
+        if self._sampled_schema and (whole := self.schema()):
             schema = pl.Schema({name: whole[name] for name in pick(whole, self.columns)})
-            frames = self._unseen_frames(split, self._foresight, schema, reader, task)
+            frames = self._frames_without_inference(
+                split, self._sampled_schema, schema, reader, task
+            )
             return at_least_one(frames, schema)
         table = split[1].load(task)
-        return at_least_one(self._seen_frames(split[0], table, reader, task), table.schema)
+        return at_least_one(
+            self._frames_after_inference(split[0], table, reader, task), table.schema
+        )
 
     def _table(self, found: Findings) -> CsvTable:
         options = self.options
@@ -141,19 +149,21 @@ class CsvReader(TextTable):
         check_required(self.required, [*names, *hive.schema], self.paths)
         return CsvTable.inferred(found, names, hive, self.columns, options)
 
-    def _seen_frames(
+    def _frames_after_inference(
         self, stretches: list[Stretch], table: CsvTable, reader: BlockReader, task: Task
     ) -> Iterator[pl.DataFrame]:
         opened = reader.read([stretch.split for stretch in stretches], task)
         for (_, header, all_regular), (split, blocks) in zip(stretches, opened, strict=True):
             places = Places(split, task)
-            cutter = Cutter(split.file.name, header, self.options, places.reject, all_regular)
-            yield from table.frames(cutter, blocks, places, reader)
+            scanner = RecordScanner(
+                split.file.name, header, self.options, places.reject, all_regular
+            )
+            yield from table.frames(scanner, blocks, places, reader)
 
-    def _unseen_frames(
+    def _frames_without_inference(
         self,
         splits: list[Split],
-        foresight: Foresight,
+        sampled: SampledSchema,
         schema: pl.Schema,
         reader: BlockReader,
         task: Task,
@@ -179,11 +189,11 @@ class CsvReader(TextTable):
             if not header:
                 continue
             if header not in tables:
-                tables[header] = foresight.table(header, path, self.hive, schema, self.columns)
+                tables[header] = sampled.table(header, path, self.hive, schema, self.columns)
             table = tables[header]
-            cutter = Cutter(path, header, options, places.reject)
-            yield from table.frames(cutter, blocks, places, reader)
-            if split.stop not in (None, cutter.position):
+            scanner = RecordScanner(path, header, options, places.reject)
+            yield from table.frames(scanner, blocks, places, reader)
+            if split.stop not in (None, scanner.position):
                 raise _lost_seam(split)
 
 

@@ -14,8 +14,8 @@ from cmr.formats.csv.frames import typed
 from cmr.formats.csv.header import Header
 from cmr.formats.csv.inference import Findings, lines_beyond
 from cmr.formats.csv.options import CsvOptions
-from cmr.formats.csv.rows import Cutter
-from cmr.formats.csv.types import Candidates, CsvColumn, decide, foresee
+from cmr.formats.csv.rows import RecordScanner
+from cmr.formats.csv.types import Candidates, CsvColumn, decide, decide_from_sample
 from cmr.formats.text_formats import INTEGER
 
 
@@ -42,21 +42,21 @@ class CsvTable(NamedTuple):
         return cls(columns, hive, pl.Schema({name: types[name] for name in picked}))
 
     def frames(
-        self, cutter: Cutter, blocks: Iterator[Block], places: Places, reader: BlockReader
+        self, scanner: RecordScanner, blocks: Iterator[Block], places: Places, reader: BlockReader
     ) -> Iterator[pl.DataFrame]:
-        task, split, header = places.task, places.split, cutter.header
+        task, split, header = places.task, places.split, scanner.header
         task.file, start = split.file.name, max(split.start, header.rows_offset)
-        for rows in cutter.cut(blocks, start, partial(lines_beyond, split, reader)):
+        for rows in scanner.cut(blocks, start, partial(lines_beyond, split, reader)):
             task.place = partial(places.from_line, rows.marks[0][1])
-            frame = typed(rows, header, self.columns, cutter.options.null_values, places)
+            frame = typed(rows, header, self.columns, scanner.options.null_values, places)
             for name in self.columns.keys() - self.schema.keys():
                 if frame[name].str.strip_chars(" ").str.len_bytes().sum():
-                    raise _unforeseen(split.file.name, name)
+                    raise _unexpected_column(split.file.name, name)
             task.metrics["input_records"] += frame.height
             yield self.hive.complete(frame, split.file.name, self.schema.names())
 
 
-class Foresight(NamedTuple):
+class SampledSchema(NamedTuple):
     """What the script saw in the first rows of the first file, all of whose types are stated."""
 
     path: str
@@ -71,7 +71,7 @@ class Foresight(NamedTuple):
     def is_enough(self) -> bool:
         """Not where a column's decimal mark is still to come."""
         for name, first in self.first.items():
-            column = foresee(name, first, self.options, self.header)
+            column = decide_from_sample(name, first, self.options, self.header)
             unmarked = not first or INTEGER in first.fitting
             if "." in column.unsure_marks and unmarked and not column.dtype.is_integer():
                 return False
@@ -91,9 +91,11 @@ class Foresight(NamedTuple):
         more = [name for name in header.names if name not in own]
         for name in more:
             if name in schema or (wanted is None and name not in header.unnamed):
-                raise _unforeseen(path, name)
+                raise _unexpected_column(path, name)
         columns = {
-            n: foresee(n, self.first.get(n), self.options, header) for n in schema if n in own
+            n: decide_from_sample(n, self.first.get(n), self.options, header)
+            for n in schema
+            if n in own
         }
         if wanted is None:  # Those with no heading are read to see that they are empty.
             columns |= dict.fromkeys(more, CsvColumn(pl.String(), native=True))
@@ -135,7 +137,7 @@ def column_names(found: Findings) -> list[str]:
     return list(names)
 
 
-def _unforeseen(path: str, name: str) -> DataError:
+def _unexpected_column(path: str, name: str) -> DataError:
     return DataError(
         f"{path} has a column {name!r}, which the first and last files lack. "
         "Add it to schema=, select the others, or read those files apart."

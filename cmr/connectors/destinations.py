@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from cmr.connectors.file_paths import LONGEST_PATH_BYTES
 from cmr.connectors.moves import Move, copy_all, copy_whole
 from cmr.connectors.overwriting import old_output
-from cmr.connectors.partition_overwriting import Lake
+from cmr.connectors.partition_overwriting import PartitionedFolder
 from cmr.connectors.swapping import (
     discard_all_drafts,
     discard_drafts_beside,
@@ -190,28 +190,28 @@ class PartitionedDestination(Destination):
     keys: tuple[str, ...] = ()
 
     def check(self, access: Access, job: str) -> None:
-        self._lake(access, job, look_above=True)
+        self._existing(access, job, look_above=True)
 
-    def _lake(self, access: Access, job: str, *, look_above: bool = False) -> Lake:
-        lake = Lake.of(access, self.folder, job, look_above=look_above)
+    def _existing(self, access: Access, job: str, *, look_above: bool = False) -> PartitionedFolder:
+        existing = PartitionedFolder.of(access, self.folder, job, look_above=look_above)
         if self.overwrite == "partitions":
-            lake.require_layout(self.keys, self.suffix)
+            existing.require_layout(self.keys, self.suffix)
         elif self.overwrite:
-            lake.require_only_ours(self.keys)
+            existing.require_only_ours(self.keys)
         else:
-            lake.require_empty(access)
-        return lake
+            existing.require_empty(access)
+        return existing
 
     def _plan(
         self, access: Access, job: str, files: Sequence[File], staged: str, types: Sequence[str]
     ) -> Publication:
-        lake, some = self._lake(access, job), self.overwrite == "partitions"
+        existing, some = self._existing(access, job), self.overwrite == "partitions"
         # A file with no rows only shows the columns, and must not replace a partition.
         files = [file for file in files if file.rows] or ([] if some else files)
-        types = lake.types_with(self.keys, types) if some else types
+        types = existing.types_with(self.keys, types) if some else types
         marker = Marker(job, not some, tuple(types))
         names = self._names(job, files)
-        old, log = lake.replaced_by(marker, names), f"{self.folder}/{LOG}/"
+        old, log = existing.replaced_by(marker, names), f"{self.folder}/{LOG}/"
         markers = {
             e.url for e in old if e.url.startswith(log) or MARKER.fullmatch(os.path.basename(e.url))
         }
@@ -220,10 +220,10 @@ class PartitionedDestination(Destination):
             Move(staged, f"{self.folder}/{marker.name}", 0),
             sorted(markers),
             [entry for entry in old if entry.url not in markers],
-            lake.files.get(SUCCESS),
+            existing.files.get(SUCCESS),
             f"{self.folder}/{pending_name(job)}",
-            lake.leftovers,
-            [f"{self.folder}/{pending_name(other)}" for other in lake.pending],
+            existing.leftovers,
+            [f"{self.folder}/{pending_name(other)}" for other in existing.pending],
         )
 
     def _names(self, job: str, files: Sequence[File]) -> list[str]:

@@ -55,9 +55,11 @@ class JsonlReader(TextTable):
         super().__init__(job, inputs, parser.stated, parser.encoding, skip_damaged)
         if parser.stated and any(self.seen.values()) and None not in self.seen.values():
             with suppress(DataError):  # The first pass reports it.
-                self._foresee(BlockReader(job.access.store, self.encoding, SAMPLE_BYTES, ROWS))
+                self._sample_schema(
+                    BlockReader(job.access.store, self.encoding, SAMPLE_BYTES, ROWS)
+                )
 
-    def _foresee(self, blocks: BlockReader) -> None:
+    def _sample_schema(self, blocks: BlockReader) -> None:
         stated = self.parser.stated
         if not all(name in stated for names in self.seen.values() for name in names or ()):
             return
@@ -181,10 +183,10 @@ class JsonlReader(TextTable):
             for some, _ in run:
                 rows = self.parser.rows(some, places.reject)
                 if not self.infers_schema:
-                    rows = [self._foreseen(row, table, places) for row in rows]
+                    rows = [self._without_unknown_keys(row, table, places) for row in rows]
                 yield from (frame for _, frame in frames_of(rows, finish, places.reject))
 
-    def _foreseen(self, row: Row, table: _Table, places: Places) -> Row:
+    def _without_unknown_keys(self, row: Row, table: _Table, places: Places) -> Row:
         """It is no bad record, since to skip it would lose a sound row."""
         for key in row.record.keys() - table.written.keys():
             if self.columns is None or key in table.schema:

@@ -207,14 +207,14 @@ def _data_files(
     markers: dict[str, dict[str, Entry]] = defaultdict(dict)
     for entry in entries:
         folder, _, name = entry.url.rpartition("/")
-        if _vouches(name):
+        if _is_commit_marker(name):
             markers[folder][name] = entry
-        if search.takes_whole(folder) if _vouches(name) else search.matches(entry.url):
+        if search.takes_whole(folder) if _is_commit_marker(name) else search.matches(entry.url):
             folders[folder][name] = entry
     taken = [
         entry
         for folder, files in folders.items()
-        for entry in _vouched_for(store, search, folder, files, markers[folder])
+        for entry in _committed_files(store, search, folder, files, markers[folder])
     ]
     others = (entry.url for entry in set(entries).difference(taken))
     passed_over = set(filter(search.skipping_only_markers().matches, others))
@@ -241,18 +241,18 @@ def _refuse_tables(
     )
 
 
-def _vouches(name: str) -> bool:
+def _is_commit_marker(name: str) -> bool:
     return name == SUCCESS or bool(MARKER.fullmatch(name))
 
 
-def _vouched_for(
+def _committed_files(
     store: Store, search: Search, folder: str, files: dict[str, Entry], markers: dict[str, Entry]
 ) -> list[Entry]:
     """In a folder that we wrote, the marker says which files are the output."""
     files = {name: entry for name, entry in files.items() if name not in markers}
     has_parts = any(map(OUR_PART.fullmatch, files))
     if has_parts and not markers:  # A local glob lists only what it matches.
-        markers = {n: e for n, e in files_in(store, folder).items() if _vouches(n)}
+        markers = {n: e for n, e in files_in(store, folder).items() if _is_commit_marker(n)}
     output = finished_output(store, markers)
     # On S3 a replacement takes a while, and meanwhile the old marker still holds.
     if has_parts and not (output and (SUCCESS in markers or is_remote(folder))):

@@ -21,7 +21,7 @@ from cmr.task.request import Access
 _FORMATS = re.compile(r"\.(parquet|orc|avro|csv|tsv|json)l?(\.\w+)?$")
 
 
-class Lake(NamedTuple):
+class PartitionedFolder(NamedTuple):
     """A partitioned folder as a job finds it. Its files are by their paths within it."""
 
     folder: str
@@ -33,7 +33,9 @@ class Lake(NamedTuple):
     marker: Marker | None
 
     @classmethod
-    def of(cls, access: Access, folder: str, job: str, *, look_above: bool = False) -> "Lake":
+    def of(
+        cls, access: Access, folder: str, job: str, *, look_above: bool = False
+    ) -> "PartitionedFolder":
         found = files_of_destination(access.store, folder, look_above=look_above)
         # Some tools mark a folder on S3 with an empty object of the same name.
         folders = parents(found)

@@ -7,7 +7,15 @@ from typing import IO
 
 from cmr.errors import DataError, UsageError
 from cmr.formats.damage import DamagedError
-from cmr.formats.decompressors import CODECS, ERRORS, ZIP, Codec, Pieces, UndoneError, unzipped
+from cmr.formats.decompressors import (
+    CODECS,
+    ERRORS,
+    ZIP,
+    Codec,
+    DecompressionError,
+    Pieces,
+    unzipped,
+)
 
 TYPICAL_RATIO = 5
 HEAD_BYTES = 512
@@ -113,7 +121,7 @@ def _naming_faults(plain: Pieces, codec: Codec, path: str) -> Pieces:
     except EOFError:
         how = f"is cut short: it ends in the middle of its {codec.name} data"
         raise DamagedError(f"{path} {how}.") from None
-    except (*ERRORS, UndoneError) as error:
+    except (*ERRORS, DecompressionError) as error:
         if isinstance(error, OSError) and error.errno:  # The fault is this machine's.
             raise
         if "memory" in str(error).lower():  # A sound file may have too large a window.

@@ -28,7 +28,7 @@ _LARGEST_HADOOP_BLOCK_BYTES = 256 << 20
 _NOT_DATA = re.compile(r"(.*/)?(__MACOSX/.*|\.DS_Store|)")
 
 
-class UndoneError(Exception):
+class DecompressionError(Exception):
     """The data is not what its codec would have made."""
 
 
@@ -87,7 +87,7 @@ def _framed(name: str, pieces: Pieces) -> Pieces:
         except cramjam.DecompressionError as error:
             if "os error" in str(error):  # The disk's fault.
                 raise DataError(f"Cannot decompress into {folder}: {error}.") from None
-            raise UndoneError(error) from None
+            raise DecompressionError(error) from None
         with plain.open("rb") as file:
             yield from iter(partial(file.read, _STEP_BYTES), b"")
 
@@ -105,7 +105,7 @@ def _hadoop_blocks(name: str, pieces: Pieces) -> Pieces:
 
     def take(count: int) -> bytes:
         if count > _LARGEST_HADOOP_BLOCK_BYTES:
-            raise UndoneError("it has no block lengths")
+            raise DecompressionError("it has no block lengths")
         if not has(count):
             raise EOFError
         data, held[:count] = bytes(held[:count]), b""
@@ -123,7 +123,7 @@ def _hadoop_blocks(name: str, pieces: Pieces) -> Pieces:
                 else:
                     size = library.decompress_block_into(chunk, plain, len(plain))
             except cramjam.DecompressionError as error:
-                raise UndoneError(error) from None
+                raise DecompressionError(error) from None
             yield bytes(plain[:size])
             left -= size
 

@@ -23,11 +23,11 @@ from cmr.frames.records import Record
 from cmr.frames.rows import MAX_NESTING, frame_of, frame_of_columns
 from cmr.frames.shapes import (
     Anything,
+    Copier,
     Fields,
     Room,
     Shape,
     Shredder,
-    Snapshot,
     fields_before,
     scalar_shape,
 )
@@ -109,7 +109,7 @@ def _copy(value: Any, depth: int) -> tuple[Any, int]:
     return copy.deepcopy(finished(value)), getattr(value, "nbytes", None) or length_hint(value)
 
 
-def _record_shape(row: Any, before: Shape | None, now: Snapshot) -> Shape:
+def _record_shape(row: Any, before: Shape | None, now: Copier) -> Shape:
     """`now` is for rows that share no shape. It refuses what is no record."""
     kind, record = row.__class__, as_record(row)
     if not (record and len(record) <= _WIDEST_SHAPE and _can_take_apart(row)):

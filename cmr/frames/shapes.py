@@ -19,7 +19,7 @@ _FIRST_BATCH_ROWS = 16
 _SHORT_TEXT = 128  # A full batch of these is small, so they need not be measured.
 _NONE = object()
 
-Snapshot = Callable[[Any], tuple[Any, int]]
+Copier = Callable[[Any], tuple[Any, int]]
 """Gives an object as it is now, since its maker may change it next, and about its size in bytes."""
 
 
@@ -46,7 +46,7 @@ class Fields:
 
 @dataclass(frozen=True)
 class Anything:
-    snapshot: Snapshot
+    snapshot: Copier
 
 
 Shape = Same | Scalar | Fields | Anything

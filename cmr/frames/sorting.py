@@ -44,7 +44,7 @@ class Order:
             return self._compared(frame)
         frame = frame.rechunk()  # Gathering from one chunk is many times quicker.
         keys = frame[:, keys.columns]
-        return frame[self._by_groups(keys) if _repeat_often(keys) else self._by_initials(keys)]
+        return frame[self._by_groups(keys) if _repeat_often(keys) else self._by_prefix(keys)]
 
     def first(self, frame: pl.DataFrame, k: int) -> pl.DataFrame:
         """The first k in order, found from the keys alone."""
@@ -65,9 +65,9 @@ class Order:
         """The rows' positions in order, found by sorting only the distinct keys."""
         groups = keys.lazy().with_row_index(_PLACE).group_by(self.columns).agg(_PLACE).collect()
         groups = groups.rechunk()
-        return groups[_PLACE].gather(self._by_initials(groups.drop(_PLACE))).explode()
+        return groups[_PLACE].gather(self._by_prefix(groups.drop(_PLACE))).explode()
 
-    def _by_initials(self, keys: pl.DataFrame) -> pl.Series:
+    def _by_prefix(self, keys: pl.DataFrame) -> pl.Series:
         """The same, by a number made of the first key. Only rows that it leaves tied compare."""
         first, rows = keys.to_series(), keys.with_row_index(_PLACE)
         if first.dtype not in _TEXTS or first.has_nulls():

@@ -10,7 +10,7 @@ from cmr.plan.nodes import Apply, Limit, Node, Scan, Union
 from cmr.plan.rewriting import Plan, Rewrite, top_down
 
 
-class _Need(NamedTuple):
+class _RequiredRows(NamedTuple):
     whole: bool = True
     n: int | None = None
     steps: tuple[Node, ...] = ()
@@ -18,21 +18,23 @@ class _Need(NamedTuple):
 
 
 def mark_limits(plan: Plan) -> Plan:
-    return top_down(plan, _Need(), _rewrite, _merge)
+    return top_down(plan, _RequiredRows(), _rewrite, _merge)
 
 
-def _merge(needs: Sequence[_Need]) -> _Need:
-    return _Need(any(need.whole for need in needs))
+def _merge(needs: Sequence[_RequiredRows]) -> _RequiredRows:
+    return _RequiredRows(any(need.whole for need in needs))
 
 
-def _rewrite(node: Node, need: _Need) -> Rewrite[_Need]:
-    below = _Need(need.whole or node.reads_all)
+def _rewrite(node: Node, need: _RequiredRows) -> Rewrite[_RequiredRows]:
+    below = _RequiredRows(need.whole or node.reads_all)
     if isinstance(node, Scan):
         limit = None if any(step.drops_rows for step in need.steps) else need.n
         return Rewrite([], lambda: node.on(whole=need.whole, limit=limit))
     node = node if need.whole else node.stopping_early()
     if isinstance(node, Limit):
-        below = _Need(False, node.n or None)  # With no rows to show, the types come from all.
+        below = _RequiredRows(
+            False, node.n or None
+        )  # With no rows to show, the types come from all.
     elif need.n and node.row_by_row and not node.calls_user and not node.has_selectors:
         below = need._replace(steps=(node, *need.steps))
     elif isinstance(node, Union) or (isinstance(node, Apply) and node.keeps_count):

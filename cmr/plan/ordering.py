@@ -20,7 +20,7 @@ from cmr.plan.transforms import Reshape
 from cmr.plan.windows import Position, Window, WithAggregates
 
 
-class _Need(NamedTuple):
+class _RequiredOrder(NamedTuple):
     among: frozenset[str] | None = frozenset()
     """Order matters among the rows that are equal in these. `None` if it matters among none."""
     keys: tuple[str, ...] = ()
@@ -30,11 +30,11 @@ class _Need(NamedTuple):
         return self.among is None or self.among.issuperset(keys)
 
     @property
-    def all_or_nothing(self) -> "_Need":
-        return _ANY if self.among is None else _Need()
+    def all_or_nothing(self) -> "_RequiredOrder":
+        return _ANY if self.among is None else _RequiredOrder()
 
 
-_ANY = _Need(None)
+_ANY = _RequiredOrder(None)
 _TIES = f"{HIDDEN}tie_position"
 
 
@@ -54,17 +54,19 @@ def thin_early(plan: Plan) -> Plan:
 
 
 def relax_order(plan: Plan) -> Plan:
-    return top_down(plan, _Need(), partial(_rewrite, count_readers(inputs_first(plan))), _merge)
+    return top_down(
+        plan, _RequiredOrder(), partial(_rewrite, count_readers(inputs_first(plan))), _merge
+    )
 
 
-def _merge(needs: Sequence[_Need]) -> _Need:
+def _merge(needs: Sequence[_RequiredOrder]) -> _RequiredOrder:
     each = [need.among for need in needs if need.among is not None]
     keys = needs[0].keys if all(need.keys == needs[0].keys for need in needs) else ()
-    return _Need(frozenset.intersection(*each) if each else None, keys)
+    return _RequiredOrder(frozenset.intersection(*each) if each else None, keys)
 
 
-def _rewrite(readers: Counter[Node], node: Node, need: _Need) -> Rewrite[_Need]:
-    below = _Need()
+def _rewrite(readers: Counter[Node], node: Node, need: _RequiredOrder) -> Rewrite[_RequiredOrder]:
+    below = _RequiredOrder()
     match node:
         case Grouped():
             return _grouped(node, need, readers)
@@ -74,7 +76,9 @@ def _rewrite(readers: Counter[Node], node: Node, need: _Need) -> Rewrite[_Need]:
             return _as_of_join(node, need, readers)
         case Aggregate():
             keys = node.aggregation.keys
-            below = _Need(None if node.aggregation.ignores_order else frozenset(keys), keys)
+            below = _RequiredOrder(
+                None if node.aggregation.ignores_order else frozenset(keys), keys
+            )
         case Projection():
             below = _through(node, need)
         case Filter() | Thin():
@@ -83,7 +87,7 @@ def _rewrite(readers: Counter[Node], node: Node, need: _Need) -> Rewrite[_Need]:
             below = need._replace(keys=())
         case Join():
             ordered = node.ordered and need.among is not None
-            requests = zip(node.inputs, (_Need() if ordered else _ANY, _ANY), strict=True)
+            requests = zip(node.inputs, (_RequiredOrder() if ordered else _ANY, _ANY), strict=True)
             return Rewrite(list(requests), partial(node.on, ordered=ordered))
         case Write() if not node.writer.reads_values:
             below = _ANY
@@ -94,17 +98,19 @@ def _rewrite(readers: Counter[Node], node: Node, need: _Need) -> Rewrite[_Need]:
     return Rewrite([(input, below) for input in node.inputs], node.on)
 
 
-def _through(node: Projection, need: _Need) -> _Need:
+def _through(node: Projection, need: _RequiredOrder) -> _RequiredOrder:
     def before(names: Iterable[str]) -> list[str]:
         sources = (node.source_of(name) for name in names)
         return [source.copies for source in sources if source and source.copies is not None]
 
     keys = tuple(before(need.keys))
     among = None if need.among is None else frozenset(before(need.among))
-    return _Need(among, keys if len(keys) == len(need.keys) else ())
+    return _RequiredOrder(among, keys if len(keys) == len(need.keys) else ())
 
 
-def _grouped(node: Grouped, need: _Need, readers: Counter[Node]) -> Rewrite[_Need]:
+def _grouped(
+    node: Grouped, need: _RequiredOrder, readers: Counter[Node]
+) -> Rewrite[_RequiredOrder]:
     keys, need = node.key_names, need if node.ordered else _ANY
     ordered = need.among is not None and (keys is None or not need.is_within(keys))
     sort = node.input
@@ -113,40 +119,46 @@ def _grouped(node: Grouped, need: _Need, readers: Counter[Node]) -> Rewrite[_Nee
     if last and keys and own_sort and isinstance(sort, Sort) and not _leading(sort, keys):
         return _sorting_afterwards(node, sort, keys)
     among = frozenset(() if ordered else keys or ())
-    below = _Need(None if node.ignores_order and need.among is None else among, keys or ())
+    below = _RequiredOrder(None if node.ignores_order and need.among is None else among, keys or ())
     if isinstance(node, Window):
         node = node.on(node.input, followed=bool(need.keys))
     return Rewrite([(node.input, below)], partial(node.on, ordered=ordered))
 
 
-def _sorting_afterwards(node: Grouped, sort: Sort, keys: tuple[str, ...]) -> Rewrite[_Need]:
+def _sorting_afterwards(
+    node: Grouped, sort: Sort, keys: tuple[str, ...]
+) -> Rewrite[_RequiredOrder]:
     """Sorting first would move the rows three times: to sort, to group, and back into order."""
 
     def build(rows: Node) -> Node:
         groups = node.on(sort.on(Position((rows,), _TIES), per=keys), ordered=False)
         return Rename((Sort((groups,), sort.order.then(_TIES)),), ((_TIES, None),))
 
-    return Rewrite([(sort.input, _Need(frozenset(sort.order.columns)))], build)
+    return Rewrite([(sort.input, _RequiredOrder(frozenset(sort.order.columns)))], build)
 
 
 def _leading(sort: Sort, keys: Sequence[str]) -> int:
     return len(keys) if set(keys) == set(sort.order.columns[: len(keys)]) else 0
 
 
-def _sort(sort: Sort, need: _Need) -> Rewrite[_Need]:
+def _sort(sort: Sort, need: _RequiredOrder) -> Rewrite[_RequiredOrder]:
     keys = need.keys
     if keys and need.among is None and _can_be_dropped(sort):
         return Rewrite([(sort.input, need)], lambda input: input)
     if keys and need.is_within(keys):
-        return Rewrite([(sort.input, _Need(frozenset(keys), keys))], partial(sort.on, per=keys))
+        return Rewrite(
+            [(sort.input, _RequiredOrder(frozenset(keys), keys))], partial(sort.on, per=keys)
+        )
     # It is stable, so the order of rows that tie is their order now.
-    below = _ANY if need.among is None else _Need(frozenset(sort.order.columns))
+    below = _ANY if need.among is None else _RequiredOrder(frozenset(sort.order.columns))
     return Rewrite(
         [(sort.input, below)], partial(sort.on, together=sort.together or _leading(sort, keys))
     )
 
 
-def _as_of_join(join: AsOfJoin, need: _Need, readers: Counter[Node]) -> Rewrite[_Need]:
+def _as_of_join(
+    join: AsOfJoin, need: _RequiredOrder, readers: Counter[Node]
+) -> Rewrite[_RequiredOrder]:
     """It orders both sides for itself, where Polars wants them sorted first."""
     left, right = join.inputs
     sorts = [n if isinstance(n, Sort) and _can_be_dropped(n) else None for n in join.inputs]
@@ -160,7 +172,8 @@ def _as_of_join(join: AsOfJoin, need: _Need, readers: Counter[Node]) -> Rewrite[
         return first.on(joined) if first and need.among is not None else joined
 
     return Rewrite(
-        [(first.input if first else left, need.all_or_nothing), (right, _Need(keys))], build
+        [(first.input if first else left, need.all_or_nothing), (right, _RequiredOrder(keys))],
+        build,
     )
 
 

@@ -13,8 +13,8 @@ from cmr.formats.output_folders import is_our_part
 from cmr.formats.text_formats import SPACES
 
 MAX_COLUMNS = 20_000
-_HIVES = "\x01"
-_SEPARATORS = ",;\t|" + _HIVES
+_HIVE_SEPARATOR = "\x01"
+_SEPARATORS = ",;\t|" + _HIVE_SEPARATOR
 _SAMPLE_BYTES = 64 << 10
 _SAMPLE_ROWS = 20
 _BADLY_QUOTED, _BELOW_A_TITLE, _AGREES = -1, 1, 2
@@ -171,8 +171,8 @@ def _find_separator(path: str, data: bytes, start: int, ours: bool, options: Csv
                 scores[separator] = _AGREES if 2 * widths.count(widths[0]) > len(widths) else 0
             elif not ours and widths[-1] > 1 and widths.count(widths[-1]) > len(widths) // 2:
                 scores[separator] = _BELOW_A_TITLE
-    if scores.get(_HIVES) == _AGREES and not ours:
-        return _HIVES  # Text does not hold it, as it may hold the others.
+    if scores.get(_HIVE_SEPARATOR) == _AGREES and not ours:
+        return _HIVE_SEPARATOR  # Text does not hold it, as it may hold the others.
     best = [separator for separator, score in scores.items() if score == max(scores.values())]
     settled = usual in best and (ours or usual == "\t")
     if len(best) > 1 and scores[best[0]] == _AGREES and not settled:
@@ -187,7 +187,7 @@ def _refuse_lookalikes(
     path: str, data: bytes, first: _Row, dialect: Dialect, options: CsvOptions
 ) -> None:
     """Files whose first row would pass for a header, or their lines for a column of text."""
-    if dialect.separator == _HIVES and options.has_header:
+    if dialect.separator == _HIVE_SEPARATOR and options.has_header:
         raise DataError(
             f"{path} has Hive's separator, and Hive writes no header. Pass has_header=False, and "
             "null_values='\\\\N' for its nulls. If it has a header, pass separator='\\x01'."

@@ -17,7 +17,7 @@ from cmr.errors import DataError
 from cmr.formats.blocks import Block, BlockReader, Places, table_block_bytes
 from cmr.formats.csv.header import Header, read_header
 from cmr.formats.csv.options import CsvOptions
-from cmr.formats.csv.rows import Cutter, parse
+from cmr.formats.csv.rows import RecordScanner, parse
 from cmr.formats.csv.types import Candidates, formats_for, narrow
 from cmr.formats.splits import InputFile, Split
 from cmr.formats.text_formats import FLOAT, INTEGER, TextFormat
@@ -87,8 +87,8 @@ def first_candidates(
     """From the file's first rows, which the script can afford to read."""
     stop = header.rows_offset + _FIRST_BYTES
     blocks = reader.blocks(Split(file, 0, stop))
-    cutter = Cutter(file.name, header, options, lambda record, error, line: None)
-    rows = cutter.cut(blocks, header.rows_offset, lambda at: iter(()))
+    scanner = RecordScanner(file.name, header, options, lambda record, error, line: None)
+    rows = scanner.cut(blocks, header.rows_offset, lambda at: iter(()))
     types: dict[str, pl.DataType] = dict.fromkeys(header.names, pl.String())
     frame = parse(b"".join(some.data for some in rows), header, types, options.null_values)
     formats = formats_for(header, options)
@@ -137,25 +137,27 @@ class _Pass:
         if first is None:
             self._found.end = None if split.start else header.rows_offset
             return
-        cutter = Cutter(split.file.name, header, self._options, self._rejecter(split, guessing))
+        scanner = RecordScanner(
+            split.file.name, header, self._options, self._rejecter(split, guessing)
+        )
         start = max(first.offset, header.rows_offset)
         if guessing:
-            start = cutter.guess_start(first) if start > header.rows_offset else start
+            start = scanner.guess_start(first) if start > header.rows_offset else start
             self._found.guess = start
         beyond = partial(lines_beyond, split, self._reader)
-        for rows in cutter.cut(chain([first], blocks), start, beyond):
+        for rows in scanner.cut(chain([first], blocks), start, beyond):
             if rows.as_expected:
                 settled = {header.names[number] for number in rows.as_expected}
                 self._narrow_by_rows(rows.data, header, split.file.name, settled)
             else:
                 self._hold(rows.data, header, split.file.name)
-            cutter.expected = self._expected(header) if len(rows.data) > _SMALL_BYTES else {}
-        self._found.end = cutter.position
-        if cutter.position > start:
+            scanner.expected = self._expected(header) if len(rows.data) > _SMALL_BYTES else {}
+        self._found.end = scanner.position
+        if scanner.position > start:
             exact = (
-                split if split == Split(split.file) else Split(split.file, start, cutter.position)
+                split if split == Split(split.file) else Split(split.file, start, scanner.position)
             )
-            self._found.stretches.append(Stretch(exact, header, cutter.all_regular))
+            self._found.stretches.append(Stretch(exact, header, scanner.all_regular))
 
     def _expected(self, header: Header) -> dict[int, str]:
         known = (self._found.candidates.get(name) for name in header.names)

@@ -31,7 +31,7 @@ class Rows:
     marks: list[tuple[int, int]]
     """Offsets in the data, each with its line in the split."""
     as_expected: Collection[int] = ()
-    """The columns whose values all match the cutter's patterns for them."""
+    """The columns whose values all match the scanner's patterns for them."""
 
     def located(self, rows: Iterable[int]) -> Iterator[tuple[str, int]]:
         """The text and the line of each of these rows, which ascend."""
@@ -69,7 +69,7 @@ def parse(
 
 
 @dataclass
-class Cutter:
+class RecordScanner:
     """Cuts one split, from `position`, which ends up where the next split's first record starts."""
 
     path: str

@@ -149,7 +149,9 @@ def decide(
     return CsvColumn(dtype, False, number, datetimes, "." * unsure)
 
 
-def foresee(name: str, first: Candidates | None, options: CsvOptions, header: Header) -> CsvColumn:
+def decide_from_sample(
+    name: str, first: Candidates | None, options: CsvOptions, header: Header
+) -> CsvColumn:
     """How to read a stated column of which only the first values were seen.
 
     A later value may have any spelling that those leave open, if it has only one meaning.

@@ -19,7 +19,7 @@ _LISTS_FOR_VIEWS = {25: 12, 26: 21}
 _PREFIX_BYTES = 8
 
 
-def reworded_arrow(encoded: bytes, root: Node) -> bytes | None:
+def rewritten_arrow(encoded: bytes, root: Node) -> bytes | None:
     """`None` if it describes other columns, as when a program copies it from its input."""
     # Without its name, an extension type is the type that stores it.
     data = base64.b64decode(encoded).replace(b"ARROW:extension:name", b"ARROW:extension:none")

@@ -1,4 +1,4 @@
-"""A Parquet file's schema, reworded so that Polars can read every column of it.
+"""A Parquet file's schema, rewritten so that Polars can read every column of it.
 
 Polars refuses a whole file for one type that it lacks. So such a column loses its annotation, and
 comes as what is stored. Field numbers are those of parquet.thrift in Apache's parquet-format.
@@ -104,7 +104,7 @@ def without_durations(root: Node) -> list[str]:
     return names
 
 
-def reworded(root: Node, *, int96_as_bytes: bool, to_decode: bool) -> bytes:
+def rewritten(root: Node, *, int96_as_bytes: bool, to_decode: bool) -> bytes:
     """Unless it is to decode pages with, it gives only the types."""
     return thrift.sequence(STRUCT, list(_elements(root, int96_as_bytes, to_decode)))
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.formats.parquet import thrift
-from cmr.formats.parquet.arrow import reworded_arrow
+from cmr.formats.parquet.arrow import rewritten_arrow
 from cmr.formats.parquet.int96 import in_microseconds
-from cmr.formats.parquet.schema import day_length, reworded, tree_of, without_durations
+from cmr.formats.parquet.schema import day_length, rewritten, tree_of, without_durations
 from cmr.formats.parquet.thrift import BINARY, I32, I64, LIST, STRUCT, binary, integer, sequence
 from cmr.frames.nesting import retyped
 
@@ -47,12 +47,12 @@ class Types:
         for name, count in Counter(column.name for column in root.children).items():
             if count > 1:
                 raise FeatureError(f"{count} columns named {name!r}")
-        self._arrow = arrow and reworded_arrow(arrow, root)
+        self._arrow = arrow and rewritten_arrow(arrow, root)
         self._schema = b""
-        self.in_nanoseconds = self._read_as(reworded(root, int96_as_bytes=False, to_decode=False))
+        self.in_nanoseconds = self._read_as(rewritten(root, int96_as_bytes=False, to_decode=False))
         as_bytes = not self._arrow  # Arrow records an INT96's unit, so Polars reads it exactly.
-        raw = self._read_as(reworded(root, int96_as_bytes=as_bytes, to_decode=False))
-        decoded = self._read_as(reworded(root, int96_as_bytes=as_bytes, to_decode=True))
+        raw = self._read_as(rewritten(root, int96_as_bytes=as_bytes, to_decode=False))
+        decoded = self._read_as(rewritten(root, int96_as_bytes=as_bytes, to_decode=True))
         self.int96 = {
             name: in_microseconds(dtype, raw[name])
             for name, dtype in self.in_nanoseconds.items()

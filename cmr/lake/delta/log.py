@@ -71,7 +71,7 @@ class DeltaVersion(Version):
 
     def layout(self, mode: Mode) -> Layout:
         if not self.table_id:
-            self._require_no_strangers()
+            self._require_no_foreign_files()
             return Layout(self._folder, (), (), ())
         features.require_writable(self._table, self._schema, mode, self._location)
         if mode == "overwrite":
@@ -145,7 +145,7 @@ class DeltaVersion(Version):
             for (path, size, _), values in zip(replaced, texts, strict=True)
         ]
 
-    def _require_no_strangers(self) -> None:
+    def _require_no_foreign_files(self) -> None:
         if self._store.stat(self._folder):
             raise UsageError(f"{self._folder} is a file, and a Delta table is a folder.")
         if (outer := find_table(self._store, self._folder, ())) and outer.folder != self._folder:

@@ -15,7 +15,7 @@ from pyiceberg.table.refs import MAIN_BRANCH
 from cmr.errors import UsageError
 from cmr.lake.failures import unsupported
 from cmr.lake.fields import Field
-from cmr.lake.iceberg.manifests import Deletes, Listed, partition_of, snapshot_of
+from cmr.lake.iceberg.manifests import Deletes, LiveEntries, partition_of, snapshot_of
 from cmr.lake.iceberg.new_snapshots import JOB_KEY, NewSnapshot
 from cmr.lake.iceberg.schema import fields_of, partitioning_of
 from cmr.lake.iceberg.store_io import StoreIO
@@ -41,7 +41,7 @@ class IcebergVersion(Version):
         # An earlier snapshot has the columns that it had then.
         then = found.schema_id if found and number is not None else None
         self._schema = table.schema() if then is None else table.schemas()[then]
-        self._listed: dict[int | None, list[Listed]] = {}
+        self._listed: dict[int | None, list[LiveEntries]] = {}
 
     def snapshot(self) -> Snapshot:
         fields, listed = self._fields(self._schema), self._entries(self.number)
@@ -154,12 +154,12 @@ class IcebergVersion(Version):
         found = None if number is None else self._table.snapshot_by_id(number)
         return list(read_manifest_list(self._io.new_input(found.manifest_list))) if found else []
 
-    def _entries(self, number: int | None) -> list[Listed]:
+    def _entries(self, number: int | None) -> list[LiveEntries]:
         if number not in self._listed:
             manifests = self._manifests(number)
             with ThreadPoolExecutor(_MANIFESTS_AT_ONCE) as pool:
                 entries = pool.map(lambda each: each.fetch_manifest_entry(self._io), manifests)
-                self._listed[number] = list(map(Listed, manifests, entries))
+                self._listed[number] = list(map(LiveEntries, manifests, entries))
         return self._listed[number]
 
     def _partition(self, file: Any) -> Partition | None:

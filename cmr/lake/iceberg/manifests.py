@@ -32,7 +32,7 @@ _OF_A_VECTOR = ("referenced_data_file", "content_offset", "content_size_in_bytes
 Specs = Mapping[int, Sequence[PartitionField]]
 
 
-class Listed(NamedTuple):
+class LiveEntries(NamedTuple):
     """A manifest, with its entries that are live."""
 
     manifest: ManifestFile
@@ -44,7 +44,7 @@ def partition_of(file: LoggedFile) -> Partition:
 
 
 def snapshot_of(
-    listed: Sequence[Listed], fields: Sequence[Field], specs: Specs, deletes: "Deletes"
+    listed: Sequence[LiveEntries], fields: Sequence[Field], specs: Specs, deletes: "Deletes"
 ) -> Snapshot:
     entries = [e for each in listed for e in each.entries if _is_data(e.data_file)]
     entries.sort(key=lambda entry: entry.sequence_number or 0)
@@ -103,7 +103,7 @@ class Deletes:
 
     def __init__(
         self,
-        listed: Sequence[Listed],
+        listed: Sequence[LiveEntries],
         specs: Specs,
         io: FileIO,
         find_field: Callable[[int], Field],

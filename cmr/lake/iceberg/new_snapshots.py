@@ -38,7 +38,7 @@ from pyiceberg.typedef import Record
 from pyiceberg.types import NestedField, StructType
 
 from cmr.lake.fields import Field
-from cmr.lake.iceberg.manifests import Listed
+from cmr.lake.iceberg.manifests import LiveEntries
 from cmr.lake.iceberg.schema import bound_bytes
 from cmr.lake.tables import Layout, NewFile
 
@@ -66,7 +66,7 @@ class NewSnapshot:
     def keep(self, manifests: Iterable[ManifestFile]) -> None:
         self._manifests += (m for m in manifests if m.has_added_files() or m.has_existing_files())
 
-    def remove(self, listed: Listed, doomed: Sequence[bool]) -> None:
+    def remove(self, listed: LiveEntries, doomed: Sequence[bool]) -> None:
         """PyIceberg cannot write a manifest of delete files, so one goes whole or stays whole.
 
         Those that stay are older than the new files, and do not apply to them.
