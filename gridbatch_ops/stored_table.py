@@ -195,7 +195,7 @@ class StoredTable(Table):
         return f"<b>{escape(repr(self)[1:-1])}</b>{self.preview()._repr_html_()}"
 
     def _edit(self, plan: Callable[[Snapshot], Write | None], wait: bool) -> Job | None:
-        """One that loses to another has changed nothing, so it is planned anew on the winner's."""
+        """An edit that loses a race changes nothing, so it is replanned on the new version."""
         job, tries = None, 1 if current_settings().name else _TRIES_OF_AN_EDIT
         for tries_left in reversed(range(tries)):
             if (write := plan(latest := self._latest())) is None:

@@ -15,7 +15,7 @@ _CHECKED_AT_ONCE_BYTES = 1 << 20
 
 @dataclass
 class Bookmark:
-    """As one job found it. All of that job's sources under the name share it."""
+    """A bookmark as one job loaded it, shared by all of that job's sources that name it."""
 
     name: str
     since: str
@@ -30,7 +30,7 @@ class Bookmark:
         return cls(name, row.job, marks)
 
     def is_new(self, store: Store, entry: Entry) -> bool:
-        """Other bytes under an old name are another file."""
+        """A file that was loaded before counts as new if its contents have changed."""
         mark = self.marks.get(entry.url)
         if mark and mark[:2] == (entry.size, entry.version):
             return False

@@ -1,6 +1,6 @@
 """CSV and TSV files as a table.
 
-Where `schema=` names every column of the first and last files, they are read with no stage before.
+Where `schema=` names every column of the first and last files, no stage infers their types.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -50,7 +50,7 @@ class CsvReader(TextTable):
         self.sampled_columns = all(self.seen.values()) and not unnamed and not self.skips_damaged
         self._sampled_schema: SampledSchema | None = None
         if self.sampled_columns and self.seen and options.schema and not options.table:
-            with suppress(DataError):  # All the values may settle what the first do not.
+            with suppress(DataError):  # Full inference may resolve what the sample cannot.
                 self._sample_schema(InputFile.of(self.entries[0]), job)
 
     def _sample_schema(self, file: InputFile, job: Submission) -> None:
@@ -89,7 +89,7 @@ class CsvReader(TextTable):
         super().narrowed(job, pushdown)
         self._share = 1 if pushdown.columns is None else self.share_of(pushdown.columns)
         blocks = BlockReader(job.access.store, self.encoding, _PEEK_BYTES)
-        for entry in self.entries[:1]:  # Its faults come to light before any job.
+        for entry in self.entries[:1]:  # Report the first file's errors before the job starts.
             if self.seen.get(entry.url) is None and not self.skips_damaged:
                 self.names_in(InputFile.of(entry), blocks)
         if self.sampled_columns and len(self.seen) == len(self.listing.entries):
@@ -169,7 +169,7 @@ class CsvReader(TextTable):
         task: Task,
     ) -> Iterator[pl.DataFrame]:
         options, peeker = self.options, BlockReader(task.store, self.encoding, _PEEK_BYTES)
-        headers: dict[str, Header] = {}  # Those of files that are cut.
+        headers: dict[str, Header] = {}  # For files that are split among tasks.
         exact = []
         for split in splits:
             file = split.file

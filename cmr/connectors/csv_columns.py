@@ -1,4 +1,4 @@
-"""The columns of a table of CSV files: inferred from all their values, or foreseen from a few."""
+"""The columns of a table of CSV files: inferred from all their values, or from a sample."""
 
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -69,7 +69,7 @@ class SampledSchema(NamedTuple):
         return {name: self.options.schema[name] for name in self.header.names}
 
     def is_enough(self) -> bool:
-        """Not where a column's decimal mark is still to come."""
+        """False if the sample does not show a column's decimal mark, and it could be misread."""
         for name, first in self.first.items():
             column = decide_from_sample(name, first, self.options, self.header)
             unmarked = not first or INTEGER in first.fitting

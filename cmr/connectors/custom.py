@@ -1,4 +1,4 @@
-"""A user's own source or sink, behind the checks that ours do not need."""
+"""A user's own source or sink, wrapped in checks that the built-in ones do not need."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence

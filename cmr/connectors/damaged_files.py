@@ -41,7 +41,7 @@ class FindDamage:
 
 
 def tell_of_damage(job: Submission) -> None:
-    """After it has succeeded."""
+    """Report the files that a job skipped, after the job has succeeded."""
     if files := job.access.call(_damaged_files, job.id):
         echo(
             f"cmr: Skipped {several(len(files), 'damaged file')}, listed in Job.skipped and in "

@@ -38,7 +38,7 @@ Overwrite = bool | Literal["partitions"]
 class Publication(NamedTuple):
     moves: list[Move]
     marker: Move
-    """Its staged file is there for as long as the job may still publish."""
+    """The marker's staged file exists for as long as the job may still publish."""
     old_markers: Sequence[str] = ()
     old_parts: Sequence[Entry] = ()
     old_success: Entry | None = None
@@ -117,7 +117,7 @@ class Destination:
         return swap_folder(store, self.folder, draft, moves, publication.old)
 
     def _swap_partition(self, store: Store, publication: Publication) -> bool:
-        """The one folder that holds every change. Several could not be undone after a failure."""
+        """Swap the one folder that holds every change. Several swaps could not be rolled back."""
         moves, pending = publication.moves, publication.pending
         if not (moves and pending) or publication.old_pending or store.stat(pending):
             return False
@@ -165,18 +165,18 @@ class Destination:
 
 
 def _announce(store: Store, publication: Publication) -> None:
-    """Before any new file is seen, so that nothing vouches for a mix of old and new."""
+    """Mark the folder as unfinished before any new file shows, so no reader takes in a mix."""
     marker, pending = publication.marker, publication.pending
     if pending:
         copy_whole(store, marker._replace(final=pending), pending)
         store.sync([pending])
-    # On S3 all empty files have one version, so a zombie must also see that it is one.
+    # On S3 all empty files have one version, so that cannot stop a zombie. The staged marker does.
     if publication.old_success and store.stat(marker.staged):
         store.delete_version(publication.old_success)
 
 
 def _delete(store: Store, files: Sequence[Entry]) -> None:
-    """Only our own names are never used again. A zombie must spare a later file of another's."""
+    """Our part names are never reused. Other files go by version, so a zombie spares newer ones."""
     store.delete([file.url for file in files if is_our_part(file.url)])
     for file in files:
         if not is_our_part(file.url):

@@ -1,6 +1,6 @@
 """The columns of a Parquet output whose table has none, because its function emitted nothing.
 
-Few programs open a file with no columns, and none a lake whose files disagree. So they are
+Few programs open a file with no columns, and none a folder whose files disagree. So they are
 borrowed from the output that is replaced, or from a neighbouring partition.
 """
 
@@ -33,7 +33,7 @@ def with_columns(folder: str, frames: Iterator[pl.DataFrame], task: Task) -> Ite
 def _stand_in(store: Store, folder: str) -> pl.Schema:
     parent, _, name = folder.rpartition("/")
     if partition := _PARTITION.match(name):
-        # With none to borrow, no file: a placeholder would spoil the lake for later partitions.
+        # With none to borrow, no file: a placeholder would spoil the folder for later partitions.
         return _borrowed(store, parent, re.escape(partition[0]) or r"\d") or pl.Schema()
     return _borrowed(store, folder, "part-") or pl.Schema({PLACEHOLDER: pl.Boolean()})
 

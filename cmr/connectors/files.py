@@ -58,7 +58,7 @@ class FileReader(Reader):
         )
 
     def _new_to(self, bookmark: Bookmark, job: Submission, skip_damaged: bool) -> Listing:
-        """With no new bytes, the latest old file stands in, so that a table has its columns."""
+        """The files that are new to a bookmark. With no new data, an old file gives the columns."""
         every, earlier = self.listing.entries, set(bookmark.rewritten)
         new = [entry for entry in every if bookmark.is_new(job.access.store, entry)]
         count = f"{len(new):,} of the {several(len(every), 'file')}"
@@ -86,7 +86,7 @@ class FileReader(Reader):
         return Extent(1, entry.size)
 
     def extent_to_check(self, file: InputFile) -> Extent | None:
-        """`None` for a file that has no container to be damaged."""
+        """`None` for plain text, which has no compression or footer to be damaged."""
         plain = _PLAIN_TEXT.search(file.name) and not self.encoding.compression
         return None if plain else Extent(1, file.size * TYPICAL_RATIO)
 

@@ -20,7 +20,7 @@ _LARGEST_PART_BYTES = 32 << 20
 
 @dataclass(eq=False)
 class HeldFrame:
-    """A frame has no hash, which a node's arguments need."""
+    """Wraps a frame, since a node's arguments must be hashable and a frame is not."""
 
     frame: pl.DataFrame
 
@@ -31,7 +31,7 @@ class FrameReader(Reader):
 
     def __init__(self, job: Submission, held: HeldFrame) -> None:
         self._frame = held.frame
-        # Each rule asks again, for every scan of it.
+        # Cached, since every rule asks for these at every scan of the frame.
         self._schema, self._size_bytes = held.frame.schema, size_of(held.frame)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -76,7 +76,7 @@ class Hive:
         return frame if frame.columns == names else side_by_side(frame[n] for n in names)
 
     def without(self, columns: Iterable[str]) -> "Hive":
-        """Where files hold a column themselves, it is theirs that counts."""
+        """Without the keys that files hold as columns: the files' values win over the folders'."""
         taken = self.in_files | (self.schema.keys() & set(columns))
         schema = pl.Schema({k: v for k, v in self.schema.items() if k not in taken})
         return Hive(self.root, schema, taken)
@@ -93,7 +93,7 @@ def _pairs(root: str, path: str) -> dict[str, str | None]:
 
 
 def _as_written(listing: Listing, key: str, values: set[str]) -> pl.DataType | None:
-    """Unless another program has since added a folder that the type cannot hold."""
+    """The type that the key was written from, unless a folder added since does not fit it."""
     names = [name for written, name in listing.key_types if written == key]
     dtype = KEY_TYPES.get(names[0]) if len(names) == 1 else None
     fits = dtype and not from_text(pl.Series(list(values), dtype=pl.String), dtype)[1].any()

@@ -98,11 +98,11 @@ class Reader(Source):
     """If set, `finish` is the last step of a job that has read all of it. It is for `explain`."""
 
     def known_columns(self) -> Collection[str]:
-        """Those that it is sure to have, even where its schema is unknown."""
+        """The columns that it is sure to have, even where its schema is unknown."""
         return self.schema() or ()
 
     def share_of(self, columns: Collection[str]) -> float:
-        """Of its bytes, about how much is in those columns."""
+        """About what fraction of the source's bytes is in those columns."""
         known = self.known_columns()
         return max(sum(name in columns for name in known), 1) / max(len(known), 1)
 
@@ -115,12 +115,12 @@ class Reader(Source):
 
 
 class InferringReader(Reader):
-    """One that may need a stage to look at its files before any is read."""
+    """A reader that may need a stage to look at its files before any is read."""
 
     infers_schema = True
 
     def inference_load(self, tasks: int, size_bytes: int, reads: int) -> tuple[int, int, int]:
-        """For a dry run, given what reading the files would take."""
+        """The inference stage's tasks, bytes and reads for a dry run, from those of a full read."""
         return tasks, size_bytes, reads
 
     @abstractmethod
@@ -131,7 +131,7 @@ class InferringReader(Reader):
 
     @abstractmethod
     def informed(self, findings: list[Any]) -> Self:
-        """Ready to give its splits."""
+        """The reader with the inference stage's results, ready to give its splits."""
 
 
 class Writer(Sink):
@@ -150,12 +150,12 @@ class Writer(Sink):
         """Raises if it cannot write a table of that schema. It is called in the script."""
 
     def opened(self, job: "Submission") -> "Writer":
-        """It tells the job what it will change."""
+        """The writer for one job. It records in `job` what it will change."""
         return self
 
     @property
     def commit_line(self) -> str:
-        """For `explain`."""
+        """How `explain` describes the commit."""
         return "commit them"
 
     def commit(self, files: Sequence[Any], job: str) -> None:
@@ -163,7 +163,7 @@ class Writer(Sink):
 
 
 class PublishingWriter(Writer):
-    """One whose commit is too much for one task. `commit` gets the list that was frozen here."""
+    """A writer whose commit needs several tasks. `commit` gets the list from `plan_publishing`."""
 
     @property
     @abstractmethod
@@ -184,7 +184,7 @@ def pick(names: Iterable[str], columns: Collection[str] | None) -> list[str]:
 
 
 def check_required(required: Iterable[str], names: Collection[str], where: object) -> None:
-    """A misspelt column is found where it should have come from, before any step has run."""
+    """Report a missing column at the source or step that should have made it."""
     if names and (missing := sorted(set(required).difference(names))):
         many = len(names) > _MOST_LISTED
         shown = get_close_matches(missing[0], names, 10, 0) if many else list(names)

@@ -31,7 +31,7 @@ class ItemReader(Reader):
     rereadable = True
 
     def __init__(self, job: Submission, items: Items) -> None:
-        self._classes = items.classes  # So that they travel.
+        self._classes = items.classes  # So that they are shipped to the workers.
         self._count = count = len(items.frozen)
         self._size_bytes = size_bytes = sum(map(len, items.frozen))
         # A few items may each be a lot of work, so even the smallest list is shared out.

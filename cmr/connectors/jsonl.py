@@ -187,7 +187,7 @@ class JsonlReader(TextTable):
                 yield from (frame for _, frame in frames_of(rows, finish, places.reject))
 
     def _without_unknown_keys(self, row: Row, table: _Table, places: Places) -> Row:
-        """It is no bad record, since to skip it would lose a sound row."""
+        """A wanted key that the schema lacks fails the job: skipping would lose a valid row."""
         for key in row.record.keys() - table.written.keys():
             if self.columns is None or key in table.schema:
                 raise DataError(

@@ -25,7 +25,7 @@ class Move(NamedTuple):
     final: str
     size: int
     old_version: str | None = None
-    """Of a file that had the final name before, and must not be taken for the copy."""
+    """The version of an earlier file at `final`, which must not be mistaken for the copy."""
 
 
 def stage(pieces: Iterable[Piece], *, fetched: bool) -> list[File]:
@@ -81,7 +81,7 @@ def refuse_feedback(job: Submission, destination: str, file: str) -> None:
 
 
 def in_shares(moves: list[Move], folder: str) -> Iterator[list[Move]]:
-    """At least one. On a disk there is only one, since all are drafted before any is seen."""
+    """The moves of each task. On a disk one task does all, to copy every file before any shows."""
     count = max(len(moves), 1)
     small = all(move.size <= _SMALL_FILE_BYTES for move in moves)
     per_task = SMALL_COPIES_PER_TASK if small else COPIES_PER_TASK

@@ -26,7 +26,7 @@ class PartitionedFolder(NamedTuple):
 
     folder: str
     files: dict[str, Entry]
-    """Those that count."""
+    """The files that are part of the output, without the leftovers."""
     leftovers: list[Entry]
     """What a job that was cut off had yet to delete, or had written and not committed."""
     pending: list[str]
@@ -56,7 +56,7 @@ class PartitionedFolder(NamedTuple):
             raise holds_files(self.folder, visible, 'overwrite=True or overwrite="partitions"')
 
     def require_only_ours(self, keys: Sequence[str]) -> None:
-        """This folder's own output, or ours for each of these partitions."""
+        """Refuse data files that cmr did not write as this folder's output or as its partitions."""
 
         def is_replaceable(name: str) -> bool:
             own = root_of(f"{self.folder}/{name}") == self.folder or "/" not in name
@@ -85,7 +85,7 @@ class PartitionedFolder(NamedTuple):
             )
 
     def types_with(self, keys: Sequence[str], types: Sequence[str]) -> tuple[str, ...]:
-        """Those that hold both the new values and the values that stay."""
+        """The key types that hold both the new values and the values that stay."""
         olds = self.marker.types if self.marker and any(self._data()) else ()
         if not (olds and types):
             return tuple(types or olds)
@@ -118,7 +118,7 @@ class PartitionedFolder(NamedTuple):
         return (n for n in self.files if would_mix(n) or (is_our_part(n) and "/" not in n))
 
     def _refuse_links(self, names: Iterable[str]) -> None:
-        """What one leads to is outside the folder, or is another partition."""
+        """A symbolic link leads outside the folder, or to another partition."""
         for name in () if is_remote(self.folder) else sorted(parents(names) - {""}):
             if os.path.islink(path := f"{self.folder}/{name}"):
                 raise UsageError(

@@ -24,7 +24,7 @@ class Change(NamedTuple):
     """Finds who last replaced it. `None` if it is gone."""
     replaced: bool = True
     last_changed_by: Callable[[], str | None] | None = None
-    """For one that can also be added to."""
+    """Finds who last changed it, for an output that can also be appended to."""
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Submission:
     """How many tasks are expected to run at once."""
 
     readers: dict[object, Reader] = field(default_factory=dict)
-    """By the node that declared each."""
+    """Each open reader, by the node that declared it."""
     inputs: dict[Entry, Span] = field(default_factory=dict)
     """Every file that the job reads, and where a worker finds it."""
     input_patterns: dict[str, Callable[[str], bool]] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class Submission:
     outputs: dict[str, Change] = field(default_factory=dict)
     destinations: list[str] = field(default_factory=list)
     lake_folders: list[str] = field(default_factory=list)
-    """Not destinations, since other jobs may write there too."""
+    """Delta and Iceberg folders. They are not `destinations`, as other jobs may write there too."""
     updates: list[str] = field(default_factory=list)
     """For each stored table that the job changes, how the pins of that table begin."""
     escaping: list[str] = field(default_factory=list)

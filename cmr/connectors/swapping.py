@@ -49,7 +49,7 @@ def discard_all_drafts(folder: str) -> None:
 
 def _draft_prefix(path: str, owner: str) -> str:
     parent = os.path.dirname(path := os.path.realpath(path))
-    while "=" in os.path.basename(parent):  # Or readers of the whole lake would find it.
+    while "=" in os.path.basename(parent):  # Or readers of the whole output would find it.
         parent = os.path.dirname(parent)
     digests = (hashlib.sha256(os.fsencode(t)).hexdigest()[:12] for t in (path, owner) if t)
     return os.path.join(parent, "-".join([".cmr-draft", *digests]))

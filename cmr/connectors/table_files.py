@@ -3,7 +3,7 @@
 Skipping must not change the schema. So that stage also looks at the files that are skipped: at a
 footer, or at the first lines. One that it cannot read is passed over.
 
-Where damaged files are left out, the script cannot tell which files have a say. It then vouches for
+Where damaged files are left out, the script cannot tell which files will be read. It then promises
 no column and rules out no folder.
 """
 
@@ -38,7 +38,7 @@ class TableFiles(FileReader, InferringReader):
     hive: Hive
     _stated: Mapping[str, pl.DataType] | None = None
     findings: list[Any]
-    """For each of `own_inference_splits`."""
+    """The result of inference for each of `own_inference_splits`."""
     samples: list[tuple[str, Any]]
     """The same for skipped files, each with the path of its first."""
 
@@ -88,7 +88,7 @@ class TableFiles(FileReader, InferringReader):
         return reader
 
     def hive_beside(self, columns: Collection[str]) -> Hive:
-        """Given the columns that the files hold themselves."""
+        """The `key=value` columns, less those that the files hold themselves."""
         if self.skips_folders and (clash := [n for n in self.hive.schema if n in columns]):
             raise DataError(
                 f"In {self.paths}, {clash[0]!r} names folders, and is also a column of some files "

@@ -82,7 +82,7 @@ def needs_other_rows(expression: Expression) -> bool:
 
 
 def drops_values(expression: Expression) -> bool:
-    """Then it cannot be lined up with another column, even if it works row by row."""
+    """Whether it drops values, and so cannot be lined up with another column."""
     dropping = any(find(expression.tree, kind) for kind in _DROPPING)
     return dropping and length_of(expression) is Length.ANY
 

@@ -18,7 +18,7 @@ class Reach(NamedTuple):
     before: int = 0
     after: int = 0
     accumulates: bool = False
-    """Then one row stands for them all: the last value that it gave, and that is not null."""
+    """If set, the last non-null result carries all that is needed of the rows before it."""
 
 
 class OneGroup(NamedTuple):

@@ -43,7 +43,7 @@ def table_block_bytes(task: Task) -> int:
 
 
 def request_bytes(budget_bytes: int) -> int:
-    """Requests to S3 are dear, and many are in flight at once."""
+    """Requests to S3 are expensive, and many are in flight at once."""
     return min(max(budget_bytes // 96, 64 << 10), _LARGEST_REQUEST_BYTES)
 
 

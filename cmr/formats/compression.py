@@ -40,13 +40,13 @@ _HADOOP_LENGTHS = re.compile(rb"(?!\0{4})\0...\0[\0-\x04]..[^\0]", re.DOTALL)
 
 
 def check_compression(name: str | None) -> None:
-    """For a reader."""
+    """Check the `compression` option of a reader."""
     if name is not None and name not in _BY_NAME:
         raise UsageError(f"compression is one of {_listed(_BY_NAME)} or None, not {name!r}.")
 
 
 def codec_of(path: str, stated: str | None = None) -> Codec | None:
-    """Before the file has been looked at."""
+    """The codec that the option or the suffix names, before the file has been read."""
     return _BY_NAME[stated] if stated else _BY_SUFFIX.get(path[path.rfind(".") :].lower())
 
 
@@ -55,7 +55,7 @@ def codec_in(head: bytes) -> Codec | None:
 
 
 def suffix_of(compression: str | None) -> str:
-    """For a writer."""
+    """The file suffix for the `compression` option of a writer."""
     if compression is None:
         return ""
     written = {codec.name: codec.suffixes for codec in CODECS if codec.compress}

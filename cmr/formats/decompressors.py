@@ -1,4 +1,4 @@
-"""Each kind of compression: its marks, and how it is undone a bounded step at a time."""
+"""Each kind of compression: its suffixes and magic bytes, and a streaming decompressor."""
 
 import bz2
 import gzip
@@ -93,7 +93,7 @@ def _framed(name: str, pieces: Pieces) -> Pieces:
 
 
 def _hadoop_blocks(name: str, pieces: Pieces) -> Pieces:
-    """Each is its plain length, and then chunks that each follow their own."""
+    """Each block is its uncompressed length, and then length-prefixed compressed chunks."""
     import cramjam
 
     held = bytearray()
@@ -129,7 +129,7 @@ def _hadoop_blocks(name: str, pieces: Pieces) -> Pieces:
 
 
 def unzipped(file: IO[bytes], path: str) -> Pieces:
-    """Its directory is at its end, so it takes a file and not pieces."""
+    """A zip's directory is at its end, so this takes a seekable file and not pieces."""
     with zipfile.ZipFile(file) as archive:
         names = [name for name in archive.namelist() if not _NOT_DATA.fullmatch(name)]
         names = [name for name in names if not Path(name).name.startswith(".")] or names

@@ -49,7 +49,7 @@ def marker_name(job: str, count: int, suffix: str) -> str:
 
 
 def finished_output(store: Store, files: Mapping[str, Entry]) -> Contents | None:
-    """What the markers among a folder's files vouch for. Of two, both are whole."""
+    """The output that a folder's marker names. If there are two markers, both outputs are whole."""
     if marker := max(filter(MARKER.fullmatch, files), default=None):
         ours = re.fullmatch(rf"_cmr\.{_FORMAT}_({JOB_ID})_(\d{{1,8}})(_\w+)", marker)
         if not ours:

@@ -69,7 +69,7 @@ def replaced(names: Iterable[str], marker: Marker, new: Iterable[str]) -> set[st
     def is_replaced(name: str) -> bool:
         if is_in_log(name):
             return bool(_MARKER.fullmatch(name))
-        if marker.replaces_all:  # It began with no data of others'. Any since then is to stay.
+        if marker.replaces_all:  # The job found no foreign data, so any here is newer and stays.
             return bool(re.search(rf"{JOB_ID}|/[._][^/]*$", name))
         return partition_of(name, marker.types) in written
 
@@ -103,7 +103,7 @@ def pending_name(job: str) -> str:
 
 
 def part_name(job: str, number: int, count: int, keys: int, suffix: str) -> str:
-    """It tells how far up the root is, for whoever reads one partition."""
+    """The name holds the number of keys, so that a reader of one partition can find the root."""
     return f"part-{number:0{max(5, len(str(count)))}}-{job}-k{keys}{suffix}"
 
 

@@ -1,4 +1,4 @@
-"""What every reader of tables owes the steps after it."""
+"""Every reader of tables gives at least one frame, and keeps rows that have no wanted column."""
 
 from collections.abc import Iterator, Mapping
 

@@ -34,7 +34,7 @@ class Origin(NamedTuple):
 @dataclass
 class Inference:
     common: pl.Schema = field(default_factory=pl.Schema)
-    """What holds the types that were seen, whatever their values."""
+    """A schema that holds all the types that were seen, whatever their values."""
     ruled_out: set[tuple[Path, pl.DataType]] = field(default_factory=set)
     """The integer types that some value did not fit."""
     passed_on: dict[Path, list[Origin]] = field(default_factory=dict)
@@ -108,4 +108,4 @@ def _unfit_types(column: pl.Series) -> set[pl.DataType]:
         return set()
     extremes: Any = (column.min() or 0, column.max() or 0)
     unfit = INTEGER_RANGES.keys() - integer_types(*extremes)
-    return unfit.union(_STANDARD) if column.dtype in _WIDE else unfit  # It was chosen: it stays.
+    return unfit.union(_STANDARD) if column.dtype in _WIDE else unfit  # Keep a 128-bit type.

@@ -93,7 +93,7 @@ class Shredder:
         self._wider: Shape | None = None
 
     def fill(self, items: Iterator[Any]) -> bool:
-        """Whether it stopped for a `take`, and not at the end. After an error it can go on."""
+        """True if a batch is ready to `take`, False at the end. It can go on after an error."""
         room = self._room
         while not (self._wider and self._count):
             if self._wider:
@@ -133,7 +133,7 @@ def _layout(shape: Shape) -> object:
 
 
 class _Loop:
-    """Only numbers go into its source. It gets all else as arguments."""
+    """The generated loop for one shape. User data is passed to it, never put in its source."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape, self.size = shape, 0

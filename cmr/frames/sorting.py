@@ -1,4 +1,4 @@
-"""A stable sort of any amount. It is the one way in which a task outgrows its memory."""
+"""A stable sort of any amount. It spills sorted runs to disk when memory is short."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -96,7 +96,7 @@ def shared_start(texts: pl.Series) -> int:
 
 
 def initials(texts: pl.Series, start: int = 0) -> pl.Series:
-    """Eight bytes of each as a number. Where two numbers differ, they order the texts."""
+    """An 8-byte prefix of each text as a number. Where two differ, they order the texts."""
     cut = texts.cast(pl.Binary).bin.slice(start, 8)
     if (cut.bin.size() < 8).any():
         cut = (cut + pl.Series([bytes(8)])).bin.head(8)

@@ -31,7 +31,7 @@ class Spool:
         self.rows += frame.height
         self._items.append(frame)
         if not self.fits:
-            # Everything, so that what reads a large spool has the memory to itself.
+            # Write every frame to disk, so that a large spool's reader has all the memory.
             first = len(self._items) - 1 if self._end else 0
             self._items[first:] = [self._write(self[n]) for n in range(first, len(self._items))]
         return len(self._items) - 1
@@ -49,12 +49,12 @@ class Spool:
     @cached_property
     def _file(self) -> int:
         descriptor, path = tempfile.mkstemp()
-        os.unlink(path)  # Now no way of dying leaves it behind.
+        os.unlink(path)  # Now even a killed process leaves no file behind.
         weakref.finalize(self, os.close, descriptor)
         return descriptor
 
     def _write(self, frame: pl.DataFrame) -> tuple[int, int]:
-        exit_if_copy()  # It shares the file.
+        exit_if_copy()  # A forked copy of this process shares the file.
         data, start = encode(frame), self._end
         try:
             with open(self._file, "ab", closefd=False) as file:

@@ -50,7 +50,7 @@ def put_files(
 
 
 def _folder(field: PartitionField, value: Any, layout: Layout) -> str:
-    """It is only for people, since the log has the value. So it may be cut short."""
+    """A partition's folder name may be cut short, since readers take the value from the log."""
     dtype = schema_of(layout.fields)[field.source[0]] if field.transform == "identity" else None
     if field.transform == "day" or dtype == pl.Date:
         value = from_raw([value], pl.Date()).cast(pl.String)[0]

@@ -75,7 +75,7 @@ class Location(ABC):
     """How to find a table. It holds no secret, and loads its library only when it is used."""
 
     name: str
-    """As outputs are named."""
+    """The table's name, in the form that names a job's outputs."""
     version_noun: ClassVar[str]
 
     @abstractmethod
@@ -84,7 +84,7 @@ class Location(ABC):
 
     @abstractmethod
     def for_workers(self, job: Submission) -> "Location":
-        """One through which they can commit."""
+        """A location through which workers can commit."""
 
     def new_layout(self, schema: pl.Schema, partitioning: Sequence[PartitionField]) -> Layout:
         """For a table that its first rows create."""

@@ -24,7 +24,7 @@ class _Use(NamedTuple):
     wanted: frozenset[str] | None = None
     """`None` for all. Where the schema is unknown, it may lack some."""
     required: frozenset[str] = frozenset()
-    """Those that it must have."""
+    """The columns whose absence is an error."""
     ordered: bool = True
 
     def reading(self, names: Iterable[str] | None) -> "_Use":
@@ -56,7 +56,7 @@ def _merge(uses: Sequence[_Use]) -> _Use:
 
 
 def _rewrite(node: Node, use: _Use) -> Rewrite[_Use]:
-    if node.schema:  # Its readers were checked as they were made.
+    if node.schema:  # The steps after it checked their columns when they were built.
         use = use._replace(required=frozenset())
     match node:
         case Scan() if node.tabular:
@@ -104,7 +104,7 @@ def _rewrite(node: Node, use: _Use) -> Rewrite[_Use]:
 
 
 def _checking(inner: Rewrite[_Use], use: _Use) -> Rewrite[_Use]:
-    """A column that a function did not emit is missed at once, before any step has run on it."""
+    """Check for the required columns right after this step, before any later step has run."""
 
     def build(*inputs: Node) -> Node:
         return Prune((inner.build(*inputs),), use.wanted, use.required)
@@ -113,7 +113,7 @@ def _checking(inner: Rewrite[_Use], use: _Use) -> Rewrite[_Use]:
 
 
 def _exactly(node: Node, uses: Sequence[_Use], **changes: object) -> Rewrite[_Use]:
-    """For a step that moves or holds rows: nothing that only earlier steps needed comes in."""
+    """For a step that shuffles or holds rows: first drop the columns that are no longer needed."""
 
     def build(*inputs: Node) -> Node:
         return node.on(*map(_pruned, inputs, uses), **changes)
@@ -131,7 +131,7 @@ def _pruned(node: Node, use: _Use) -> Node:
 
 
 def _needed(expressions: Iterable[Expression], node: Node, use: _Use) -> list[Expression]:
-    """One that could fail stays, so that its error does."""
+    """The expressions to keep. An unused one that could fail is kept, so that it still raises."""
     schema, known = node.input.schema, node.input.columns
 
     def is_harmless(expression: Expression) -> bool:

@@ -39,7 +39,7 @@ class Grouped(Node):
 
     @property
     def stays(self) -> bool:
-        """Whether its input's index has its groups together."""
+        """Whether the input's index already keeps each group in one chunk, so no row need move."""
         index = self.input.indexed_by
         return bool(index and set(index) <= set(self.key_names or ()))
 
@@ -113,7 +113,7 @@ class Thin(SameRows):
 
 @node
 class PerGroup(Grouped):
-    """Polars' own work, on frames that hold whole groups."""
+    """A Polars transform, applied to frames that hold whole groups."""
 
     transform: Transform
 

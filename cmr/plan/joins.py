@@ -35,7 +35,7 @@ class JoinType(NamedTuple):
         return self.how in (("left", "full", "anti"), ("right", "full"))[side]
 
     def can_broadcast(self, side: int) -> bool:
-        """Whether each task can decide about the other side's rows, with all of this side's."""
+        """Whether each task can join its part of the other side, given a full copy of this side."""
         return not self.keeps_unmatched(side) and not (side == LEFT and self.how == "semi")
 
     def merged_names(self, left: Iterable[str], right: Iterable[str]) -> dict[str, tuple[int, str]]:
@@ -119,7 +119,7 @@ class Join(Node):
         return (LEFT, name) if right.schema else (RIGHT, name) if left.schema else None
 
     def rests_on_a_sample(self, name: str) -> bool:
-        """Whether it is the right side's only if the left side's other files lack it too."""
+        """Whether only a sample of the left side's files says that the column is the right's."""
         on_the_right = self.origin(name) == (RIGHT, name) and name not in self.type.on[LEFT]
         return on_the_right and not self.input.schema
 

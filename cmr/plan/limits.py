@@ -1,6 +1,6 @@
-"""Telling scans and functions how little of them a `head` needs.
+"""Limit pushdown: telling scans and functions how few rows a `head` needs.
 
-It decides which records a function is called with, so it is part of a plan's meaning, and no rule.
+It decides which records a function is called with, so it always runs, unlike the optional rules.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ class _RequiredRows(NamedTuple):
     whole: bool = True
     n: int | None = None
     steps: tuple[Node, ...] = ()
-    """The native steps that those rows must come through."""
+    """The Polars steps between this node and the limit, after which the `n` rows are counted."""
 
 
 def mark_limits(plan: Plan) -> Plan:

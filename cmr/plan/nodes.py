@@ -24,7 +24,7 @@ T = TypeVar("T")
 Schema = Mapping[str, "pl.DataType"]
 
 _ROW_BYTES = 256
-_SORTED_IN_THE_SCRIPT_BYTES = 128 << 20  # Tasks are quicker at more.
+_SORTED_IN_THE_SCRIPT_BYTES = 128 << 20  # Above this, tasks sort more quickly.
 _nodes: WeakValueDictionary[Hashable, "Node"] = WeakValueDictionary()
 
 
@@ -59,14 +59,14 @@ def node(kind: type[T]) -> type[T]:
 
 @node
 class Node(metaclass=_Interned):
-    """An immutable step. Unless a rule knows its kind, nothing moves past it."""
+    """An immutable step of a plan. Rules move nothing past a kind of node that they do not know."""
 
     inputs: tuple["Node", ...]
 
     reads_all: ClassVar[bool] = False
     """It needs all of its input, however little of its result is wanted."""
     row_by_row: ClassVar[bool] = False
-    """Polars does it to each row alone."""
+    """Polars computes each output row from one input row."""
 
     @property
     def input(self) -> "Node":
@@ -86,7 +86,7 @@ class Node(metaclass=_Interned):
 
     @property
     def parameters(self) -> list[object]:
-        """All that it says, apart from its inputs."""
+        """The node's kind and arguments, without its inputs."""
         return [type(self).__name__, *(getattr(self, f.name) for f in fields(self)[1:])]
 
     @cached_property
@@ -101,12 +101,12 @@ class Node(metaclass=_Interned):
 
     @cached_property
     def columns(self) -> Collection[str]:
-        """Those that it is sure to have. Without a schema, it may have more."""
+        """The columns that the node is sure to have. Without a schema, it may have more."""
         return self.schema or ()
 
     @cached_property
     def all_seen(self) -> bool:
-        """Whether it has no more columns than those, at least in a sample of its files."""
+        """Whether it has no columns beyond `columns`, at least in a sample of its files."""
         return bool(self.schema)
 
     @cached_property
@@ -123,7 +123,7 @@ class Node(metaclass=_Interned):
 
     @property
     def calls_user(self) -> bool:
-        """If so, no rule changes which rows it is given."""
+        """Whether it runs a user's code. If so, no rule changes which rows it is given."""
         return True
 
     @property
@@ -279,7 +279,7 @@ class Apply(Node):
     function: Function | None = None
     options: CallOptions | None = None
     ends_stage: bool = False
-    """Its calls are dear, so no fault further on may repeat them."""
+    """The calls are expensive, so their results are stored: a later failure repeats none."""
     batch_size: int | None = None
     runs_a_program: bool = False
     keeps_count: bool = False
@@ -303,7 +303,7 @@ class Union(Node):
     """Columns are matched by name. One that a table lacks is null in its rows."""
 
     how: str | None = None
-    """That of `pl.concat`, which then decides the columns and their types, where they are known."""
+    """The `how` of `pl.concat`. If set, it decides the columns and types, where they are known."""
 
     def __str__(self) -> str:
         return "union"

@@ -1,4 +1,4 @@
-"""Each step is asked for no more order than the steps after it can tell.
+"""Each step keeps only as much row order as the steps after it depend on.
 
 So a window need not put its rows back, and a sort before a grouping is done in its partitions.
 """
@@ -24,7 +24,7 @@ class _RequiredOrder(NamedTuple):
     among: frozenset[str] | None = frozenset()
     """Order matters among the rows that are equal in these. `None` if it matters among none."""
     keys: tuple[str, ...] = ()
-    """Those by which the rows are about to be grouped."""
+    """The columns by which the rows are about to be grouped."""
 
     def is_within(self, keys: Iterable[str]) -> bool:
         return self.among is None or self.among.issuperset(keys)
@@ -159,7 +159,7 @@ def _sort(sort: Sort, need: _RequiredOrder) -> Rewrite[_RequiredOrder]:
 def _as_of_join(
     join: AsOfJoin, need: _RequiredOrder, readers: Counter[Node]
 ) -> Rewrite[_RequiredOrder]:
-    """It orders both sides for itself, where Polars wants them sorted first."""
+    """Polars needs both inputs sorted first. Our join sorts them, so earlier sorts move or go."""
     left, right = join.inputs
     sorts = [n if isinstance(n, Sort) and _can_be_dropped(n) else None for n in join.inputs]
     first, second = (sort if sort and readers[sort] == 1 else None for sort in sorts)
@@ -182,5 +182,5 @@ def _is_total_sort(node: Node) -> bool:
 
 
 def _can_be_dropped(sort: Sort) -> bool:
-    """Not if that would hide a misspelt column."""
+    """A sort stays if dropping it would hide a misspelt column."""
     return _is_total_sort(sort) and all(name in sort.input.columns for name in sort.order.columns)

@@ -33,12 +33,12 @@ _LARGEST_DERIVED_BYTES = 20_000
 @dataclass(frozen=True, eq=False)
 class _Predicate:
     expression: Expression
-    """For a join's keys, just the column that must match them."""
+    """The condition. For a filter by a join's keys, just the column that must match them."""
     hint: bool = False
     build: "tuple[Node, Predicates] | None" = None
     build_column: str = ""
     idle: bool = False
-    """Keys that have passed no join or shuffle yet. Alone, they would save nothing."""
+    """A filter by a join's keys that is not yet below a join or shuffle, so it saves no work."""
 
     @property
     def as_hint(self) -> "_Predicate":
@@ -94,7 +94,7 @@ def _choosing_builds(node: Node, predicates: Predicates) -> Rewrite[Predicates]:
 
 
 def _may_narrow(build: Node, probe: Node) -> bool:
-    """A whole table that is not far smaller most likely has every key."""
+    """An unfiltered build side most likely has every key, unless it is far the smaller."""
     while build.row_by_row and not build.drops_rows:
         build = build.input
     return not isinstance(build, Scan) or build.size.bytes < max(probe.size.bytes / 50, 1 << 20)
@@ -193,7 +193,7 @@ def _through_projection(node: Projection, predicate: _Predicate, names: frozense
 def _through_join(join: Join, predicate: _Predicate, names: frozenset[str]) -> Routes:
     origins = {name: origin for name in names if (origin := join.origin(name))}
     if predicate.build and any(map(join.rests_on_a_sample, names)):
-        return [], False  # No one asked for this filter, so it must not be a cause of failure.
+        return [], False  # The user did not write this filter, so it must not fail the job.
     routes, all_of_it = [], False
     for side, other in ((LEFT, RIGHT), (RIGHT, LEFT)):
         own = {name: old for name, (its_side, old) in origins.items() if its_side == side}
@@ -231,7 +231,7 @@ def _through_union(union: Union, predicate: _Predicate, names: frozenset[str]) -
 def _in_other_types(
     predicate: _Predicate, names: dict[str, str], old: Schema | None, new: Schema | None
 ) -> list[_Predicate]:
-    """For columns that hold equal values."""
+    """The predicate, or a hint from it, for columns with equal values and perhaps other types."""
     read = predicate.expression.columns or ()
     pairs = [((old or {}).get(a), (new or {}).get(b)) for a, b in names.items() if b in read]
     if all(a is not None and a == b for a, b in pairs):
@@ -303,7 +303,7 @@ def _into_cross_join(join: Join, predicates: Predicates) -> Rewrite[Predicates]:
 
 
 def _equal_as_keys(join: Join, left: pl.DataType | None, right: pl.DataType | None) -> bool:
-    """Whether `==` and a join would agree on these."""
+    """Whether `==` and a join would agree on which values of these types are equal."""
     if left is None or right is None:
         return join.equates
     return (left == right and not left.is_nested()) or (left.is_integer() and right.is_integer())

@@ -34,7 +34,7 @@ def top_down(
     merge: Callable[[Sequence[C]], C],
     narrow: Callable[[Node, C, C], Rewrite[C]] | None = None,
 ) -> Plan:
-    """Each reader asks something of its input, such as some columns.
+    """Each node asks something of its inputs, such as some columns. It is their *reader*.
 
     A node with several readers is still computed once, for the `merge` of what they ask. Each
     may then `narrow` that. Only a plain scan is cheaper to repeat for each.

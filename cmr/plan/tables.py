@@ -1,4 +1,4 @@
-"""The steps of a table that need rows to meet, and those that call a user's function."""
+"""The steps of a table that need a shuffle, and those that call a user's function."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -67,9 +67,9 @@ class Sort(SameRows):
     order: Order
     within_chunks: bool = False
     limit: int | None = None
-    """With one, it is a top-k."""
+    """With a limit, the sort is a top-k."""
     per: tuple[str, ...] = ()
-    """With these, only the rows that are equal in them need be in order."""
+    """Group keys. If there are any, rows need be in order only within each group."""
     together: int = 0
     """Rows that are equal in this many of its first columns must come out in one part."""
     uniform: bool = False
@@ -112,7 +112,7 @@ class Sort(SameRows):
 @node
 class Repartition(SameRows):
     index: Index
-    """With 0 chunks if their number is left to us."""
+    """Its number of chunks is 0 if the engine is to choose it."""
 
     reads_all = True
 
@@ -151,7 +151,7 @@ class UserFunction:
     outputs: tuple[str, ...] = ("",)
     schemas: Mapping[str, pl.Schema] = field(default_factory=dict)
     merges: bool = False
-    """It is also given its own results, of which none may be skipped."""
+    """The function is also called on its own results, so none of them may be skipped as bad."""
     whole_groups: bool = False
     options: CallOptions | None = None
     batch_size: int | None = None
@@ -185,7 +185,7 @@ class Call(Node):
     function: UserFunction
     until: Until | None = None
     ends_stage: bool = False
-    """Its calls are dear, so no fault further on may repeat them."""
+    """The calls are expensive, so their results are stored: a later failure repeats none."""
 
     def stopping_early(self) -> Self:
         return self.on(self.input, ends_stage=False)

@@ -59,7 +59,7 @@ def _total(term: Expression) -> Expression | None:
 
 
 def _as_in_a_window(aggregate: Expression) -> pl.Expr | None:
-    """Only those that have partial results. A window's counts are of Polars' own type."""
+    """The aggregate in the type that a window gives it. `None` if it has no partial results."""
     kind, _, inputs = aggregate.operation
     if any(map(needs_other_rows, inputs)):
         return None

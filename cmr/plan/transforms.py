@@ -1,4 +1,4 @@
-"""What Polars can do to any cut of the rows, where that changes their number or their shape."""
+"""Steps such as `explode`, which change the number or shape of rows, one batch at a time."""
 
 import pickle
 from collections.abc import Callable, Collection

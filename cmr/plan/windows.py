@@ -81,7 +81,7 @@ class Window(Terms, GroupedRows):
 
     @property
     def narrow(self) -> frozenset[str] | None:
-        """The columns that alone should go to their groups, if most would go for nothing."""
+        """The only columns to shuffle, if the window leaves most of a large input unread."""
         read, schema = columns_read([*self.expressions, *self.keys]), self.input.schema or {}
         if read is None or self.followed or not (self.ordered and self.keys and self.all_named):
             return None
@@ -149,7 +149,7 @@ def _spans_rows(expression: Expression, schema: Schema | None) -> bool:
 def spanning_rows(
     verb: str, expressions: Sequence[Expression], schema: Schema | None
 ) -> list[Expression]:
-    """Those that need other rows. It raises for any that cannot be done exactly."""
+    """The expressions that need other rows. It raises for any that cannot be done exactly."""
     alone = verb == "select" and sum(e.columns != frozenset() for e in expressions) == 1
     with polars_errors(verb):
         spanning = [
@@ -239,7 +239,7 @@ def _of_whole_table(select: Select) -> Node:
 
 
 def _distinct_first(rows: Node, expression: Expression) -> Node | None:
-    """For one that reads only the `unique` values of something, which need not fit in memory."""
+    """Plan an expression's `unique` as its own step, so that the values need not fit in memory."""
     if not (found := around(expression, ["Unique"], pl.element())) or expression.name is None:
         return None
     unique = found[0].operation

@@ -34,7 +34,7 @@ class Source(NamedTuple):
     manifest: Manifest
     files: list[str]
     undone_tokens: frozenset[str] = frozenset()
-    """Those that were used after the earlier version that it goes back to."""
+    """When a save restores an earlier version, the tokens that were used after that version."""
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ FILE_BYTES = 128 << 20
 
 
 class _Batch(NamedTuple):
-    """It follows some files of one task, and says what they are."""
+    """The schema, chunks and bounds of the files that come before it in a task's output."""
 
     schema: pl.Schema
     chunks: list[int]

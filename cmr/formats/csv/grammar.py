@@ -8,7 +8,7 @@ from cmr.formats.blocks import line_at
 
 
 class Dialect(NamedTuple):
-    """An empty sign is one that the file does not use."""
+    """A file's special characters, or *signs*. One that the file does not use is empty."""
 
     separator: str
     quote: str = '"'
@@ -21,7 +21,7 @@ class Dialect(NamedTuple):
 
     @property
     def regular(self) -> "Dialect":
-        """That of its records as Polars gets them, with quotes around what was escaped."""
+        """The dialect of the records as Polars gets them, with quotes around what was escaped."""
         return Dialect(self.separator, self.quote or (self.escape and '"'))
 
 

@@ -213,7 +213,7 @@ class _Pass:
 
 
 def _all_fit(columns: list[pl.Series], formats: tuple[TextFormat, ...]) -> bool:
-    """Whether they would teach nothing. A wide file has too few rows to test each column apart."""
+    """Whether the columns rule out no format. A wide file has too few rows to test each apart."""
     found = narrow(pl.concat([c.alias("") for c in columns], rechunk=True), formats, False, "")
     # Without the plain formats, the longest value has a say in the type.
     plain = FLOAT in formats or INTEGER in formats

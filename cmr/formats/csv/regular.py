@@ -1,8 +1,8 @@
 """Recognising regular records: those that follow RFC 4180 and have the header's width.
 
 Polars is given no other kind, because it would fill a short one with nulls and lose its place at a
-stray quote. A block is proved whole, by comparing its bytes as a column of numbers, which takes a
-fifth of the time that a pattern does.
+stray quote. A block is checked at once, by comparing its bytes as a column of numbers, which takes
+a fifth of the time that a pattern does.
 """
 
 import codecs
@@ -72,7 +72,7 @@ class Regular:
         return Proof(lines) if self._has_regular_signs(utf8, codes, ends) else None
 
     def _has_odd_line(self, block: pl.Series, codes: pl.Series, ends: pl.Series) -> bool:
-        """How the lines start mostly spares a search."""
+        """Whether a line is blank, a comment or a header. First bytes mostly spare a search."""
         first_bytes = set((firsts := codes[1:].filter(ends[:-1])).unique())
         for start in self._odd_starts:
             if start[0] in first_bytes and block.bin.contains(b"\n" + start).item():

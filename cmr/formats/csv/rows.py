@@ -70,7 +70,7 @@ def parse(
 
 @dataclass
 class RecordScanner:
-    """Cuts one split, from `position`, which ends up where the next split's first record starts."""
+    """Finds one split's records. `position` ends up where the next split's first record starts."""
 
     path: str
     header: Header
@@ -215,7 +215,7 @@ class RecordScanner:
         return end, made
 
     def _refuse_swallowing(self, record: bytes) -> None:
-        """It is no bad record, since to skip it would lose rows too."""
+        """Fail if quotes enclose what look like rows. To skip that record would lose them."""
         grammar, separators = self._grammar, len(self.header.names) - 1
         for quoted in grammar.quoted.findall(record) if separators else ():
             if grammar.separator in quoted and count_lines(quoted) > 1:

@@ -21,7 +21,7 @@ from cmr.formats.text_formats import (
     TextFormat,
 )
 
-_DIGITS_OF_A_TELEPHONE = 9  # Its number looks like one that is grouped by spaces.
+_DIGITS_OF_A_TELEPHONE = 9  # A phone number looks like an integer grouped by spaces.
 
 
 class Candidates(NamedTuple):
@@ -112,7 +112,7 @@ class CsvColumn:
     number: NumberFormat = FLOAT
     datetimes: Sequence[DatetimeFormat] = ()
     unsure_marks: str = ""
-    """Those that may be a decimal mark or a grouping, in a value such as 1.234."""
+    """The characters that may be a decimal mark or a thousands separator, as in 1.234."""
 
     def parse(self, text: pl.Series) -> tuple[pl.Series, pl.Series]:
         values, unfit = from_text(text, self.dtype, self.number, self.datetimes)

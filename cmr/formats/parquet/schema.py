@@ -105,7 +105,7 @@ def without_durations(root: Node) -> list[str]:
 
 
 def rewritten(root: Node, *, int96_as_bytes: bool, to_decode: bool) -> bytes:
-    """Unless it is to decode pages with, it gives only the types."""
+    """The encoded schema for Polars. Without `to_decode`, it serves only to learn the types."""
     return thrift.sequence(STRUCT, list(_elements(root, int96_as_bytes, to_decode)))
 
 

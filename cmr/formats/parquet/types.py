@@ -38,7 +38,7 @@ class Types:
         self.root = root = tree_of(schema)
         durations = without_durations(root) if from_fastparquet else []
         self.time_units = {column.name: column.time_unit for column in root.children}
-        """Those of the statistics, which need not be those of the columns as they are read."""
+        """The units of the statistics, which may differ from those of the decoded columns."""
         self.leaves = [
             Leaf(column.name, day_length(leaf))
             for column in root.children
@@ -80,7 +80,7 @@ class Types:
         return footer + len(footer).to_bytes(4, "little") + MAGIC
 
     def _read_as(self, schema: bytes) -> dict[str, pl.DataType]:
-        """The types that Polars finds in that wording, which footers then have."""
+        """The types that Polars reads from that schema, which `footer` uses from then on."""
         self._schema = schema
         try:
             return dict(pl.read_parquet_schema(MAGIC + self.footer(0, [])))

@@ -76,7 +76,7 @@ def _field(member: types.NestedField, mapped: MappedField, table: object) -> Fie
 
 
 def partitioning_of(spec: PartitionSpec, fields: Sequence[Field]) -> list[PartitionField]:
-    """One whose source has been dropped has none."""
+    """A partition field whose source column has been dropped gets an empty path."""
     paths = _paths(fields)
     return [
         PartitionField(each.name, paths.get(each.source_id, ()), kind, int(width.rstrip("]") or 0))
