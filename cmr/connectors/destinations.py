@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from cmr.connectors.file_paths import LONGEST_PATH_BYTES
 from cmr.connectors.moves import Move, copy_all, copy_whole
 from cmr.connectors.overwriting import old_output
-from cmr.connectors.partition_overwriting import Lake
+from cmr.connectors.partition_overwriting import PartitionedFolder
 from cmr.connectors.swapping import (
     discard_all_drafts,
     discard_drafts_beside,
@@ -38,7 +38,7 @@ Overwrite = bool | Literal["partitions"]
 class Publication(NamedTuple):
     moves: list[Move]
     marker: Move
-    """Its staged file is there for as long as the job may still publish."""
+    """The marker's staged file exists for as long as the job may still publish."""
     old_markers: Sequence[str] = ()
     old_parts: Sequence[Entry] = ()
     old_success: Entry | None = None
@@ -117,7 +117,7 @@ class Destination:
         return swap_folder(store, self.folder, draft, moves, publication.old)
 
     def _swap_partition(self, store: Store, publication: Publication) -> bool:
-        """The one folder that holds every change. Several could not be undone after a failure."""
+        """Swap the one folder that holds every change. Several swaps could not be rolled back."""
         moves, pending = publication.moves, publication.pending
         if not (moves and pending) or publication.old_pending or store.stat(pending):
             return False
@@ -165,18 +165,18 @@ class Destination:
 
 
 def _announce(store: Store, publication: Publication) -> None:
-    """Before any new file is seen, so that nothing vouches for a mix of old and new."""
+    """Mark the folder as unfinished before any new file shows, so no reader takes in a mix."""
     marker, pending = publication.marker, publication.pending
     if pending:
         copy_whole(store, marker._replace(final=pending), pending)
         store.sync([pending])
-    # On S3 all empty files have one version, so a zombie must also see that it is one.
+    # On S3 all empty files have one version, so that cannot stop a zombie. The staged marker does.
     if publication.old_success and store.stat(marker.staged):
         store.delete_version(publication.old_success)
 
 
 def _delete(store: Store, files: Sequence[Entry]) -> None:
-    """Only our own names are never used again. A zombie must spare a later file of another's."""
+    """Our part names are never reused. Other files go by version, so a zombie spares newer ones."""
     store.delete([file.url for file in files if is_our_part(file.url)])
     for file in files:
         if not is_our_part(file.url):
@@ -190,28 +190,28 @@ class PartitionedDestination(Destination):
     keys: tuple[str, ...] = ()
 
     def check(self, access: Access, job: str) -> None:
-        self._lake(access, job, look_above=True)
+        self._existing(access, job, look_above=True)
 
-    def _lake(self, access: Access, job: str, *, look_above: bool = False) -> Lake:
-        lake = Lake.of(access, self.folder, job, look_above=look_above)
+    def _existing(self, access: Access, job: str, *, look_above: bool = False) -> PartitionedFolder:
+        existing = PartitionedFolder.of(access, self.folder, job, look_above=look_above)
         if self.overwrite == "partitions":
-            lake.require_layout(self.keys, self.suffix)
+            existing.require_layout(self.keys, self.suffix)
         elif self.overwrite:
-            lake.require_only_ours(self.keys)
+            existing.require_only_ours(self.keys)
         else:
-            lake.require_empty(access)
-        return lake
+            existing.require_empty(access)
+        return existing
 
     def _plan(
         self, access: Access, job: str, files: Sequence[File], staged: str, types: Sequence[str]
     ) -> Publication:
-        lake, some = self._lake(access, job), self.overwrite == "partitions"
+        existing, some = self._existing(access, job), self.overwrite == "partitions"
         # A file with no rows only shows the columns, and must not replace a partition.
         files = [file for file in files if file.rows] or ([] if some else files)
-        types = lake.types_with(self.keys, types) if some else types
+        types = existing.types_with(self.keys, types) if some else types
         marker = Marker(job, not some, tuple(types))
         names = self._names(job, files)
-        old, log = lake.replaced_by(marker, names), f"{self.folder}/{LOG}/"
+        old, log = existing.replaced_by(marker, names), f"{self.folder}/{LOG}/"
         markers = {
             e.url for e in old if e.url.startswith(log) or MARKER.fullmatch(os.path.basename(e.url))
         }
@@ -220,10 +220,10 @@ class PartitionedDestination(Destination):
             Move(staged, f"{self.folder}/{marker.name}", 0),
             sorted(markers),
             [entry for entry in old if entry.url not in markers],
-            lake.files.get(SUCCESS),
+            existing.files.get(SUCCESS),
             f"{self.folder}/{pending_name(job)}",
-            lake.leftovers,
-            [f"{self.folder}/{pending_name(other)}" for other in lake.pending],
+            existing.leftovers,
+            [f"{self.folder}/{pending_name(other)}" for other in existing.pending],
         )
 
     def _names(self, job: str, files: Sequence[File]) -> list[str]:

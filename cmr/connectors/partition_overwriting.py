@@ -21,19 +21,21 @@ from cmr.task.request import Access
 _FORMATS = re.compile(r"\.(parquet|orc|avro|csv|tsv|json)l?(\.\w+)?$")
 
 
-class Lake(NamedTuple):
+class PartitionedFolder(NamedTuple):
     """A partitioned folder as a job finds it. Its files are by their paths within it."""
 
     folder: str
     files: dict[str, Entry]
-    """Those that count."""
+    """The files that are part of the output, without the leftovers."""
     leftovers: list[Entry]
     """What a job that was cut off had yet to delete, or had written and not committed."""
     pending: list[str]
     marker: Marker | None
 
     @classmethod
-    def of(cls, access: Access, folder: str, job: str, *, look_above: bool = False) -> "Lake":
+    def of(
+        cls, access: Access, folder: str, job: str, *, look_above: bool = False
+    ) -> "PartitionedFolder":
         found = files_of_destination(access.store, folder, look_above=look_above)
         # Some tools mark a folder on S3 with an empty object of the same name.
         folders = parents(found)
@@ -54,7 +56,7 @@ class Lake(NamedTuple):
             raise holds_files(self.folder, visible, 'overwrite=True or overwrite="partitions"')
 
     def require_only_ours(self, keys: Sequence[str]) -> None:
-        """This folder's own output, or ours for each of these partitions."""
+        """Refuse data files that cmr did not write as this folder's output or as its partitions."""
 
         def is_replaceable(name: str) -> bool:
             own = root_of(f"{self.folder}/{name}") == self.folder or "/" not in name
@@ -83,7 +85,7 @@ class Lake(NamedTuple):
             )
 
     def types_with(self, keys: Sequence[str], types: Sequence[str]) -> tuple[str, ...]:
-        """Those that hold both the new values and the values that stay."""
+        """The key types that hold both the new values and the values that stay."""
         olds = self.marker.types if self.marker and any(self._data()) else ()
         if not (olds and types):
             return tuple(types or olds)
@@ -116,7 +118,7 @@ class Lake(NamedTuple):
         return (n for n in self.files if would_mix(n) or (is_our_part(n) and "/" not in n))
 
     def _refuse_links(self, names: Iterable[str]) -> None:
-        """What one leads to is outside the folder, or is another partition."""
+        """A symbolic link leads outside the folder, or to another partition."""
         for name in () if is_remote(self.folder) else sorted(parents(names) - {""}):
             if os.path.islink(path := f"{self.folder}/{name}"):
                 raise UsageError(

@@ -1,4 +1,4 @@
-"""Each kind of compression: its marks, and how it is undone a bounded step at a time."""
+"""Each kind of compression: its suffixes and magic bytes, and a streaming decompressor."""
 
 import bz2
 import gzip
@@ -28,7 +28,7 @@ _LARGEST_HADOOP_BLOCK_BYTES = 256 << 20
 _NOT_DATA = re.compile(r"(.*/)?(__MACOSX/.*|\.DS_Store|)")
 
 
-class UndoneError(Exception):
+class DecompressionError(Exception):
     """The data is not what its codec would have made."""
 
 
@@ -87,13 +87,13 @@ def _framed(name: str, pieces: Pieces) -> Pieces:
         except cramjam.DecompressionError as error:
             if "os error" in str(error):  # The disk's fault.
                 raise DataError(f"Cannot decompress into {folder}: {error}.") from None
-            raise UndoneError(error) from None
+            raise DecompressionError(error) from None
         with plain.open("rb") as file:
             yield from iter(partial(file.read, _STEP_BYTES), b"")
 
 
 def _hadoop_blocks(name: str, pieces: Pieces) -> Pieces:
-    """Each is its plain length, and then chunks that each follow their own."""
+    """Each block is its uncompressed length, and then length-prefixed compressed chunks."""
     import cramjam
 
     held = bytearray()
@@ -105,7 +105,7 @@ def _hadoop_blocks(name: str, pieces: Pieces) -> Pieces:
 
     def take(count: int) -> bytes:
         if count > _LARGEST_HADOOP_BLOCK_BYTES:
-            raise UndoneError("it has no block lengths")
+            raise DecompressionError("it has no block lengths")
         if not has(count):
             raise EOFError
         data, held[:count] = bytes(held[:count]), b""
@@ -123,13 +123,13 @@ def _hadoop_blocks(name: str, pieces: Pieces) -> Pieces:
                 else:
                     size = library.decompress_block_into(chunk, plain, len(plain))
             except cramjam.DecompressionError as error:
-                raise UndoneError(error) from None
+                raise DecompressionError(error) from None
             yield bytes(plain[:size])
             left -= size
 
 
 def unzipped(file: IO[bytes], path: str) -> Pieces:
-    """Its directory is at its end, so it takes a file and not pieces."""
+    """A zip's directory is at its end, so this takes a seekable file and not pieces."""
     with zipfile.ZipFile(file) as archive:
         names = [name for name in archive.namelist() if not _NOT_DATA.fullmatch(name)]
         names = [name for name in names if not Path(name).name.startswith(".")] or names

@@ -19,7 +19,7 @@ _FIRST_BATCH_ROWS = 16
 _SHORT_TEXT = 128  # A full batch of these is small, so they need not be measured.
 _NONE = object()
 
-Snapshot = Callable[[Any], tuple[Any, int]]
+Copier = Callable[[Any], tuple[Any, int]]
 """Gives an object as it is now, since its maker may change it next, and about its size in bytes."""
 
 
@@ -46,7 +46,7 @@ class Fields:
 
 @dataclass(frozen=True)
 class Anything:
-    snapshot: Snapshot
+    snapshot: Copier
 
 
 Shape = Same | Scalar | Fields | Anything
@@ -93,7 +93,7 @@ class Shredder:
         self._wider: Shape | None = None
 
     def fill(self, items: Iterator[Any]) -> bool:
-        """Whether it stopped for a `take`, and not at the end. After an error it can go on."""
+        """True if a batch is ready to `take`, False at the end. It can go on after an error."""
         room = self._room
         while not (self._wider and self._count):
             if self._wider:
@@ -133,7 +133,7 @@ def _layout(shape: Shape) -> object:
 
 
 class _Loop:
-    """Only numbers go into its source. It gets all else as arguments."""
+    """The generated loop for one shape. User data is passed to it, never put in its source."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape, self.size = shape, 0

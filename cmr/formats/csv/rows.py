@@ -31,7 +31,7 @@ class Rows:
     marks: list[tuple[int, int]]
     """Offsets in the data, each with its line in the split."""
     as_expected: Collection[int] = ()
-    """The columns whose values all match the cutter's patterns for them."""
+    """The columns whose values all match the scanner's patterns for them."""
 
     def located(self, rows: Iterable[int]) -> Iterator[tuple[str, int]]:
         """The text and the line of each of these rows, which ascend."""
@@ -69,8 +69,8 @@ def parse(
 
 
 @dataclass
-class Cutter:
-    """Cuts one split, from `position`, which ends up where the next split's first record starts."""
+class RecordScanner:
+    """Finds one split's records. `position` ends up where the next split's first record starts."""
 
     path: str
     header: Header
@@ -215,7 +215,7 @@ class Cutter:
         return end, made
 
     def _refuse_swallowing(self, record: bytes) -> None:
-        """It is no bad record, since to skip it would lose rows too."""
+        """Fail if quotes enclose what look like rows. To skip that record would lose them."""
         grammar, separators = self._grammar, len(self.header.names) - 1
         for quoted in grammar.quoted.findall(record) if separators else ():
             if grammar.separator in quoted and count_lines(quoted) > 1:

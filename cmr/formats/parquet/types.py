@@ -8,9 +8,9 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.formats.parquet import thrift
-from cmr.formats.parquet.arrow import reworded_arrow
+from cmr.formats.parquet.arrow import rewritten_arrow
 from cmr.formats.parquet.int96 import in_microseconds
-from cmr.formats.parquet.schema import day_length, reworded, tree_of, without_durations
+from cmr.formats.parquet.schema import day_length, rewritten, tree_of, without_durations
 from cmr.formats.parquet.thrift import BINARY, I32, I64, LIST, STRUCT, binary, integer, sequence
 from cmr.frames.nesting import retyped
 
@@ -38,7 +38,7 @@ class Types:
         self.root = root = tree_of(schema)
         durations = without_durations(root) if from_fastparquet else []
         self.time_units = {column.name: column.time_unit for column in root.children}
-        """Those of the statistics, which need not be those of the columns as they are read."""
+        """The units of the statistics, which may differ from those of the decoded columns."""
         self.leaves = [
             Leaf(column.name, day_length(leaf))
             for column in root.children
@@ -47,12 +47,12 @@ class Types:
         for name, count in Counter(column.name for column in root.children).items():
             if count > 1:
                 raise FeatureError(f"{count} columns named {name!r}")
-        self._arrow = arrow and reworded_arrow(arrow, root)
+        self._arrow = arrow and rewritten_arrow(arrow, root)
         self._schema = b""
-        self.in_nanoseconds = self._read_as(reworded(root, int96_as_bytes=False, to_decode=False))
+        self.in_nanoseconds = self._read_as(rewritten(root, int96_as_bytes=False, to_decode=False))
         as_bytes = not self._arrow  # Arrow records an INT96's unit, so Polars reads it exactly.
-        raw = self._read_as(reworded(root, int96_as_bytes=as_bytes, to_decode=False))
-        decoded = self._read_as(reworded(root, int96_as_bytes=as_bytes, to_decode=True))
+        raw = self._read_as(rewritten(root, int96_as_bytes=as_bytes, to_decode=False))
+        decoded = self._read_as(rewritten(root, int96_as_bytes=as_bytes, to_decode=True))
         self.int96 = {
             name: in_microseconds(dtype, raw[name])
             for name, dtype in self.in_nanoseconds.items()
@@ -80,7 +80,7 @@ class Types:
         return footer + len(footer).to_bytes(4, "little") + MAGIC
 
     def _read_as(self, schema: bytes) -> dict[str, pl.DataType]:
-        """The types that Polars finds in that wording, which footers then have."""
+        """The types that Polars reads from that schema, which `footer` uses from then on."""
         self._schema = schema
         try:
             return dict(pl.read_parquet_schema(MAGIC + self.footer(0, [])))
