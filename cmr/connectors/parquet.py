@@ -186,10 +186,10 @@ def _require_one_spelling(schema: pl.Schema, other: pl.Schema) -> None:
         {".".join(filter(None, path)) for path, _ in nested_types(pl.Struct(fields))}
         for fields in (schema, other)
     )
-    missing = {name.lower(): name for name in sorted(old - new)}
+    missing = {name.casefold(): name for name in sorted(old - new)}
     for name in sorted(new - old):
-        if name.lower() in missing:
+        if name.casefold() in missing:
             raise DataError(
-                f"Columns {missing[name.lower()]!r} and {name!r} differ only in case. "
+                f"Columns {missing[name.casefold()]!r} and {name!r} differ only in case. "
                 "Read the files apart, and rename one."
             )

@@ -8,6 +8,7 @@ from typing import Any
 from cmr.connectors.interfaces import Writer
 from cmr.execute.operators import Operator
 from cmr.protocol.records import File
+from cmr.services.interfaces import is_remote
 from cmr.task.context import Part, Task, this_task
 from cmr.task.files import in_scratch, outliving_the_job, put_pieces, read_files
 from cmr.task.results import from_pieces, to_pieces
@@ -72,7 +73,7 @@ class Chunks(Operator):
         by_stage = [self._files(stage, task) for stage in self.stages]
         if self.aligned:
             return [list(chain(*files)) for files in zip(*by_stage, strict=True)]
-        remote = "://" in task.request.workspace
+        remote = is_remote(task.request.workspace)
         limit_bytes = _LARGEST_REMOTE_PART_BYTES if remote else _LARGEST_PART_BYTES
         return [run for files in chain(*by_stage) for run in _runs(files, limit_bytes)] or [[]]
 

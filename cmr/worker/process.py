@@ -179,11 +179,10 @@ class TaskProcess:
                 "The task's process was killed (SIGKILL), most likely for running out of memory."
             )
             return Failure(kind="memory", message=message)
-        how = (
-            f"{signal.Signals(-code).name} ({signal.strsignal(-code)})"
-            if code < 0
-            else f"exit code {code}"
-        )
+        how = f"exit code {code}"
+        if code < 0:  # A real-time signal has no name.
+            names = {known.value: known.name for known in signal.Signals}
+            how = f"{names.get(-code, f'signal {-code}')} ({signal.strsignal(-code)})"
         return Failure(kind="crash", message=f"The task's process died with {how}.")
 
     def _output_tail(self) -> str:

@@ -19,6 +19,10 @@ from tests.faults.watching import WORKER, calls, gate, outcomes, process_of
     [
         ("ctypes.string_at(0)", {}, "SIGSEGV"),
         ("os.kill(os.getpid(), signal.SIGKILL)", {}, "running out of memory"),
+        pytest.param(
+            *("os.kill(os.getpid(), 40)", {}, "died with signal 40"),
+            marks=pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="Only Linux has it."),
+        ),
         ("held = b'x' * (700 << 20); time.sleep(60)", {"memory_bytes": 16 << 20}, "memory_bytes"),
         ("bytearray(1 << 50)", {}, "ran out of memory"),
         ("ctypes.PyDLL(None).sleep(60)", {"task_seconds": 2.5}, "time limit of 2.5 s"),
