@@ -1,4 +1,4 @@
-"""A nightly job: merge the new files of orders into a table, and replace one day of a report.
+"""A nightly job: merge the new files of orders into a table, and replace a week of a report.
 
     python examples/nightly.py LANDING_FOLDER REPORT_FOLDER 2024-01-31
 
@@ -33,7 +33,8 @@ def main(landing, report, day):
     )
     orders.merge(newer.drop("known"), on="order")
 
-    sold = orders.filter(pl.col("day") == dt.date.fromisoformat(day))
+    # A late file may change an earlier day.
+    sold = orders.filter(pl.col("day") >= dt.date.fromisoformat(day) - dt.timedelta(days=7))
     sales = sold.group_by("day", "country").agg(pl.len(), pl.col("amount").sum()).sort("country")
     sales.write_parquet(report, partition_by="day", overwrite="partitions")
     print(orders)

@@ -112,7 +112,7 @@ def test_pretraining_drops_junk_and_copies_and_repeats_exactly():
     assert train != [text for text in texts if text in train]
 
 
-def test_the_nightly_job_takes_a_late_file_and_replaces_one_day():
+def test_the_nightly_job_takes_late_files_into_the_table_and_the_report():
     def night(name, day, *rows):
         Path("landing", name).write_text("\n".join(["order,day,country,amount,updated", *rows]))
         python(EXAMPLES / "nightly.py", "landing", "report", day)
@@ -122,10 +122,11 @@ def test_the_nightly_job_takes_a_late_file_and_replaces_one_day():
         "1,2024-01-01,SE,{},2024-01-01 {}:00:00",
         "2,2024-01-02,NO,5.00,2024-01-02 09:00:00",
     )
+    late = "3,2024-01-01,SE,100.00,2024-01-01 08:00:00"
     night("b.csv", "2024-01-01", first.format("1.00", 10), first.format("2.50", 12))
-    night("a.csv", "2024-01-02", first.format("9.00", 11), second)
+    night("a.csv", "2024-01-02", first.format("9.00", 11), second, late)
     report = (
         pl.read_parquet("report").sort("day").select("country", "len", pl.col("amount").cast(float))
     )
-    assert report.rows() == [("SE", 1, 2.5), ("NO", 1, 5.0)]
-    assert pl.read_parquet(gb.table("orders").files)["amount"].sum() == 7.5
+    assert report.rows() == [("SE", 2, 102.5), ("NO", 1, 5.0)]
+    assert pl.read_parquet(gb.table("orders").files)["amount"].sum() == 107.5
