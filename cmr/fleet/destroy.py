@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from cmr.errors import AccessError, MissingError, ServiceError, UnavailableError, UsageError
-from cmr.fleet import ec2, records
+from cmr.fleet import ec2, kept_tables, records
 from cmr.fleet.account import Account
 from cmr.fleet.fleets import Fleets, with_each
-from cmr.fleet.kept_tables import KeptTables, kept_url, restore_in
+from cmr.fleet.kept_tables import kept_url
 from cmr.fleet.provision import stack_without_marker
 from cmr.fleet.stack import Stack
 from cmr.protocol import bookmarks, checkpoints, cleanup, jobs, names, presence, rows, secrets
@@ -147,9 +147,10 @@ def _plan_jobs_and_tables(plan: Removal, access: Access, tables: bool) -> None:
 
 def _plan_aws(plan: Removal, access: Access, fleets: Fleets, ledger: bool, tables: bool) -> None:
     account = fleets.account
-    ids = sorted(fleets.ids() if ledger else fleets.ids_on_aws())
+    list_fleets = fleets.ids if ledger else fleets.ids_on_aws
 
     def remove_fleets() -> None:
+        ids = sorted(list_fleets())  # Again: fleets may come and go while the user reads the plan.
         if ledger:
             fleets.stop(ids)
         else:
@@ -157,7 +158,8 @@ def _plan_aws(plan: Removal, access: Access, fleets: Fleets, ledger: bool, table
         for fleet in (fleet for fleet in ids if fleet.startswith("ec2")):
             ec2.await_removal(account, f"{account.name}-{fleet}")  # They hold the security group.
 
-    plan.steps.insert(0, (f"the fleets {', '.join(ids)}" if ids else "", remove_fleets))
+    listed = ", ".join(sorted(list_fleets()))
+    plan.steps.insert(0, (f"the fleets {listed}" if listed else "", remove_fleets))
     with suppress(AccessError):  # Then no launch of this user's can have made one.
         for group in ec2.made_security_groups(account):
             action, in_use = "ec2:DeleteSecurityGroup", "DependencyViolation"
@@ -231,7 +233,7 @@ def _remove_folder(url: str) -> None:
         with suppress(FileNotFoundError):
             os.remove(f"{url}/{DATABASE}{suffix}")
     os.remove(marker_url(url))
-    restore_in(url)
+    kept_tables.restore(url)
     if not any(Path(url, TABLES).rglob("*.json")):  # Tables that stay are still not for git.
         remove_ignore_files(Path(url))
     for top in FOLDERS:
@@ -243,11 +245,8 @@ def _remove_folder(url: str) -> None:
 
 
 def _keep_tables(access: Access) -> None:
-    stored, marks = (access.call(rows.group, group) for group in (TABLES, BOOKMARKS))
-    if stored or marks:
-        access.store.put(
-            kept_url(access.url), KeptTables(rows=stored, bookmarks=marks).dump().encode()
-        )
+    tables, marks = (access.call(rows.group, group) for group in (TABLES, BOOKMARKS))
+    kept_tables.save(access.store, access.url, tables, marks)
 
 
 async def _cancel_all(workspace: Workspace) -> None:

@@ -68,7 +68,9 @@ def deploy(
     exists = _configuration(account, name) and access.store.stat(archive_url(access.url, fleet.id))
     if not exists:
         _create(account, fleet, settings, installer, say)
-    if not (exists and old):  # The row is written last, and so says that all this was done.
+    # The row is written last, and so says that all this was done. An ended one may be that of an
+    # earlier function of this name.
+    if not (exists and old and not old.ended):
         _await_activation(account, name)
         # Lambda would cut a chain of hand-overs after 16. Ours has bounds of its own.
         action = "lambda:PutFunctionRecursionConfig"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cmr.errors import UsageError
+from cmr.errors import UnavailableError, UsageError
 from cmr.fleet import hardware, network
 from cmr.fleet.account import WORKSPACE_TAG, Account, filters
 from cmr.fleet.hardware import Disk
@@ -124,7 +124,12 @@ def security_group(account: Account, vpc: str) -> str:
         VpcId=vpc,
         TagSpecifications=[{"ResourceType": "security-group", "Tags": tags}],
     )
-    return str(made["GroupId"]) if made else existing()[0]
+    if made:
+        return str(made["GroupId"])
+    if groups := existing():
+        return groups[0]
+    # EC2's listings are eventually consistent.
+    raise UnavailableError(f"EC2 has made the security group {ours} but not listed it. Try again.")
 
 
 def made_group_name(account: Account) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from cmr.errors import AccessError, MissingError, UsageError
+from cmr.fleet import kept_tables
 from cmr.fleet.account import Clients, clients
-from cmr.fleet.kept_tables import restore_in
 from cmr.fleet.stack import Stack, remaking_advice
 from cmr.services.aws.locating import existing_region
 from cmr.services.aws.names import bucket_and_key, queue_prefix, resource_name
@@ -64,7 +64,7 @@ def create_workspace(
             )
     # Last, so that nobody opens a workspace that is half made.
     S3Store().put(marker_url(url), Marker(region=region).dump().encode())
-    restore_in(url)
+    kept_tables.restore(url)
     say(f"{url} is ready, in {region}")
 
 

@@ -12,8 +12,8 @@ from cmr.workers.ec2 import work
 
 import cmr
 from cmr.client.session import session
-from cmr.errors import AccessError, ServiceError, UnfitWorkerError, UsageError
-from cmr.fleet import activities, ec2
+from cmr.errors import AccessError, ServiceError, UnavailableError, UnfitWorkerError, UsageError
+from cmr.fleet import activities, destroy, ec2, placement
 from cmr.fleet.fleets import Fleets
 from cmr.services.aws.names import resource_name
 from cmr.services.aws.s3 import S3Store
@@ -330,3 +330,18 @@ def test_doctor_stops_only_the_fleet_that_it_launched(aws, url, monkeypatch):
     assert "counted 2,000" in cli("doctor", "--run", "--ec2", 1).stdout
     (left,) = json.loads(cli("fleet", "list", "--json").stdout)
     assert left["description"].startswith("spot")
+
+
+def test_destroy_stops_a_fleet_that_was_launched_while_it_asked(aws, url):
+    cli("fleet", "add", "--ec2", 1)
+    plan = destroy.plan_removal(url, session, print, tables=False)
+    cli("fleet", "add", "--ec2", 1, "--spot")
+    _, remove_fleets = plan.steps[0]
+    remove_fleets()
+    assert groups(aws, url) == []
+
+
+def test_a_security_group_that_is_not_listed_yet_is_a_reason_to_try_again():
+    account = SimpleNamespace(name="cmr-0", find=lambda *_, **__: [], call=lambda *_, **__: None)
+    with pytest.raises(UnavailableError, match="Try again"):
+        placement.security_group(account, "vpc-0")

@@ -120,6 +120,12 @@ def test_a_fleet_is_a_small_function_and_an_archive_that_goes_with_it(on_aws, mo
     assert not what_is_lacking(recipe.changed(requirements=("boto3>=1.45",)), packages_in(home))
     assert what_is_lacking(recipe.changed(requirements=("pytest",)), packages_in(home)) == "pytest"
 
+    for ended, trials in ((None, 0), ("it was stopped", 1)):
+        access.call(records.put, fleet.changed(ended=ended))
+        said.clear()
+        deploy("big", "pure", "boto3>=1.45")
+        assert sum("A cold start took" in line for line in said) == trials
+
     functions.remove(account, name)
     assert not stored()
     account.at_once = 0

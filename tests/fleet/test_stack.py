@@ -11,12 +11,12 @@ from cmr.client.session import session
 from cmr.errors import MissingError, ServiceError, UsageError
 from cmr.fleet import destroy, provision, templates
 from cmr.fleet.account import Account
-from cmr.fleet.kept_tables import kept_url
+from cmr.fleet.kept_tables import KeptTables, kept_url
 from cmr.fleet.stack import Stack
 from cmr.protocol import secrets
 from cmr.services.aws.names import bucket_and_key, resource_name
 from cmr.services.aws.s3 import S3Store
-from cmr.services.interfaces import BOOKMARKS, LedgerKey, SecretKey
+from cmr.services.interfaces import BOOKMARKS, LedgerKey, SecretKey, Span
 from tests.fleet.conftest import cli
 
 OLD = "Resources:\n  Ours: {}\n"
@@ -183,3 +183,12 @@ def test_destroy_removes_secrets_even_if_the_ledger_has_lost_them(aws, on_aws):
     assert stored() == 1
     cli("destroy", "--yes")
     assert stored() == 0
+
+
+def test_destroy_keeps_the_tables_that_an_interrupted_init_did_not_restore(on_aws):
+    store, url = S3Store(), kept_url(on_aws)
+    store.put(url, KeptTables(rows={"sales": "{}"}, bookmarks={"b": "old"}).dump().encode())
+    session().call(lambda workspace: workspace.ledger.swap(LedgerKey(BOOKMARKS, "b"), None, "new"))
+    destroy._keep_tables(session())
+    kept = KeptTables.load(store.get(Span(url)))
+    assert (kept.rows, kept.bookmarks) == ({"sales": "{}"}, {"b": "new"})
