@@ -12,6 +12,7 @@ from cmr.fleet.demand import Demand
 from cmr.fleet.grants import require_access, require_grants
 from cmr.fleet.records import FleetRow, Kind, fleet_folder
 from cmr.protocol import jobs, presence, resources
+from cmr.protocol.presence import WorkerRow
 from cmr.protocol.records import Environment, Graph, JobRow, Recipe, Resources, Stage
 from cmr.protocol.resources import lacking
 from cmr.protocol.view import JobView
@@ -192,7 +193,7 @@ class Fleets:
             reasons = {worker.declined[job] for worker in workers if job in worker.declined}
             tell(f"A worker cannot run job {job}: {reason}." for reason in reasons)
             if all(job in worker.declined for worker in workers):
-                self._require_hope(job, fleets)
+                self._require_hope(job, fleets, workers)
                 tell(self._failed_launches(fleets))
             opened = view()
             stages = self._access.call(lambda _: resources.due_stages(opened))
@@ -219,15 +220,27 @@ class Fleets:
                 f"The job waits for that, unless you run `cmr cancel {job}`."
             )
 
-    def _require_hope(self, job: str, fleets: Sequence[FleetRow]) -> None:
+    def _require_hope(
+        self, job: str, fleets: Sequence[FleetRow], workers: Sequence[WorkerRow]
+    ) -> None:
         reasons = {fleet.id: self._why_useless(fleet.id, job) for fleet in fleets}
-        if all(reasons.values()) and self._access.call(jobs.get, job).state == "running":
+        if (
+            all(reasons.values())
+            and not any(self._is_booting(fleet, job, workers) for fleet in self.live())
+            and self._access.call(jobs.get, job).state == "running"
+        ):
             causes = " ".join(f"Fleet {fleet}: {reason}." for fleet, reason in reasons.items())
             raise UnfitWorkerError(
                 f"No worker is left for job {job}. {causes} "
                 f"Add some with `cmr fleet add` or `cmr worker`, or run `cmr cancel {job}`."
             )
         self.wake([fleet for fleet in fleets if not reasons[fleet.id]])  # A call can be dropped.
+
+    def _is_booting(self, fleet: FleetRow, job: str, workers: Sequence[WorkerRow]) -> bool:
+        """Whether it has workers, and none has joined. It may replace one that was stopped."""
+        if any(worker.id.startswith(fleet.id) for worker in workers):
+            return False
+        return self._status(fleet).workers > 0 and not self._why_useless(fleet.id, job)
 
     def _why_useless(self, fleet_id: str, job: str) -> str | None:
         fleet = self._access.call(records.find, fleet_id)

@@ -345,3 +345,18 @@ def test_a_security_group_that_is_not_listed_yet_is_a_reason_to_try_again():
     account = SimpleNamespace(name="cmr-0", find=lambda *_, **__: [], call=lambda *_, **__: None)
     with pytest.raises(UnavailableError, match="Try again"):
         placement.security_group(account, "vpc-0")
+
+
+def test_a_script_waits_for_a_fleet_that_replaces_its_own(on_aws, internet, launches):
+    launches.states = ["InService"]
+    cli("fleet", "add", "--ec2", 1)
+    (old,) = session().fleets.live()
+    cmr.configure(slots=0)
+    job = cmr.from_items([1]).write_queue("unread", wait=False)
+    check = session().fleets.watchdog(job.id, [old])
+    cli("fleet", "add", "--ec2", 1, "--spot")
+    cli("fleet", "stop", old.id)
+    check()
+    cli("fleet", "stop")
+    with pytest.raises(UnfitWorkerError, match="it was stopped"):
+        check()
