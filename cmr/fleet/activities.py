@@ -5,7 +5,7 @@ from typing import Any
 
 from cmr.fleet.account import Account
 
-# An activity has a message and no code.
+# Matched by text, since a scaling activity has no error code.
 ROLE_TOO_NEW = "Access denied when attempting to assume role"
 KEY_ADVICE = (
     "If the account's default EBS key is a customer managed one, its key policy must let the role "

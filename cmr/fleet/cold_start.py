@@ -1,4 +1,4 @@
-"""What a Lambda invocation does before it can work, and how it keeps its place meanwhile."""
+"""What a Lambda invocation does before it can work, and how it keeps its lease meanwhile."""
 
 import asyncio
 import time
@@ -44,14 +44,15 @@ async def unpack(workspace: str, fleet: str, event: InvocationEvent, deadline: f
         raise Error(f"{reason}.")
     if event.lease == SCALER:
         async with open_workspace(workspace) as opened:
-            if await concurrency.extend_reservation(opened, fleet, event):  # Or we came late.
+            # A late or duplicate invocation has no reservation, and must not end the fleet.
+            if await concurrency.extend_reservation(opened, fleet, event):
                 await records.end(opened, fleet, reason)
                 await concurrency.clear(opened, fleet)  # So that it can be woken at once.
     return False
 
 
 async def _keep_reserved(workspace: str, fleet: str, event: InvocationEvent) -> None:
-    """Or the lease would be reserved again, for another cold start as slow as this one."""
+    """Extends the reservation, which would otherwise lapse and cause another slow cold start."""
     while True:
         await asyncio.sleep(_EXTEND_SECONDS)
         with suppress(Error):

@@ -23,7 +23,7 @@ TRIAL = "none"
 """The ticket of the invocation that shows whether a new function can start. It gets no lease."""
 LEASE_SECONDS = 30
 MAX_INVOCATIONS_PER_LEASE = 2000
-_ARRIVAL_SECONDS = 60
+_RESERVATION_SECONDS = 60
 
 
 class ScalerProgress(Model):
@@ -64,7 +64,7 @@ class ConcurrencyLeases:
 
     async def live_fleet(self) -> FleetRow | None:
         fleet = await records.find(self._workspace, self._fleet)
-        return None if fleet is None or fleet.why_over(self._workspace.now()) else fleet
+        return None if fleet is None or fleet.why_ended(self._workspace.now()) else fleet
 
     async def start(self, fleet: FleetRow, lease: int) -> None:
         """Reserve a lease and invoke the function with it, unless the lease is taken."""
@@ -74,7 +74,10 @@ class ConcurrencyLeases:
             if old and old.until > now:
                 return None
             new = LeaseRow(
-                ticket=ticket, until=now + _ARRIVAL_SECONDS, invocations=1, counted_for=fleet.until
+                ticket=ticket,
+                until=now + _RESERVATION_SECONDS,
+                invocations=1,
+                counted_for=fleet.until,
             )
             if old and old.counted_for == fleet.until:
                 return new.changed(invocations=old.invocations + 1, progress=old.progress)
@@ -129,7 +132,7 @@ class ConcurrencyLeases:
 
 
 def invoker(account: Account, fleet: str) -> Callable[[InvocationEvent], None]:
-    name = f"{account.name}-{fleet}"
+    name = account.name_for(fleet)
 
     def invoke(event: InvocationEvent) -> None:
         request = {"FunctionName": name, "InvocationType": "Event", "Payload": event.dump()}
@@ -152,7 +155,7 @@ async def extend_reservation(workspace: Workspace, fleet: str, event: Invocation
 
     def extend(row: LeaseRow | None) -> LeaseRow | None:
         if row and row.ticket == event.ticket and (row.holder is None or row.until < now):
-            return row.changed(holder=None, until=now + _ARRIVAL_SECONDS)
+            return row.changed(holder=None, until=now + _RESERVATION_SECONDS)
         return None
 
     row = await update(workspace.ledger, _key(fleet, event.lease), LeaseRow, extend)

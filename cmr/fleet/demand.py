@@ -11,8 +11,8 @@ from cmr.protocol.resources import room_for
 from cmr.protocol.view import JobView
 from cmr.services.workspace import Workspace
 
-_LOOKED_INTO = 100
-"""To find a task's children takes a read."""
+_MAX_TASKS_EXPANDED = 100
+"""How many of a stage's tasks are checked for splits, since each check is a ledger read."""
 
 
 class Demand:
@@ -33,28 +33,28 @@ class Demand:
 
 
 async def tasks_left(job: JobView, has: Resources) -> list[TaskId]:
-    """Those that may run now or are running, and that a worker with those resources could do."""
+    """The ready or running tasks that a worker with those resources could do."""
     tasks: list[TaskId] = []
     for stage, numbers in (await job.ready_stages()).items():
         if numbers == [PLAN] or room_for(job.graph.stages[stage].needs, has):
-            tasks += await job.awaited(stage, numbers[:_LOOKED_INTO])
-            tasks += job.tasks(stage, numbers[_LOOKED_INTO:])
+            tasks += await job.awaited(stage, numbers[:_MAX_TASKS_EXPANDED])
+            tasks += job.tasks(stage, numbers[_MAX_TASKS_EXPANDED:])
     return tasks
 
 
 async def load_on(
     fleet: FleetRow, has: Resources, running: Sequence[JobView], workers: Sequence[WorkerRow]
 ) -> float:
-    """How many of its workers those jobs' tasks would fill, beyond what other workers can hold."""
+    """How many of the fleet's workers the jobs would fill, after other workers take their share."""
     others = [worker for worker in workers if not worker.id.startswith(fleet.id)]
     unused = {worker.id: 1.0 for worker in others}  # As a share of each.
     load = 0.0
     for job in running:
-        willing = [w for w in others if w.takes(job.id) and job.id not in w.declined]
+        eligible = [w for w in others if w.takes(job.id) and job.id not in w.declined]
         tasks = Counter((task.stage, task.number == PLAN) for task in await tasks_left(job, has))
         for (stage, is_planner), count in tasks.items():
             needs, left = None if is_planner else job.graph.stages[stage].needs, float(count)
-            for worker in willing:
+            for worker in eligible:
                 if room := min(worker.slots, room_for(needs, worker.has)):
                     taken = min(left, room * unused[worker.id])
                     unused[worker.id] -= taken / room

@@ -68,7 +68,7 @@ class Resolver:
         ]
 
     def supervisor_pins(self) -> list[str]:
-        """Apart from the job's, since aioboto3 allows only one release of boto3."""
+        """Resolved separately from the job's, since aioboto3 allows only one release of boto3."""
         ours, *others = self.installer.wheels
         # A dependency of ours may have come from a file, and be on no index.
         named = {Path(wheel).name.partition("-")[0]: wheel for wheel in others}
@@ -78,7 +78,7 @@ class Resolver:
 
     def task_pins(self, only_wheels: Collection[str] = ()) -> Pins:
         """What uv would choose on the platform itself."""
-        # Some have to change, and others may need to follow. The preferences hold the rest.
+        # Unpin undeclared packages, so that they can follow one that goes back to a wheel.
         loose = self.installer.recipe.undeclared if only_wheels else ()
         wanted = [name_of(r) if r in loose else r for r in self.installer.task_requirements]
         pins = self._resolve(wanted, *(f"--only-binary={name}" for name in only_wheels))
@@ -143,7 +143,10 @@ class Resolver:
         return self._without_wheels(pins[:half]) + self._without_wheels(pins[half:])
 
     def _has_newer_wheel(self, pin: str) -> bool:
-        """As pandas has, for glibc 2.24. An earlier pandas could not load the script's frames."""
+        """Whether a wheel suits Amazon Linux 2 though uv's tag is too old for it.
+
+        pandas has one, for glibc 2.24. An earlier pandas could not load the script's frames.
+        """
         if self.platform.tag != _BELOW_LINUX_2:
             return False
         with suppress(UnfitWorkerError):

@@ -11,7 +11,7 @@ from pathlib import Path
 from cmr.errors import AccessError, MissingError, ServiceError, UnavailableError, UsageError
 from cmr.fleet import ec2, kept_tables, records
 from cmr.fleet.account import Account
-from cmr.fleet.fleets import Fleets, with_each
+from cmr.fleet.fleets import Fleets, stop_each
 from cmr.fleet.kept_tables import kept_url
 from cmr.fleet.provision import stack_without_marker
 from cmr.fleet.stack import Stack
@@ -48,8 +48,9 @@ class Removal:
     url: str
     say: Callable[[str], None]
     steps: list[tuple[str, Callable[[], object]]] = field(default_factory=list)
+    """Each is a description and an action. One with no description is not shown to the user."""
     last_steps: list[tuple[str, Callable[[], object]]] = field(default_factory=list)
-    """Those that need this process to have let go of the workspace."""
+    """The steps that run after this process has disconnected from the workspace."""
     notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -77,7 +78,7 @@ def plan_removal(
         _plan_jobs_and_tables(plan, access, tables)
     if is_remote(access.url):
         _plan_aws(plan, access, Fleets(access, say), ledger, tables)
-    folders = _OURS | (_OUR_TABLES if tables else {})
+    folders = _our_folders(tables)
     files = _our_files(access, folders)
     what = f"{len(files):,} files of ours, {sum(f.size for f in files):,} bytes in all"
     plan.steps.append((what, partial(_remove_files, access, folders)))
@@ -137,7 +138,7 @@ def _plan_jobs_and_tables(plan: Removal, access: Access, tables: bool) -> None:
         )
     if workers := access.call(presence.live_workers):
         plan.notes.append(f"{len(workers)} workers are alive. Stop any that you started yourself.")
-    if queues := access.call(_made_queues):
+    if queues := access.call(_job_queues):
         outputs = [queue for queue in queues if queue.startswith("out-")]
         what = f"{len(queues):,} queues of jobs"
         what += f", with any unread output in {', '.join(outputs)}" if outputs else ""
@@ -154,16 +155,16 @@ def _plan_aws(plan: Removal, access: Access, fleets: Fleets, ledger: bool, table
         if ledger:
             fleets.stop(ids)
         else:
-            with_each(ids, fleets.remove_from_aws)
+            stop_each(ids, fleets.remove_from_aws)
         for fleet in (fleet for fleet in ids if fleet.startswith("ec2")):
-            ec2.await_removal(account, f"{account.name}-{fleet}")  # They hold the security group.
+            ec2.await_removal(account, account.name_for(fleet))  # They hold the security group.
 
     listed = ", ".join(sorted(list_fleets()))
     plan.steps.insert(0, (f"the fleets {listed}" if listed else "", remove_fleets))
     with suppress(AccessError):  # Then no launch of this user's can have made one.
         for group in ec2.made_security_groups(account):
             action, in_use = "ec2:DeleteSecurityGroup", "DependencyViolation"
-            remove = partial(account.call_patiently, action, group, in_use, GroupId=group)
+            remove = partial(account.call_with_retries, action, group, in_use, GroupId=group)
             plan.steps.append((f"the security group {group}", remove))
     if not ledger:
         plan.steps.append(("", partial(_remove_unlisted_secrets, account)))
@@ -186,7 +187,7 @@ def _plan_aws(plan: Removal, access: Access, fleets: Fleets, ledger: bool, table
 
 
 def _remove_unlisted_secrets(account: Account) -> None:
-    """The ledger knew of them, and somebody has deleted it."""
+    """Finds secrets by their path in SSM, since the ledger that listed them has been deleted."""
     with suppress(AccessError):  # Whoever may not use SSM has most likely stored nothing there.
         path = f"/{account.name}"
         found = account.find(
@@ -198,7 +199,7 @@ def _remove_unlisted_secrets(account: Account) -> None:
 
 def _remove_old_versions(plan: Removal, tables: bool) -> None:
     """With versioning turned on, deleting our files has only hidden them."""
-    folders = _OURS | (_OUR_TABLES if tables else {})
+    folders = _our_folders(tables)
     ours = {f"{plan.url}/{folder}/": pattern for folder, pattern in folders.items()}
     ours |= dict.fromkeys([marker_url(plan.url), *[kept_url(plan.url)] * tables], "$")
     store = S3Store()
@@ -213,6 +214,11 @@ def _remove_bucket(plan: Removal, account: Account) -> None:
     bucket = bucket_and_key(plan.url)[0]
     if not account.call("s3:DeleteBucket", bucket, ignore=("BucketNotEmpty",), Bucket=bucket):
         plan.say(f"The bucket {bucket} stays, as it holds other files, or old versions of them.")
+
+
+def _our_folders(tables: bool) -> dict[str, str]:
+    """By folder, the pattern that the names of our files begin with."""
+    return _OURS | (_OUR_TABLES if tables else {})
 
 
 def _our_files(access: Access, folders: dict[str, str]) -> list[Entry]:
@@ -252,7 +258,7 @@ def _keep_tables(access: Access) -> None:
 async def _cancel_all(workspace: Workspace) -> None:
     for row in await jobs.all_jobs(workspace):
         if row.state == "running":
-            # It is publishing, or the queue for its clean-up has been deleted.
+            # The job may be publishing, or the queue for its clean-up may have been deleted.
             with suppress(UsageError, UnavailableError, MissingError):
                 await jobs.cancel(workspace, row.id)
 
@@ -268,9 +274,9 @@ async def _empty_ledger(workspace: Workspace, tables: bool) -> None:
         )
 
 
-async def _made_queues(workspace: Workspace) -> list[str]:
+async def _job_queues(workspace: Workspace) -> list[str]:
     return [queue for queue in await workspace.queues.names("") if queue not in TASK_QUEUES]
 
 
 async def _drop_queues(workspace: Workspace) -> None:
-    await for_each(workspace.queues.drop, await _made_queues(workspace))
+    await for_each(workspace.queues.drop, await _job_queues(workspace))

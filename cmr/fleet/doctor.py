@@ -40,57 +40,57 @@ def examine(settings: Settings, connect: Callable[[], Access]) -> Iterator[Findi
     yield Finding("ok", "host", _host(settings))
     essentials = {"credentials": _credentials} if is_remote(settings.workspace) else {}
     for subject, check in (essentials | {"workspace": lambda: connect().url}).items():
-        yield (finding := _tried(subject, check))
+        yield (finding := _run_check(subject, check))
         if finding.verdict == "FAILED":
             return
     access = connect()
-    yield _tried("store", partial(_store, access))
-    yield (ledger := _tried("ledger", partial(access.call, _ledger)))
-    yield _tried("queues", partial(access.call, _queues))
+    yield _run_check("store", partial(_store, access))
+    yield (ledger := _run_check("ledger", partial(access.call, _ledger)))
+    yield _run_check("queues", partial(access.call, _queues))
     if ledger.verdict == "ok":
-        yield _tried("workers", partial(access.call, _workers))
+        yield _run_check("workers", partial(access.call, _workers))
     for bucket in settings.buckets:
-        yield _tried("bucket", partial(_bucket, access, bucket), needed=False)
+        yield _run_check("bucket", partial(_bucket, access, bucket), needed=False)
     if is_remote(access.url):
         account = Account(access.store, access.url)
-        yield _tried("versions", partial(_versions, access), needed=False)
-        yield _tried("secrets", partial(access.call, _secrets), needed=bool(settings.env))
+        yield _run_check("versions", partial(_versions, access), needed=False)
+        yield _run_check("secrets", partial(access.call, _secrets), needed=bool(settings.env))
         yield from _examine_grants(account, settings)
         yield from _examine_ec2(access, account, settings)
-        yield _tried("lambda", partial(_lambda, account), needed=bool(settings.lambdas))
+        yield _run_check("lambda", partial(_lambda, account), needed=bool(settings.lambdas))
         if settings.lambdas:
-            yield _tried("packages", partial(_packages, access, settings, None))
+            yield _run_check("packages", partial(_packages, access, settings, None))
 
 
 def _examine_grants(account: Account, settings: Settings) -> Iterator[Finding]:
-    if trouble := grants.stack_trouble(account):
-        yield Finding("FAILED", "stack", trouble)
-    yield _tried("grants", partial(_grants, account), needed=False)
+    if problem := grants.stack_problem(account):
+        yield Finding("FAILED", "stack", problem)
+    yield _run_check("grants", partial(_grants, account), needed=False)
     for bucket in sorted(set(settings.buckets).union(*grants.granted(account) or ())):
         options = routes.current.options(bucket)
-        if reason := grants.why_out_of_reach(account, bucket, options):
+        if reason := grants.why_unreachable(account, bucket, options):
             yield Finding("note", "bucket", reason)
-        with suppress(Error):  # If it matters, the look at that bucket has said so.
+        with suppress(Error):  # The check of that bucket has reported any failure.
             if crossing := routes.crossing(account.workspace, bucket):
                 yield Finding("note", "bucket", f"{crossing}.")
 
 
 def _examine_ec2(access: Access, account: Account, settings: Settings) -> Iterator[Finding]:
     needed = bool(settings.ec2)
-    yield (finding := _tried("ec2", partial(_ec2, account, settings), needed=needed))
+    yield (finding := _run_check("ec2", partial(_ec2, account, settings), needed=needed))
     if finding.verdict != "ok":
         return
-    yield _tried("routes", partial(ec2_checks.routes, account, settings), needed=needed)
-    yield _tried("templates", partial(ec2_checks.template_versions, account))
+    yield _run_check("routes", partial(ec2_checks.routes, account, settings), needed=needed)
+    yield _run_check("templates", partial(ec2_checks.template_versions, account))
     # A launch may work though these cannot be looked at, or look doubtful.
-    yield _tried("quota", partial(ec2_checks.vcpu_quota, account, settings), needed=False)
-    yield _tried("disk key", partial(ec2_checks.ebs_key, account), needed=False)
-    yield _tried("service role", partial(ec2_checks.service_linked_role, account), needed=False)
+    yield _run_check("quota", partial(ec2_checks.vcpu_quota, account, settings), needed=False)
+    yield _run_check("disk key", partial(ec2_checks.ebs_key, account), needed=False)
+    yield _run_check("service role", partial(ec2_checks.service_linked_role, account), needed=False)
     if needed:
-        yield _tried("packages", partial(_packages, access, settings, account))
+        yield _run_check("packages", partial(_packages, access, settings, account))
 
 
-def _tried(subject: str, check: Callable[[], str], *, needed: bool = True) -> Finding:
+def _run_check(subject: str, check: Callable[[], str], *, needed: bool = True) -> Finding:
     try:
         return Finding("ok", subject, check())
     except (Error, OSError) as error:

@@ -27,13 +27,14 @@ from cmr.task.request import Access
 Description = dict[str, Any]
 
 PROBATION = "no-worker-joined"
+"""The scheduled action that empties the group, unless a worker joins and deletes it."""
 _PROBATION_SECONDS = 20 * 60
 _POLL_SECONDS = 3
 _LAUNCH_POLLS = 30
 _REMOVAL_POLLS = 200
 # An instance profile, a launch template or the account's service-linked role is seconds old. All
 # but the first of these share their codes with mistakes that no waiting cures.
-_TOO_SOON = (
+_NOT_PROPAGATED_YET = (
     "ServiceLinkedRoleFailure",
     "Invalid IAM Instance Profile",
     "does not exist",
@@ -81,7 +82,7 @@ def launch(
         until=time.time() + settings.max_hours * 3600,
     )
     account.fleets_asked_for.add(fleet.id)
-    name = f"{account.name}-{fleet.id}"
+    name = account.name_for(fleet.id)
     group = describe(account, name)
     if group and group.get("Status"):
         say(f"Waiting for the instances that `fleet stop` ended in {fleet.id}")
@@ -95,12 +96,12 @@ def launch(
     access.store.put(f"{fleet_folder(access.url, fleet.id)}/versions.txt", versions)
     script = user_data(account, fleet, settings, recipe)
     data = launch_templates.contents(account, name, where, image, script)
-    capped = _configure(account, fleet, group, data, where, say, spot=settings.spot)
+    may_set_maximum = _configure(account, fleet, group, data, where, say, spot=settings.spot)
     access.call(records.put, fleet)
     if not desired:
         probation_end = min(time.time() + _PROBATION_SECONDS, fleet.until - 60)
-        _empty_at(account, name, PROBATION, probation_end, for_good=capped)
-    _empty_at(account, name, "max-hours", fleet.until, for_good=capped)
+        _schedule_shutdown(account, name, PROBATION, probation_end, zero_maximum=may_set_maximum)
+    _schedule_shutdown(account, name, "max-hours", fleet.until, zero_maximum=may_set_maximum)
     # Last, so that no instance runs before its end is arranged.
     if refusal := _grow(account, fleet, resize, say):
         access.call(records.put, fleet.changed(size=size_before))
@@ -146,9 +147,8 @@ def template_of(group: Description | None) -> dict[str, str]:
 
 
 def groups(account: Account) -> list[Description]:
-    tagged = [{"Name": f"tag:{WORKSPACE_TAG}", "Values": [account.name]}]
     action = "autoscaling:DescribeAutoScalingGroups"
-    return account.find(action, "AutoScalingGroups", Filters=tagged)
+    return account.find(action, "AutoScalingGroups", Filters=account.tag_filter())
 
 
 def deployed(account: Account) -> set[str]:
@@ -161,7 +161,7 @@ def deployed(account: Account) -> set[str]:
 def remove(account: Account, name: str) -> None:
     """Terminates its instances. AWS goes on with that after this returns."""
     group = describe(account, name)
-    if group and not group.get("Status"):  # It has one only while it is being deleted.
+    if group and not group.get("Status"):  # Only a group being deleted has a Status.
         action = "autoscaling:DeleteAutoScalingGroup"
         account.call(action, name, AutoScalingGroupName=name, ForceDelete=True)
     for template in launch_templates.names(account):
@@ -193,7 +193,7 @@ def _configure(
     spot: bool,
 ) -> bool:
     """Makes or updates the group. Gives whether this user may set its maximum."""
-    name, present = f"{account.name}-{fleet.id}", template_of(group).get("LaunchTemplateName")
+    name, present = account.name_for(fleet.id), template_of(group).get("LaunchTemplateName")
     template = launch_templates.provide(account, name, data, present)
     policy = {
         "LaunchTemplate": {
@@ -210,7 +210,7 @@ def _configure(
         _make_group(account, name, request, where)
     try:
         action = "autoscaling:UpdateAutoScalingGroup"
-        account.call_patiently(action, name, *_TOO_SOON, MaxSize=fleet.size, **request)
+        account.call_with_retries(action, name, *_NOT_PROPAGATED_YET, MaxSize=fleet.size, **request)
     except AccessError as error:  # The first version of the stack does not allow it.
         refusal = f"{error} {upgrade_advice(account.workspace)}"
         if group and group["MaxSize"] < fleet.size:
@@ -224,10 +224,10 @@ def _configure(
 
 
 def _make_group(account: Account, name: str, request: dict[str, Any], where: Placement) -> None:
-    account.call_patiently(
+    account.call_with_retries(
         "autoscaling:CreateAutoScalingGroup",
         name,
-        *_TOO_SOON,
+        *_NOT_PROPAGATED_YET,
         ignore=("AlreadyExists",),
         MinSize=0,
         MaxSize=MOST_INSTANCES,  # For a user who turns out to have no right to change it.
@@ -238,14 +238,16 @@ def _make_group(account: Account, name: str, request: dict[str, Any], where: Pla
         Tags=[{"Key": WORKSPACE_TAG, "Value": account.name, "PropagateAtLaunch": False}],
         **request,
     )
-    # Or it would end busy instances to even out the zones as idle ones leave.
+    # Rebalancing would terminate busy instances to even out the zones as idle ones leave.
     action = "autoscaling:SuspendProcesses"
     account.call(action, name, AutoScalingGroupName=name, ScalingProcesses=["AZRebalance"])
 
 
-def _empty_at(account: Account, name: str, action: str, moment: float, *, for_good: bool) -> None:
+def _schedule_shutdown(
+    account: Account, name: str, action: str, moment: float, *, zero_maximum: bool
+) -> None:
     """With a maximum of 0, no instance that outlives the moment can bring the group back."""
-    sizes = ("MinSize", "MaxSize", "DesiredCapacity") if for_good else ("DesiredCapacity",)
+    sizes = ("MinSize", "MaxSize", "DesiredCapacity") if zero_maximum else ("DesiredCapacity",)
     request: dict[str, Any] = dict.fromkeys(sizes, 0)
     account.call(
         "autoscaling:PutScheduledUpdateGroupAction",
@@ -261,7 +263,7 @@ def _grow(
     account: Account, fleet: FleetRow, resize: Callable[[int], int], say: Callable[[str], None]
 ) -> str | None:
     """Gives EC2's refusal if the fleet has no instance, and then has undone the growth."""
-    group = AutoScalingGroup(account, f"{account.name}-{fleet.id}")
+    group = AutoScalingGroup(account, account.name_for(fleet.id))
     seen = {activity["ActivityId"] for activity in activities.latest(account, group.name)}
     now = group.describe()  # Again, since the scaler may have changed it.
     before = now.desired if now else 0
@@ -279,7 +281,7 @@ def _grow(
             f"trying for the rest. It says: {refusal}"
         )
     else:
-        group.set_desired(before)  # It may still be waiting to replace those.
+        group.set_desired(before)  # Not 0: the group may be replacing earlier instances.
         return refusal
     return None
 
@@ -289,10 +291,8 @@ def _await_launch(account: Account, name: str, size: int, seen: set[str]) -> tup
     refusals: list[str] = []
     for _ in range(_LAUNCH_POLLS):
         group = describe(account, name)
-        running, pending = (
-            len(instances_of(group, ("InService",))),
-            instances_of(group, ("Pending",)),
-        )
+        running = len(instances_of(group, ("InService",)))
+        pending = instances_of(group, ("Pending",))
         if running >= size:
             break
         refusals = activities.failures(activities.latest(account, name), seen)

@@ -69,7 +69,7 @@ def service_linked_role(account: Account) -> str:
 def template_versions(account: Account) -> str:
     for group in ec2.groups(account):
         if not (version := ec2.template_of(group).get("Version", "$Default")).isdigit():
-            fleet = group["AutoScalingGroupName"].removeprefix(f"{account.name}-")
+            fleet = account.fleet_of(group["AutoScalingGroupName"])
             raise UsageError(
                 f"The fleet {fleet} follows the version {version} of its launch template, so "
                 "whoever may add a version may launch under any role. "

@@ -26,7 +26,7 @@ from cmr.shipping.variables import fetch_variables
 from cmr.task.request import Access
 from cmr.worker.resources import ResourcePool
 
-_LOOK_SECONDS = 10
+_WATCHDOG_SECONDS = 10
 
 
 class FleetStatus(Model):
@@ -35,7 +35,7 @@ class FleetStatus(Model):
     description: str
     workers: int
     size: int
-    """The most that it may have. It has fewer while its jobs have few tasks."""
+    """The most workers that it may have. It has fewer while its jobs have few tasks."""
     until: float
     ended: str | None
 
@@ -54,7 +54,7 @@ class Fleets:
         return Account(self._access.store, self._access.url)
 
     def slots_for(self, settings: Settings) -> int:
-        """Those of the fleets that the settings ask for."""
+        """The total slots of the fleets that the settings ask for."""
         on_ec2 = settings.ec2 * placement.likely_cores(settings.instance_type)
         return on_ec2 + settings.lambdas * functions.slots_of(settings)
 
@@ -63,52 +63,54 @@ class Fleets:
 
         A fleet that is there already is only topped up, so a script may be run again.
         """
-        standing = [] if settings.wants_fleet else self.live()
+        existing = [] if settings.wants_fleet else self.live()
         if settings.wants_fleet:
             require_access(self.account, graph)
-            standing = self._require_resources(settings, row.id, graph)
+            existing = self._require_resources(settings, row.id, graph)
             launched = self._launch(settings, graph.environment, max)
-            return list({fleet.id: fleet for fleet in standing + launched}.values())
-        if standing:
+            return list({fleet.id: fleet for fleet in existing + launched}.values())
+        if existing:
             require_grants(self.account, graph)
-            self._warn_of_needs(row.id, graph, standing, _local_offers(settings))
-        return standing
+            self._warn_of_needs(row.id, graph, existing, _local_offers(settings))
+        return existing
 
     def _require_resources(self, settings: Settings, job: str, graph: Graph) -> list[FleetRow]:
-        """Gives the standing fleets that must do what those of the settings cannot."""
+        """Gives the existing fleets that must do what those of the settings cannot."""
         if not (stages := self._access.call(needs.unfinished_stages, job, graph)):
             return []
         offered, unusable = [functions.resources_of(settings)] * bool(settings.lambdas), []
         if settings.ec2:
             where = placement.place(self.account, settings.instance_type, settings.subnet)
             offered, unusable = [*offered, where.has], where.unusable
-        if not (rest := needs.beyond(stages, offered)):
+        if not (rest := needs.unmet_by(stages, offered)):
             return []
-        standing = [fleet for fleet in self.live() if needs.beyond(rest, [fleet.has]) != rest]
-        offered += [fleet.has for fleet in standing] + _local_offers(settings)
+        existing = [fleet for fleet in self.live() if needs.unmet_by(rest, [fleet.has]) != rest]
+        offered += [fleet.has for fleet in existing] + _local_offers(settings)
         offered += self._access.call(resources.workers_offers, job)
-        if lacks := list(lacking(rest, offered)):
+        if unmet := list(lacking(rest, offered)):
             raise UsageError(
-                f"No fleet was launched. {' '.join(lacks + unusable)} "
+                f"No fleet was launched. {' '.join(unmet + unusable)} "
                 f"{needs.advice(self.account, settings, stages)}, "
                 "or first start `cmr worker` on such a machine."
             )
-        return standing
+        return existing
 
     def _warn_of_needs(
         self, job: str, graph: Graph, fleets: Sequence[FleetRow], local: Sequence[Resources] = ()
     ) -> None:
         """Not a refusal: a fleet serves other jobs too, and the right worker may yet come."""
         stages = self._access.call(needs.unfinished_stages, job, graph)
-        if lack := self._lack(job, stages, [*local, *(fleet.has for fleet in fleets)]):
-            self._say(f"Job {job} will have to wait. {lack}")
+        if unmet := self._unmet_needs(job, stages, [*local, *(fleet.has for fleet in fleets)]):
+            self._say(f"Job {job} will have to wait. {unmet}")
 
-    def _lack(self, job: str, stages: Sequence[Stage], expected: list[Resources]) -> str | None:
-        """What to tell the user, if neither those nor the live workers can run some stage."""
-        if not (stages := needs.beyond(stages, expected)):
+    def _unmet_needs(
+        self, job: str, stages: Sequence[Stage], expected: list[Resources]
+    ) -> str | None:
+        """A message for the user, if neither `expected` nor a live worker can run some stage."""
+        if not (stages := needs.unmet_by(stages, expected)):
             return None
         offered = expected + self._access.call(resources.workers_offers, job)
-        if not (stages := needs.beyond(stages, offered)):
+        if not (stages := needs.unmet_by(stages, offered)):
             return None
         advice = needs.advice(self.account, current_settings(), stages)
         return (
@@ -131,12 +133,12 @@ class Fleets:
         return fleets
 
     def wake(self, fleets: Sequence[FleetRow]) -> None:
-        """Lambda workers sleep between jobs."""
+        """Start the scaler of each Lambda fleet, which runs nothing between jobs."""
         for fleet in fleets:
             if fleet.kind == "lambda":
                 try:
                     self._access.call(concurrency.wake, self.account, fleet)
-                except AccessError as error:  # It is a colleague's. The job can do without it.
+                except AccessError as error:  # Another user's fleet. The job can do without it.
                     self._say(f"Cannot wake the fleet {fleet.id}. {error}")
 
     def statuses(self) -> list[FleetStatus]:
@@ -148,11 +150,11 @@ class Fleets:
         if unknown := set(wanted) - known:
             raise UsageError(f"There is no fleet {min(unknown)}. `cmr fleet list` shows them.")
         stopping = sorted(wanted or known)
-        with_each(stopping, self._stop)
+        stop_each(stopping, self._stop)
         return stopping
 
     def _stop(self, fleet: str) -> None:
-        if fleet.startswith("lambda"):  # Its workers watch the row. Instances would run on.
+        if fleet.startswith("lambda"):  # Invocations stop when the row ends. Instances do not.
             self._access.call(records.end, fleet, "it was stopped")
         self.remove_from_aws(fleet)
         self._access.call(concurrency.clear, fleet)
@@ -160,7 +162,7 @@ class Fleets:
 
     def remove_from_aws(self, fleet: str) -> None:
         remove = ec2.remove if fleet.startswith("ec2") else functions.remove
-        remove(self.account, f"{self.account.name}-{fleet}")
+        remove(self.account, self.account.name_for(fleet))
 
     def ids(self) -> set[str]:
         return {row.id for row in self._access.call(records.all_fleets)} | self.ids_on_aws()
@@ -170,60 +172,60 @@ class Fleets:
         for deployed in (ec2.deployed, functions.deployed):
             with suppress(AccessError):  # A user may be allowed only one kind.
                 names |= deployed(self.account)
-        return {name.removeprefix(f"{self.account.name}-") for name in names}
+        return {self.account.fleet_of(name) for name in names}
 
     def watchdog(self, job: str, fleets: Sequence[FleetRow]) -> Callable[[], None]:
         """For a waiting script to call often. It raises once nobody is left to run the job."""
-        due = time.monotonic() + _LOOK_SECONDS
-        heard: set[str] = set()
+        due = time.monotonic() + _WATCHDOG_SECONDS
+        reported: set[str] = set()
         view = cache(lambda: self._access.call(JobView.open, job))
 
-        def tell(sentences: Iterable[str]) -> None:
+        def report_once(sentences: Iterable[str]) -> None:
             for sentence in sentences:
-                if sentence not in heard:
-                    heard.add(sentence)
+                if sentence not in reported:
+                    reported.add(sentence)
                     self._say(sentence)
 
-        def look() -> None:
+        def check() -> None:
             nonlocal due
             if time.monotonic() < due:
                 return
-            due = time.monotonic() + _LOOK_SECONDS
+            due = time.monotonic() + _WATCHDOG_SECONDS
             workers = self._access.call(presence.live_workers, job)
             reasons = {worker.declined[job] for worker in workers if job in worker.declined}
-            tell(f"A worker cannot run job {job}: {reason}." for reason in reasons)
+            report_once(f"A worker cannot run job {job}: {reason}." for reason in reasons)
             if all(job in worker.declined for worker in workers):
-                self._require_hope(job, fleets, workers)
-                tell(self._failed_launches(fleets))
+                self._require_usable_fleet(job, fleets, workers)
+                report_once(self._failed_launches(fleets))
             opened = view()
             stages = self._access.call(lambda _: resources.due_stages(opened))
-            if needs.beyond(stages, resources.offers(workers, job)):
-                self._require_hope_for(stages, job)
+            if needs.unmet_by(stages, resources.offers(workers, job)):
+                self._require_workers_for(stages, job)
 
-        return look
+        return check
 
     def _failed_launches(self, fleets: Sequence[FleetRow]) -> Iterator[str]:
-        """A group goes on trying, so this is no reason to give up."""
+        """Warnings only, since Auto Scaling retries a failed launch."""
         for fleet in (fleet for fleet in fleets if fleet.kind == "ec2"):
             with suppress(Error):  # It may have been stopped.
-                latest = activities.latest(self.account, f"{self.account.name}-{fleet.id}")
+                latest = activities.latest(self.account, self.account.name_for(fleet.id))
                 for failure in activities.failures(latest[:1]):
                     yield f"Fleet {fleet.id} is waiting for instances. EC2 says: {failure}"
 
-    def _require_hope_for(self, stages: Sequence[Stage], job: str) -> None:
-        """Any fleet may bring what they need, even one that was added after the job began."""
-        hopeful = [fleet.has for fleet in self.live() if not self._why_useless(fleet.id, job)]
-        lack = self._lack(job, stages, hopeful)
-        if lack and self._access.call(jobs.get, job).state == "running":
+    def _require_workers_for(self, stages: Sequence[Stage], job: str) -> None:
+        """Raises unless a worker or a fleet, even a later one, meets those stages' needs."""
+        expected = [fleet.has for fleet in self.live() if not self._why_unusable(fleet.id, job)]
+        unmet = self._unmet_needs(job, stages, expected)
+        if unmet and self._access.call(jobs.get, job).state == "running":
             raise UnfitWorkerError(
-                f"No worker can run job {job}. {lack} "
+                f"No worker can run job {job}. {unmet} "
                 f"The job waits for that, unless you run `cmr cancel {job}`."
             )
 
-    def _require_hope(
+    def _require_usable_fleet(
         self, job: str, fleets: Sequence[FleetRow], workers: Sequence[WorkerRow]
     ) -> None:
-        reasons = {fleet.id: self._why_useless(fleet.id, job) for fleet in fleets}
+        reasons = {fleet.id: self._why_unusable(fleet.id, job) for fleet in fleets}
         if (
             all(reasons.values())
             and not any(self._is_booting(fleet, job, workers) for fleet in self.live())
@@ -234,15 +236,15 @@ class Fleets:
                 f"No worker is left for job {job}. {causes} "
                 f"Add some with `cmr fleet add` or `cmr worker`, or run `cmr cancel {job}`."
             )
-        self.wake([fleet for fleet in fleets if not reasons[fleet.id]])  # A call can be dropped.
+        self.wake([fleet for fleet in fleets if not reasons[fleet.id]])  # Lambda drops some calls.
 
     def _is_booting(self, fleet: FleetRow, job: str, workers: Sequence[WorkerRow]) -> bool:
         """Whether it has workers, and none has joined. It may replace one that was stopped."""
         if any(worker.id.startswith(fleet.id) for worker in workers):
             return False
-        return self._status(fleet).workers > 0 and not self._why_useless(fleet.id, job)
+        return self._status(fleet).workers > 0 and not self._why_unusable(fleet.id, job)
 
-    def _why_useless(self, fleet_id: str, job: str) -> str | None:
+    def _why_unusable(self, fleet_id: str, job: str) -> str | None:
         fleet = self._access.call(records.find, fleet_id)
         if fleet is None:
             return "it was stopped"
@@ -250,11 +252,11 @@ class Fleets:
         return ended or self._access.call(concurrency.declined, fleet_id).get(job)
 
     def _status(self, fleet: FleetRow) -> FleetStatus:
-        ended = fleet.why_over(time.time())
+        ended = fleet.why_ended(time.time())
         if fleet.kind == "lambda":
             workers = len(self._access.call(concurrency.taken, fleet.id))
         else:
-            group = ec2.describe(self.account, f"{self.account.name}-{fleet.id}")
+            group = ec2.describe(self.account, self.account.name_for(fleet.id))
             workers = len(ec2.instances_of(group))
             if not (ended or (group and group["DesiredCapacity"])):  # A shrunk fleet keeps one.
                 logs = fleet_folder(self._access.url, fleet.id)
@@ -263,7 +265,7 @@ class Fleets:
         return FleetStatus(**facts, workers=workers, ended=ended)
 
     def live(self) -> list[FleetRow]:
-        fleets = (f for f in self._access.call(records.all_fleets) if not f.why_over(time.time()))
+        fleets = (f for f in self._access.call(records.all_fleets) if not f.why_ended(time.time()))
         return [fleet for fleet in fleets if fleet.kind == "lambda" or self._has_instances(fleet)]
 
     def _has_instances(self, fleet: FleetRow) -> bool:
@@ -312,8 +314,8 @@ def _local_offers(settings: Settings) -> list[Resources]:
     return [ResourcePool.of_this_host(slots, settings.gpus).has] if slots else []
 
 
-def with_each(fleets: Sequence[str], stop: Callable[[str], None]) -> None:
-    """One that cannot be stopped must not leave the others running."""
+def stop_each(fleets: Sequence[str], stop: Callable[[str], None]) -> None:
+    """Tries every fleet before it raises, so that one failure does not leave the rest running."""
     errors: dict[str, Error] = {}
     for fleet in fleets:
         try:

@@ -25,7 +25,7 @@ _MEGABYTES_PER_CORE = 1769
 _MOST_MEGABYTES = 10_240
 _POLL_SECONDS = 1
 _ACTIVATION_POLLS = 300
-_MORE_AT_ONCE = "For more, raise Concurrent executions in the Service Quotas console."
+_QUOTA_ADVICE = "For more, raise Concurrent executions in the Service Quotas console."
 _MISSING = ("ResourceNotFoundException",)
 
 
@@ -62,9 +62,9 @@ def deploy(
         until=time.time() + settings.max_hours * 3600,
     )
     account.fleets_asked_for.add(fleet.id)
-    name, old = f"{account.name}-{fleet.id}", access.call(records.find, fleet.id)
-    before = old.size if old and not old.why_over(time.time()) else 0
-    fleet = fleet.changed(size=_within_quota(account, resize(before), say))
+    name, old = account.name_for(fleet.id), access.call(records.find, fleet.id)
+    before = old.size if old and not old.why_ended(time.time()) else 0
+    fleet = fleet.changed(size=_capped_to_quota(account, resize(before), say))
     exists = _configuration(account, name) and access.store.stat(archive_url(access.url, fleet.id))
     if not exists:
         _create(account, fleet, settings, installer, say)
@@ -72,10 +72,10 @@ def deploy(
     # earlier function of this name.
     if not (exists and old and not old.ended):
         _await_activation(account, name)
-        # Lambda would cut a chain of hand-overs after 16. Ours has bounds of its own.
+        # Lambda stops a chain of invocations after 16. Concurrency leases bound ours instead.
         action = "lambda:PutFunctionRecursionConfig"
         account.call(action, name, FunctionName=name, RecursiveLoop="Allow")
-        _try_out(account, name, say)
+        _invoke_trial(account, name, say)
     access.call(records.put, fleet)
     if fleet.size != before:
         say(f"Fleet {fleet.id}: up to {fleet.size} Lambda workers ({fleet.description}).")
@@ -95,7 +95,7 @@ def concurrency_quota(account: Account) -> int:
 
 def remove(account: Account, name: str) -> None:
     account.call("lambda:DeleteFunction", name, ignore=_MISSING, FunctionName=name)
-    fleet = name.removeprefix(f"{account.name}-")
+    fleet = account.fleet_of(name)
     RoutingStore(account.workspace).delete_folder(fleet_folder(account.workspace, fleet))
 
 
@@ -124,7 +124,7 @@ def _create(
             f"Uploading it as {archive.stat().st_size / 2**20:,.0f}."
         )
         store.copy(str(archive), archive_url(account.workspace, fleet.id))
-    _await_activation(account, f"{account.name}-{fleet.id}")
+    _await_activation(account, account.name_for(fleet.id))
     store.delete([url])  # Lambda keeps its own copy.
 
 
@@ -148,7 +148,7 @@ def _create_function(
     url: str,
     disk_megabytes: int,
 ) -> None:
-    name = f"{account.name}-{fleet.id}"
+    name = account.name_for(fleet.id)
     bucket, key = bucket_and_key(url)
     budget_bytes = int((settings.lambda_megabytes << 20) * TASKS_SHARE_OF_MEMORY / fleet.slots)
     variables = {
@@ -159,7 +159,7 @@ def _create_function(
         "CMR_MEMORY_BYTES": str(budget_bytes),
         "HOME": "/tmp",  # The only place that a function may write to.
     }
-    account.call_patiently(
+    account.call_with_retries(
         "lambda:CreateFunction",
         name,
         "cannot be assumed by Lambda",
@@ -195,7 +195,7 @@ def _await_activation(account: Account, name: str) -> None:
     raise ServiceError(f"The function {name} is still pending. Try again soon.")
 
 
-def _try_out(account: Account, name: str, say: Callable[[str], None]) -> None:
+def _invoke_trial(account: Account, name: str, say: Callable[[str], None]) -> None:
     """Workers are invoked asynchronously, which would hide that the function cannot start."""
     payload, began = InvocationEvent(lease=SCALER, ticket=TRIAL).dump(), time.monotonic()
     try:
@@ -203,13 +203,13 @@ def _try_out(account: Account, name: str, say: Callable[[str], None]) -> None:
     except UnavailableError as error:
         raise UnavailableError(
             f"{error} Other functions may be using all that this account may run at once. "
-            f"Try again. {_MORE_AT_ONCE}"
+            f"Try again. {_QUOTA_ADVICE}"
         ) from None
     outcome = json.load(reply["Payload"])
     if reply.get("FunctionError"):
         why = outcome.get("errorMessage")
         raise ServiceError(f"The function {name} cannot start a worker: {why}")
-    if outcome is None:  # That handler looks for Polars in the function's zip.
+    if outcome is None:  # The handler of an earlier release, which cannot use the archive.
         remove(account, name)
         raise UsageError(
             "The job was submitted by an earlier release of cmr. Add Lambda workers with that "
@@ -221,10 +221,10 @@ def _try_out(account: Account, name: str, say: Callable[[str], None]) -> None:
     return say(f"A cold start took {seconds:.1f} s, of which {unpacking:.1f} were for unpacking.")
 
 
-def _within_quota(account: Account, size: int, say: Callable[[str], None]) -> int:
+def _capped_to_quota(account: Account, size: int, say: Callable[[str], None]) -> int:
     with suppress(AccessError):
         if size > (quota := concurrency_quota(account)):
-            limit = f"This account may run only {quota} Lambda functions at once. {_MORE_AT_ONCE}"
+            limit = f"This account may run only {quota} Lambda functions at once. {_QUOTA_ADVICE}"
             if not quota:
                 raise UsageError(limit)
             say(limit)

@@ -20,9 +20,9 @@ def granted(account: Account) -> tuple[set[str], set[str]] | None:
     return None
 
 
-def stack_trouble(account: Account) -> str | None:
+def stack_problem(account: Account) -> str | None:
     with suppress(AccessError):
-        return _stack(account).trouble(account.workspace)
+        return _stack(account).problem(account.workspace)
     return None
 
 
@@ -30,13 +30,13 @@ def _stack(account: Account) -> Stack:
     return Stack(account.client("cloudformation"), account.name, print)
 
 
-def why_out_of_reach(account: Account, bucket: str, options: BucketOptions) -> str | None:
+def why_unreachable(account: Account, bucket: str, options: BucketOptions) -> str | None:
     """For a bucket that no grant would open to cloud workers."""
     if bucket == bucket_and_key(account.workspace)[0]:
         return None
     if options.profile:
         reason = f"they do not have the profile {options.profile}"
-    elif options.is_outside_aws and _takes_the_role(options):
+    elif options.is_outside_aws and _uses_worker_role(options):
         reason = f"{options.endpoint_url} would not know their role"
     else:
         return None
@@ -46,7 +46,7 @@ def why_out_of_reach(account: Account, bucket: str, options: BucketOptions) -> s
     )
 
 
-def _takes_the_role(options: BucketOptions) -> bool:
+def _uses_worker_role(options: BucketOptions) -> bool:
     return not (options.anonymous or options.key_variables)
 
 
@@ -54,20 +54,20 @@ def require_access(account: Account, graph: Graph) -> None:
     """For a job that cloud workers are about to be launched for."""
     for bucket, options in graph.environment.buckets:
         used = bucket in (*graph.read_buckets, *graph.write_buckets)
-        if used and (reason := why_out_of_reach(account, bucket, options)):
+        if used and (reason := why_unreachable(account, bucket, options)):
             raise UsageError(reason)
-    if graph.environment.secret and (trouble := stack_trouble(account)):
-        raise UsageError(f"Cloud workers could not read the job's variables. {trouble}")
+    if graph.environment.secret and (problem := stack_problem(account)):
+        raise UsageError(f"Cloud workers could not read the job's variables. {problem}")
     require_grants(account, graph)
 
 
 def require_grants(account: Account, graph: Graph) -> None:
-    apart = {
+    exempt = {
         bucket
         for bucket, options in graph.environment.buckets
-        if options.profile or not _takes_the_role(options)
+        if options.profile or not _uses_worker_role(options)
     } - {bucket_and_key(account.workspace)[0]}
-    to_read, to_write = set(graph.read_buckets) - apart, set(graph.write_buckets) - apart
+    to_read, to_write = set(graph.read_buckets) - exempt, set(graph.write_buckets) - exempt
     if not (to_read or to_write) or (grants := granted(account)) is None:
         return
     readable, writable = grants

@@ -9,7 +9,7 @@ from cmr.protocol.resources import room_for
 
 Details = dict[str, Any]
 
-_LEFT_BY_LINUX = 15 / 16
+_USABLE_MEMORY_SHARE = 15 / 16
 _TOO_OLD = ("K520", "K80", "M60", "V100")  # NVIDIA's open driver begins with the T4.
 _ACCELERATORS = {
     "NeuronInfo": "AWS Neuron devices",
@@ -37,12 +37,12 @@ def resources_of(details: Details) -> Resources:
     return Resources(
         cpus=details["VCpuInfo"]["DefaultVCpus"],
         gpus=sum(gpu["Count"] for gpu in _gpus(details) if _has_driver(gpu)),
-        memory_bytes=int((details["MemoryInfo"]["SizeInMiB"] << 20) * _LEFT_BY_LINUX),
+        memory_bytes=int((details["MemoryInfo"]["SizeInMiB"] << 20) * _USABLE_MEMORY_SHARE),
     )
 
 
 def least_of(types: Sequence[Details]) -> Resources:
-    """What is certain, since EC2 may choose any of them."""
+    """The minimum of each resource, since EC2 may choose any of the types."""
     each = [resources_of(details) for details in types]
     return Resources(**{name: min(getattr(has, name) for has in each) for name, _ in each[0]})
 

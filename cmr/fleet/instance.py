@@ -12,7 +12,7 @@ from cmr.fleet.scaling import Capacity, ScalingRow
 from cmr.services.records import read, update
 from cmr.services.workspace import Workspace
 
-_LONGEST_LOOK_SECONDS = 10
+_MAX_POLL_SECONDS = 10
 _FRESH_SECONDS = 10
 
 
@@ -55,16 +55,16 @@ class Instance:
         now = self._workspace.now
         needed = now()
         while True:
-            await asyncio.sleep(min(_LONGEST_LOOK_SECONDS, self._idle_seconds / 4))
-            looked = now()
+            await asyncio.sleep(min(_MAX_POLL_SECONDS, self._idle_seconds / 4))
+            polled_at = now()
             with suppress(Error):
                 if await self._work.is_needed():
                     needed = now()
-                    if await self._look():
+                    if await self._poll():
                         return self._say("The fleet has more instances than its jobs can use now.")
                 else:
                     await self._change(lambda row: scaling.resign(row, self._id))
-            if looked - needed >= self._idle_seconds:
+            if polled_at - needed >= self._idle_seconds:
                 return self._say(f"This worker has had no job for {self._idle_seconds:g} s.")
 
     async def needs_replacing(self) -> bool:
@@ -74,7 +74,7 @@ class Instance:
             return scaler in (None, self._id) and await self._work.is_needed()
         return False
 
-    async def _look(self) -> bool:
+    async def _poll(self) -> bool:
         """Whether this instance is to leave."""
         row, now = await self._row(), self._workspace.now
         if row.admits_scaler(self._id, now()):
@@ -89,13 +89,13 @@ class Instance:
             return
         load, now = await self._work.load(fleet), self._workspace.now
         # Last, since a desired capacity that is set from a stale one could end busy instances.
-        asked = now()
+        described_at = now()
         if not (group := await self._describe()):
             return
         row = await self._change(
             lambda old: scaling.scale(old, self._id, fleet, group, load, self._idle_seconds, now())
         )
-        is_fresh = now() - asked < _FRESH_SECONDS
+        is_fresh = now() - described_at < _FRESH_SECONDS
         if is_fresh and row.scaler_at(now()) == self._id and row.desired > group.desired:
             self._say(f"Growing the fleet from {group.desired} instances to {row.desired}.")
             try:

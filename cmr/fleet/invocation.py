@@ -103,7 +103,7 @@ class Invocation:
 
     async def _check_progress(self) -> ScalerProgress:
         """Ends the fleet if too many scalers in a row have seen no task finish."""
-        if not any((work := await self._work()).values()):  # Or the work is for other workers.
+        if not any((work := await self._work()).values()):  # None is left for this fleet.
             return ScalerProgress()
         remaining, before = sha256(repr(work).encode()).hexdigest(), self._event.progress
         stalled = before.stalled_invocations + 1 if remaining == before.remaining else 0

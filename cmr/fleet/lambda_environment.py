@@ -61,7 +61,7 @@ def pack(folder: Path, target: Path) -> None:
 def unpack(store: Store, url: str, home: Path, deadline: float) -> None:
     """Make `home` a virtual environment with the archive's packages, unless it is one already.
 
-    Being one keeps the runtime's own boto3 from tasks. `deadline` is by `time.monotonic`.
+    That hides the runtime's own boto3 from tasks. `deadline` is by `time.monotonic`.
     """
     with open(home.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # An emulator's invocations share one /tmp.

@@ -67,7 +67,7 @@ def _install_environment(resolver: Resolver, folder: Path, say: Callable[[str], 
     if others:
         say(f"Lambda gets other versions than the job's submitter has: {' '.join(others)}")
     resolver.install(pins, folder)
-    _forget_origins(folder)
+    _remove_direct_urls(folder)
     (folder / BUILT_FROM).write_text(resolver.installer.recipe.model_dump_json(by_alias=True))
     for tests in [path for name in _UNUSED_TESTS for path in (folder / name).rglob("tests")]:
         shutil.rmtree(tests, ignore_errors=True)
@@ -82,21 +82,21 @@ def _install_environment(resolver: Resolver, folder: Path, say: Callable[[str], 
 def _install_supervisor(resolver: Resolver, folder: Path) -> None:
     pins = [pin for pin in resolver.supervisor_pins() if not re.match(r"(\./)?polars", pin)]
     resolver.uv.install(pins, *resolver.options, f"--target={folder}")
-    _forget_origins(folder)
+    _remove_direct_urls(folder)
     for service in folder.glob("botocore/data/*/"):
         if service.name not in _SUPERVISORS_SERVICES:
             shutil.rmtree(service)
     shutil.rmtree(folder / "bin", ignore_errors=True)
 
 
-def _forget_origins(folder: Path) -> None:
+def _remove_direct_urls(folder: Path) -> None:
     """uv notes a package's URL with the job's variables filled in."""
     for note in folder.glob("*.dist-info/direct_url.json"):
         note.unlink()
 
 
 def _compile(*folders: Path) -> None:
-    """Or each cold start would. Unchecked, since neither archive keeps the times of files."""
+    """Saves each cold start from compiling. Unchecked, since neither archive keeps file times."""
     options = ["-qq", "-f", "-j0", "--invalidation-mode=unchecked-hash"]
     # It fails if any file does, and packages hold templates that are not Python.
     subprocess.run(

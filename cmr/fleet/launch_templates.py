@@ -68,9 +68,10 @@ def provide(account: Account, group: str, data: dict[str, Any], present: str | N
 
 
 def names(account: Account) -> list[str]:
-    tagged = [{"Name": f"tag:{WORKSPACE_TAG}", "Values": [account.name]}]
     return account.find(
-        "ec2:DescribeLaunchTemplates", "LaunchTemplates[].LaunchTemplateName", Filters=tagged
+        "ec2:DescribeLaunchTemplates",
+        "LaunchTemplates[].LaunchTemplateName",
+        Filters=account.tag_filter(),
     )
 
 

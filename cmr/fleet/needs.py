@@ -13,13 +13,13 @@ from cmr.services.workspace import Workspace
 from cmr.settings import Settings
 
 
-def beyond(stages: Sequence[Stage], offered: Sequence[Resources]) -> list[Stage]:
-    """Those with needs that none of the offers meets."""
+def unmet_by(stages: Sequence[Stage], offered: Sequence[Resources]) -> list[Stage]:
+    """The stages whose needs none of the offers meets."""
     return [stage for stage in stages if any(lacking([stage], offered))]
 
 
 async def unfinished_stages(workspace: Workspace, job: str, graph: Graph) -> list[Stage]:
-    """Only those with needs. The job need not have been stored yet."""
+    """The unfinished stages that have needs. The job need not have been stored yet."""
     needy = {number: stage for number, stage in enumerate(graph.stages) if stage.needs}
     ready = await JobView(workspace, job, graph).ready_stages() if needy else {}
     return [stage for number, stage in needy.items() if ready.get(number) != []]
@@ -28,9 +28,9 @@ async def unfinished_stages(workspace: Workspace, job: str, graph: Graph) -> lis
 async def is_stranded(job: JobView, own: Resources) -> bool:
     """Whether neither this worker nor any other can move the job on."""
     due = await due_stages(job)
-    if not due or beyond(due, [own]) != due:
+    if not due or unmet_by(due, [own]) != due:
         return False
-    return beyond(due, await workers_offers(job.workspace, job.id)) == due
+    return unmet_by(due, await workers_offers(job.workspace, job.id)) == due
 
 
 def advice(account: Account, settings: Settings, stages: Sequence[Stage]) -> str:

@@ -49,7 +49,7 @@ def egress(account: Account, subnets: Sequence[Subnet], *, named: bool) -> Egres
     return Egress(
         usable,
         any(not subnet.get("MapPublicIpOnLaunch") for subnet in public),
-        [doubt for s in usable if (doubt := _doubt(s, routes[s["SubnetId"]]))],
+        [warning for s in usable if (warning := _route_warning(s, routes[s["SubnetId"]]))],
     )
 
 
@@ -82,7 +82,7 @@ def _is_default(route: Route) -> bool:
     return destination is not None and ip_network(destination).prefixlen <= 1
 
 
-def _doubt(subnet: Subnet, routes: list[Route] | None) -> str | None:
+def _route_warning(subnet: Subnet, routes: list[Route] | None) -> str | None:
     """Only a warning, since a proxy, a mirror or an exclusion that we cannot see may serve."""
     name = subnet["SubnetId"]
     if routes is None:

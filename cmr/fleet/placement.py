@@ -23,7 +23,7 @@ class Placement(NamedTuple):
     types: list[str]
     architecture: str
     has: Resources
-    """Whichever of the types an instance is."""
+    """The least that an instance has, whichever of the types it is."""
     unusable: list[str]
     """A sentence for each type whose accelerators will lie idle."""
     vpc: str
@@ -35,7 +35,7 @@ class Placement(NamedTuple):
 
     @property
     def traits(self) -> tuple[object, ...]:
-        """What makes one fleet another."""
+        """The part of a placement that goes into a fleet's id."""
         return self.types, self.subnets
 
 

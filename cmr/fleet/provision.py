@@ -45,7 +45,7 @@ def create_workspace(
     with suppress(AccessError):  # A platform team's stack may be hidden from this user.
         if marked_region and stack.is_half_deleted():  # Its ledger may still be in use.
             raise UsageError(f"The stack {stack.name} is half deleted. {remaking_advice(url)}")
-    if grants or not _made_by_others(stack, url, client):
+    if grants or not _is_managed_externally(stack, url, client):
         deployed = stack.parameters()
         if deployed is None:
             # Clearing a failed creation away may have taken the bucket with it.
@@ -87,7 +87,7 @@ def _upgrade(stack: Stack, parameters: dict[str, str], say: Callable[[str], None
     return False
 
 
-def _made_by_others(stack: Stack, url: str, client: Clients) -> bool:
+def _is_managed_externally(stack: Stack, url: str, client: Clients) -> bool:
     """A platform team's stack may have another name, or be hidden from this user."""
     with suppress(AccessError):
         if stack.parameters() is not None:

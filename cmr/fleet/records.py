@@ -31,7 +31,7 @@ class FleetRow(VersionedModel):
     ended: str | None = None
     """Why it ended before that."""
 
-    def why_over(self, now: float) -> str | None:
+    def why_ended(self, now: float) -> str | None:
         return self.ended or (None if now < self.until else "it reached its max_hours")
 
 
@@ -65,7 +65,7 @@ async def slots_in_reserve(workspace: Workspace, workers: Sequence[WorkerRow]) -
     reserve = 0
     for fleet in await all_fleets(workspace):
         present = sum(worker.id.startswith(f"{fleet.id}-") for worker in workers)
-        if present and not fleet.why_over(workspace.now()):
+        if present and not fleet.why_ended(workspace.now()):
             reserve += max(fleet.size - present, 0) * fleet.slots
     return reserve
 

@@ -81,7 +81,7 @@ def scale(
     if row.counted_for != fleet.until:
         row = ScalingRow(counted_for=fleet.until)
     if row.scaler_at(now) != instance:  # Nobody has watched the load, so suppose that it was high.
-        row = _keeping(row.changed(backlog=None), group.desired, now + idle_seconds)
+        row = _with_peak(row.changed(backlog=None), group.desired, now + idle_seconds)
     row = row.changed(
         scaler=instance,
         lease_end=now + LEASE_SECONDS,
@@ -90,20 +90,20 @@ def scale(
         peaks=tuple(peak for peak in row.peaks if peak[0] > now),
     )
     wanted = max(1, min(ceil(load), fleet.size))
-    row = _after_growth(_keeping(row, wanted, now + idle_seconds), wanted, now)
-    most = _most(row, fleet, group, now)
-    if wanted <= row.staying or row.desired >= most:
+    row = _after_growth(_with_peak(row, wanted, now + idle_seconds), wanted, now)
+    max_size = _max_size(row, fleet, group, now)
+    if wanted <= row.staying or row.desired >= max_size:
         return row.changed(backlog=None)
     since, before = row.backlog or (now, load)
     if now - since < BACKLOG_SECONDS:
         return row.changed(backlog=(since, before))
     # Grow only for what will still be there when new instances are ready.
     drained = max(before - load, 0) / (now - since) * BOOT_SECONDS
-    desired = min(ceil(min(before, load) - drained) + len(leaving), most)
+    desired = min(ceil(min(before, load) - drained) + len(leaving), max_size)
     if desired <= row.desired:
         return row.changed(backlog=(now, load))
     grown = row.changed(desired=desired, grown_from=row.desired, grown_at=now, backlog=None)
-    return _keeping(grown, grown.staying, now + BOOT_SECONDS + idle_seconds)
+    return _with_peak(grown, grown.staying, now + BOOT_SECONDS + idle_seconds)
 
 
 def leave(row: ScalingRow, instance: str, now: float) -> ScalingRow:
@@ -122,8 +122,8 @@ def resign(row: ScalingRow, instance: str) -> ScalingRow:
     return row.changed(lease_end=0) if row.scaler == instance else row
 
 
-def _keeping(row: ScalingRow, size: int, until: float) -> ScalingRow:
-    """Only peaks that no other outlasts and outnumbers are kept."""
+def _with_peak(row: ScalingRow, size: int, until: float) -> ScalingRow:
+    """Keep `size` instances until then. A peak is dropped if another is larger and later."""
     peaks: list[tuple[float, int]] = []
     for peak in sorted([*row.peaks, (until, size)], key=lambda p: (-p[1], -p[0])):
         if not peaks or peak[0] > peaks[-1][0]:
@@ -143,9 +143,9 @@ def _after_growth(row: ScalingRow, wanted: int, now: float) -> ScalingRow:
     return row.changed(grown_from=0, setbacks=row.setbacks + 1, limit=limit)
 
 
-def _most(row: ScalingRow, fleet: FleetRow, group: Capacity, now: float) -> int:
+def _max_size(row: ScalingRow, fleet: FleetRow, group: Capacity, now: float) -> int:
     """A group that has been emptied stays so, and none grows just before its end."""
-    if not group.desired or fleet.why_over(now + BOOT_SECONDS):
+    if not group.desired or fleet.why_ended(now + BOOT_SECONDS):
         return 0
     until, size = row.limit
     return min(fleet.size, group.maximum, size if now < until else fleet.size)

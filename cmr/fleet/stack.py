@@ -11,7 +11,7 @@ from cmr.fleet.templates import is_earlier_template, template, template_version
 from cmr.services.aws.sdk import translated
 
 _POLL_SECONDS = 2
-_PATIENCE_SECONDS = 1800
+_TIMEOUT_SECONDS = 1800
 _CAPABILITIES = ["CAPABILITY_NAMED_IAM"]
 _USABLE = (
     *("CREATE_COMPLETE", "UPDATE_COMPLETE", "UPDATE_ROLLBACK_COMPLETE"),
@@ -51,7 +51,7 @@ class Stack:
         self._say = say
 
     def parameters(self) -> dict[str, str] | None:
-        """Those of the working stack, or `None` if there is none. Mends one that is stuck."""
+        """The stack's parameters, or `None`. It first rolls back or deletes a stuck stack."""
         stack = self._settled()
         if stack and stack["StackStatus"] == _STUCK_IN_UPDATE:
             self._say(f"Finishing the rollback of the stack {self.name}, whose update failed")
@@ -92,7 +92,7 @@ class Stack:
         # The SDK parses a template that is JSON, which none of ours was.
         return isinstance(text := body["TemplateBody"], str) and is_earlier_template(text)
 
-    def trouble(self, workspace_url: str) -> str | None:
+    def problem(self, workspace_url: str) -> str | None:
         """Why the stack is stuck or outdated, and what to do. It makes one call, to describe it."""
         if (stack := self._describe()) is None:
             return None
@@ -145,7 +145,7 @@ class Stack:
             raise self._failure(stack)
 
     def _settled(self) -> dict[str, Any] | None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while (stack := self._describe()) and stack["StackStatus"].endswith("_IN_PROGRESS"):
             # A stack under review waits for a person to execute its change set.
             if stack["StackStatus"] == "REVIEW_IN_PROGRESS" or time.monotonic() > deadline:
@@ -156,27 +156,26 @@ class Stack:
     def _describe(self) -> dict[str, Any] | None:
         with translated("cloudformation:DescribeStacks", self.name):
             try:
-                stack: dict[str, Any] = self._client.describe_stacks(StackName=self.name)["Stacks"][
-                    0
-                ]
+                reply = self._client.describe_stacks(StackName=self.name)
             except ClientError as error:
                 if "does not exist" not in str(error):
                     raise
                 return None
+        stack: dict[str, Any] = reply["Stacks"][0]
         return None if stack["StackStatus"] == "DELETE_COMPLETE" else stack
 
     def _failure(self, stack: dict[str, Any]) -> ServiceError:
         status, failures = stack["StackStatus"], self._failures()
-        # Those after the first only follow from it.
+        # Later failures are consequences of the first.
         causes = [f"{e['LogicalResourceId']}: {e.get('ResourceStatusReason')}" for e in failures]
         cause = causes[0] if causes else stack.get("StackStatusReason") or "no cause was given"
         return ServiceError(
             f"The stack {self.name} is in the state {status}: {cause.rstrip('.')}. "
-            f"Put that right, and run the command again.{self._way_out(status, failures)}"
+            f"Put that right, and run the command again.{self._recovery_advice(status, failures)}"
         )
 
-    def _way_out(self, status: str, failures: list[dict[str, Any]]) -> str:
-        """We do not take it ourselves, as it leaves resources that the stack no longer tracks."""
+    def _recovery_advice(self, status: str, failures: list[dict[str, Any]]) -> str:
+        """A command for the user to run. We do not run it, since it leaves resources untracked."""
         stuck = " ".join(sorted({event["LogicalResourceId"] for event in failures} - {self.name}))
         which = f"--region {self._client.meta.region_name} --stack-name {self.name}"
         if status == "DELETE_FAILED" and stuck:

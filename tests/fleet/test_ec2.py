@@ -123,7 +123,7 @@ def test_an_instance_that_cannot_boot_leaves_its_log_and_is_not_replaced(
     aws, url, tmp_path, monkeypatch
 ):
     cmr.configure(ec2=1, slots=0)
-    monkeypatch.setattr("cmr.fleet.fleets._LOOK_SECONDS", 0)
+    monkeypatch.setattr("cmr.fleet.fleets._WATCHDOG_SECONDS", 0)
     job = cmr.from_items([1]).write_text(f"{url}/out", wait=False)
     S3Store().delete_folder(f"{url}/code")
     instance = groups(aws, url)[0]["Instances"][0]["InstanceId"]
@@ -258,7 +258,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(activities, "latest", latest)
     monkeypatch.setattr(ec2, "_LAUNCH_POLLS", 1)
     monkeypatch.setattr(ec2, "_POLL_SECONDS", 0)
-    monkeypatch.setattr("cmr.fleet.fleets._LOOK_SECONDS", 0)
+    monkeypatch.setattr("cmr.fleet.fleets._WATCHDOG_SECONDS", 0)
     return fate
 
 

@@ -31,7 +31,7 @@ IMAGES = (
 @pytest.fixture(autouse=True)
 def _no_gpu_and_no_waiting(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr("cmr.fleet.fleets._LOOK_SECONDS", 0)
+    monkeypatch.setattr("cmr.fleet.fleets._WATCHDOG_SECONDS", 0)
 
 
 @pytest.fixture

@@ -69,7 +69,7 @@ class NewAccount(Account):
                 return {"Payload": io.StringIO(json.dumps({"unpack_seconds": 1}))}
         return None
 
-    def call_patiently(self, action, subject, too_soon, **request):
+    def call_with_retries(self, action, subject, retry_on, **request):
         return self.call(action, subject, **request)
 
     def _complaint(self, request):
@@ -198,7 +198,7 @@ def test_a_slow_cold_start_keeps_its_lease_and_a_hopeless_one_ends_the_fleet(mon
                 asyncio.get_running_loop(),
             )
             with monkeypatch.context() as patch:
-                patch.setattr(concurrency, "_ARRIVAL_SECONDS", 0)
+                patch.setattr(concurrency, "_RESERVATION_SECONDS", 0)
                 await leases.start(FLEET, SCALER)
 
             def unpack_until_extended(*_):

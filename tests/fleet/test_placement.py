@@ -34,7 +34,10 @@ def answering(**replies):
             raise found
         return found
 
-    return SimpleNamespace(call=reply, find=reply, workspace="s3://b/x", name="cmr-0", region="r")
+    account = Account.__new__(Account)
+    account.workspace, account.name, account.region = "s3://b/x", "cmr-0", "r"
+    account.call = account.find = reply
+    return account
 
 
 def egress(routes, endpoints=(), *, named=True, **subnet):
@@ -133,7 +136,7 @@ def test_a_slot_is_priced_with_its_share_of_the_disk_and_the_address():
 
 @pytest.fixture
 def scripted(monkeypatch):
-    monkeypatch.setattr("cmr.fleet.account._PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr("cmr.fleet.account._RETRY_DELAYS_SECONDS", (0, 0))
     with scripted_aws(monkeypatch) as server:
         account = Account.__new__(Account)
         account.name, account.region, account.client = "cmr-0", "us-east-1", clients("us-east-1")

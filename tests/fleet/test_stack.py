@@ -75,7 +75,7 @@ def cloud(monkeypatch):
 
 
 def trouble(cloud):
-    return Stack(cloud, "stack", print).trouble("s3://b/x")
+    return Stack(cloud, "stack", print).problem("s3://b/x")
 
 
 @pytest.mark.parametrize(
