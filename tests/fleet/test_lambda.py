@@ -69,7 +69,7 @@ class NewAccount(Account):
                 return {"Payload": io.StringIO(json.dumps({"unpack_seconds": 1}))}
         return None
 
-    def call_patiently(self, action, subject, too_soon, **request):
+    def call_with_retries(self, action, subject, retry_on, **request):
         return self.call(action, subject, **request)
 
     def _complaint(self, request):
@@ -119,6 +119,12 @@ def test_a_fleet_is_a_small_function_and_an_archive_that_goes_with_it(on_aws, mo
     recipe = make_recipe([], None)[0]
     assert not what_is_lacking(recipe.changed(requirements=("boto3>=1.45",)), packages_in(home))
     assert what_is_lacking(recipe.changed(requirements=("pytest",)), packages_in(home)) == "pytest"
+
+    for ended, trials in ((None, 0), ("it was stopped", 1)):
+        access.call(records.put, fleet.changed(ended=ended))
+        said.clear()
+        deploy("big", "pure", "boto3>=1.45")
+        assert sum("A cold start took" in line for line in said) == trials
 
     functions.remove(account, name)
     assert not stored()
@@ -192,7 +198,7 @@ def test_a_slow_cold_start_keeps_its_lease_and_a_hopeless_one_ends_the_fleet(mon
                 asyncio.get_running_loop(),
             )
             with monkeypatch.context() as patch:
-                patch.setattr(concurrency, "_ARRIVAL_SECONDS", 0)
+                patch.setattr(concurrency, "_RESERVATION_SECONDS", 0)
                 await leases.start(FLEET, SCALER)
 
             def unpack_until_extended(*_):
