@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from heapq import nlargest
 from typing import Any
 
@@ -42,19 +41,16 @@ class KeySample:
         self._keys, self._partitions, self._fan = keys, partitions, fan
         self._rows: Counter[tuple[str, int]] = Counter()
         self._bytes: Counter[tuple[str, int]] = Counter()
-        self._total_bytes = 0
+        self._total_bytes, self._has_failed = 0, False
 
     def add(self, frame: pl.DataFrame, buckets: pl.Series) -> None:
-        places = pl.int_range(min(frame.height, _SAMPLED_ROWS), eager=True)
-        if frame.height > _SAMPLED_ROWS:  # An even stride could fall in step with the data.
-            places = places.hash() % frame.height
-        sampled = buckets.gather(places)
-        least = len(places) * max(_LEAST_SHARE, 1.2 / (self._partitions * self._fan))
+        """Python has no value for some dates, and a key's class may fail to describe itself."""
         self._total_bytes += size_of(frame)
-        for bucket, count in Counter(sampled.to_list()).most_common(_MOST):
-            if count >= least:
-                rows = frame[places.filter(sampled == bucket)]
-                self._add(rows, bucket // self._fan, frame.height / len(places))
+        try:
+            if not self._has_failed:  # Each panic would add to the task's log.
+                self._sample(frame, buckets)
+        except (*USER_ERRORS, pl.exceptions.PanicException):
+            self._has_failed = True
 
     def heaviest(self) -> list[HeavyKey]:
         least_bytes = self._total_bytes / self._partitions / 4
@@ -64,15 +60,24 @@ class KeySample:
             if size_bytes >= least_bytes
         ]
 
+    def _sample(self, frame: pl.DataFrame, buckets: pl.Series) -> None:
+        places = pl.int_range(min(frame.height, _SAMPLED_ROWS), eager=True)
+        if frame.height > _SAMPLED_ROWS:  # An even stride could fall in step with the data.
+            places = places.hash() % frame.height
+        sampled = buckets.gather(places)
+        least = len(places) * max(_LEAST_SHARE, 1.2 / (self._partitions * self._fan))
+        for bucket, count in Counter(sampled.to_list()).most_common(_MOST):
+            if count >= least:
+                rows = frame[places.filter(sampled == bucket)]
+                self._add(rows, bucket // self._fan, frame.height / len(places))
+
     def _add(self, rows: pl.DataFrame, partition: int, weight: float) -> None:
         row_bytes = max(size_of(rows) / rows.height, 1)
         named = rows.head(max(int(_NAMED_BYTES / row_bytes), 1))
         weight *= rows.height / named.height
-        # Python has no value for some dates, and a key's class may fail to describe itself.
-        with suppress(*USER_ERRORS, pl.exceptions.PanicException):
-            keys = self._keys(named)
-            texts = list(map(repr, keys))
-            for text, count in Counter(texts).most_common(_MOST):
-                key = clip(show(keys[texts.index(text)]), 100), partition
-                self._rows[key] += round(count * weight)
-                self._bytes[key] += round(count * weight * row_bytes)
+        keys = self._keys(named)
+        texts = list(map(repr, keys))
+        for text, count in Counter(texts).most_common(_MOST):
+            key = clip(show(keys[texts.index(text)]), 100), partition
+            self._rows[key] += round(count * weight)
+            self._bytes[key] += round(count * weight * row_bytes)

@@ -1,12 +1,17 @@
 """What a task is doing, judged by its stack: running the user's code, reading, shuffling."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import cache
+from itertools import dropwhile, takewhile
 from pathlib import Path
-from types import FrameType
+from types import CodeType
+from typing import Any
 
 from cmr.task.failures import clip, our_module
+
+Call = tuple[CodeType, dict[str, Any], int | None]
+"""A frame's code, globals and line. A stack is a list of these, innermost first."""
 
 FUNCTION = "function"
 """The activity of a function whose name is known is this, a space and that name."""
@@ -33,47 +38,44 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("pydantic", "pyiceberg", "s3transfer", "urllib3"),
 }
 """Those that we call ourselves. Code from anywhere else is the user's."""
+_IN_LIBRARIES = ("reading", "writing", "shuffling", "storing")
+"""For these, whatever a library goes on to call is a dependency of its own."""
 _DEEPEST = 40
 
 
-def activity_of(frame: FrameType) -> str:
-    users = None
-    for each in _outwards(frame):
-        if module := our_module(each.f_code.co_filename):
-            if users:
-                return f"{FUNCTION} {clip(users.f_code.co_qualname, 60)}"
-            if activity := _activity_in(module):
-                return activity
-        elif _is_users(each):
-            users = each
-    return "starting"
+def activity_of(stack: Sequence[Call]) -> str:
+    if not (calls := _users_calls(stack)):
+        return next(filter(None, map(_activity_at, stack)), "starting")
+    return f"{FUNCTION} {clip(calls[0][0].co_qualname, 60)}"
 
 
-def users_stack(frame: FrameType) -> str | None:
+def users_stack(stack: Sequence[Call]) -> str | None:
     """The calls from the user's function inwards, a line each, and then the line in hand."""
-    frames = []
-    for each in _outwards(frame):
-        if _activity_in(our_module(each.f_code.co_filename)):
-            break
-        frames.append(each)
-    while frames and not _is_users(frames[-1]):
-        frames.pop()
-    if not frames:
+    if not (calls := _users_calls(stack)[:_DEEPEST]):
         return None
-    frames = frames[::-1][:_DEEPEST]
-    calls = (f"{f.f_code.co_qualname} ({Path(f.f_code.co_filename).name})" for f in frames)
-    return "\n".join(clip(call, 100) for call in (*calls, f"line {frames[-1].f_lineno}"))
+    names = (f"{code.co_qualname} ({Path(code.co_filename).name})" for code, _, _ in calls)
+    return "\n".join(clip(name, 100) for name in (*names, f"line {calls[-1][2]}"))
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
+def _users_calls(stack: Sequence[Call]) -> list[Call]:
+    """From the user's function inwards. Empty if none is running."""
+    inside = list(takewhile(lambda call: not _activity_at(call), stack))
+    calls = list(dropwhile(lambda call: not _is_users(call), reversed(inside)))
+    if calls and len(inside) < len(stack) and _activity_at(stack[len(inside)]) in _IN_LIBRARIES:
+        caller = stack[len(calls)][0]
+        return calls if our_module(caller.co_filename) else []
+    return calls
 
 
-def _is_users(frame: FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__", "cmr")).partition(".")[0]
-    return package not in _LIBRARIES and not package.startswith("namedtuple_")
+def _is_users(call: Call) -> bool:
+    code, variables, _ = call
+    package = str(variables.get("__name__", "cmr")).partition(".")[0]
+    known = package in _LIBRARIES or package.startswith("namedtuple_")
+    return not (known or our_module(code.co_filename))
+
+
+def _activity_at(call: Call) -> str | None:
+    return _activity_in(our_module(call[0].co_filename))
 
 
 @cache
