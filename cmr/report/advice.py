@@ -14,11 +14,12 @@ from cmr.words import duration, task_name
 _WORTH_ADVICE_SECONDS = 2
 _LARGE_SHARE = 0.3
 _STRAGGLER_TIMES = 3
+_MANY_TASKS_PER_SLOT = 20
 _FOR = {
     "calls": "waiting for your calls. If the service can take more at once, raise concurrency.",
     "rate limit": "waiting for calls_per_second. More workers will not help: only a higher rate.",
-    "reading": "reading. Select fewer columns, pass schema=, or keep the input as Parquet.",
-    "writing": "writing. Write fewer columns, or into fewer partitions.",
+    "reading": "reading. For a table, select fewer columns, pass schema=, or use Parquet.",
+    "writing": "writing. Write less, or into fewer files.",
     "shuffling": "shuffling. Filter or combine first, or store the table once with distribute.",
     "starting": "starting and committing tasks. Longer ones would help: raise split_bytes.",
     "wasted": "attempts that did not commit. See the errors, and what the engine did.",
@@ -35,7 +36,18 @@ def advice(
 ) -> list[str]:
     if history.seconds < _WORTH_ADVICE_SECONDS:
         return []
+    moot = set(_moot(history))
+    steps = [step for step in steps if step.activity not in moot]
     return [*_on_waiting(history), *_on_straggler(stages, skews, history), *_on(steps, profiled)]
+
+
+def _moot(history: History) -> Iterator[str]:
+    """The activities whose advice would mislead."""
+    slots = sum(worker.lanes for worker in history.workers)
+    if len(history.bars) < _MANY_TASKS_PER_SLOT * slots:
+        yield "starting"  # That time went on starting processes, which longer tasks need too.
+    if not any(bar.outcome in ("failed", "lost") or bar.backup for bar in history.bars):
+        yield "wasted"  # The job or its workers were told to stop.
 
 
 def _on_waiting(history: History) -> Iterator[str]:
@@ -60,11 +72,12 @@ def _on_straggler(
         return
     peers = [b.seconds for b in bars if b.stage == longest.stage and b is not longest]
     if peers and longest.seconds > _STRAGGLER_TIMES * median(peers) + 1:
-        task = task_name(stages[longest.stage].name, longest.number)
-        hot = (name for skew in skews for name, _, slowed in skew.keys if slowed.startswith(task))
+        planned = task_name(stages[longest.stage].name, longest.number)
+        task = task_name(stages[longest.stage].name, longest.number, longest.path)
+        hot = (name for skew in skews for name, _, its in skew.keys if its.startswith(planned))
         cause = "Its records are slower than the rest, or its worker is."
         if key := next(hot, None):
-            cause = f"It has the hot key {key}. Use a combiner, split that key, or filter it out."
+            cause = f"It has the hot key {key}. Combine its rows earlier, split it, or drop it."
         yield f"One task held the job up for {duration(longest.seconds)}: {task}. {cause}"
 
 

@@ -35,7 +35,7 @@ def _planned(stage: Stage, own: StageTotals) -> Iterator[str]:
 def _recovered(bars: Sequence[Bar], history: History) -> Iterator[str]:
     if lost := [bar for bar in bars if bar.outcome == "lost"]:
         workers = listed_in_words(sorted({history.workers[bar.worker].id for bar in lost}))
-        yield f"Lost {_work(lost)} on {workers}. That work has to be done again."
+        yield f"Lost {_work(lost)} on {workers}. None of that work is kept."
     if failed := [bar for bar in bars if bar.outcome == "failed"]:
         yield f"Gave up {_work(failed)} for an error."
     if backups := [bar for bar in bars if bar.backup]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from cmr.protocol.records import Stage
+from cmr.protocol.records import HeavyPartition, Stage
 from cmr.report.timeline import Bar, History
 from cmr.report.totals import StageTotals
 from cmr.words import duration, several, size, task_name
@@ -33,13 +33,27 @@ def skews(
 ) -> Iterator[Skew]:
     for number, (stage, own) in enumerate(zip(stages, totals, strict=True)):
         readers = defaultdict[tuple[int, int], dict[int, list[int]]](dict)
-        for heavy, task in own.plan.heavy if own.plan and own.plan.tasks > 1 else ():
+        for heavy, task in _heavy(stages, own):
             readers[heavy[:2]].setdefault(heavy.partition, []).append(task)
         for (first, last), tasks in readers.items():
             bars = [bar for bar in history.bars if bar.stage == number and bar.number >= 0]
             slowed = {partition: _slowed(stage, its, bars) for partition, its in tasks.items()}
             title = f"From stage {stages[first].name} to stage {stage.name}"
             yield _skew(number, title, totals[first], totals[last], slowed)
+
+
+def _heavy(stages: Sequence[Stage], own: StageTotals) -> Iterator[tuple[HeavyPartition, int]]:
+    """An adopted plan numbers stages as its own job did. Only the job before this one is known."""
+    if not own.plan or own.plan.tasks < 2:
+        return
+    ours = {
+        stage.adopts.stage if own.planned_by and stage.adopts else number: number
+        for number, stage in enumerate(stages)
+        if not own.planned_by or (stage.adopts and stage.adopts.job == own.planned_by)
+    }
+    for (first, last, partition), task in own.plan.heavy:
+        if first in ours and last in ours:
+            yield HeavyPartition(ours[first], ours[last], partition), task
 
 
 def _skew(
@@ -59,7 +73,7 @@ def _skew(
         f"{sizes[0] / mean:.1f} times the mean of {size(mean)}."
     )
     if not keys:
-        caption += f" No one key stands out. It goes to {slowed[largest]}."
+        caption += f" No one key stood out in the sample. It goes to {slowed[largest]}."
     return Skew(
         stage, title, caption, sizes[:: -(-len(sizes) // _MOST_BARS)], mean, keys[:_MOST_KEYS]
     )

@@ -28,6 +28,7 @@ class Bar(NamedTuple):
     number: int
     outcome: Outcome
     backup: bool
+    path: tuple[int, ...]
 
     @property
     def seconds(self) -> float:
@@ -147,7 +148,7 @@ def _add(made: History, worker: _Traces, job: JobProgress, now: float) -> None:
         lapsed = attempt.outcome == "running" and attempt.until <= now
         outcome = "lost" if cut_off or lapsed else attempt.outcome
         place = (len(made.workers), lane, start, max(stop, start))
-        made.bars.append(Bar(*place, task.stage, task.number, outcome, attempt.backup))
+        made.bars.append(Bar(*place, task.stage, task.number, outcome, attempt.backup, task.path))
     span = worker.rows[0].span if worker.rows else None
     megabytes = span.lambda_megabytes / span.slots if span else 0
     stay = clock(worker.joined), clock(until), fate

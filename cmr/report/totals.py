@@ -10,6 +10,8 @@ LISTED = 50
 class StageTotals:
     def __init__(self) -> None:
         self.plan: StagePlan | None = None
+        self.planned_by = ""
+        """The earlier job that made its plan, if that was adopted."""
         self.splits = self.children = self.adopted = 0
         self.seconds: defaultdict[str, float] = defaultdict(float)
         """By activity, in the tasks that this job ran."""
@@ -26,7 +28,10 @@ class StageTotals:
             self.key_rows[name, partition] += rows
             self.key_bytes[name, partition] += size_bytes
         if commit.is_adopted:
-            self.adopted += not result.plan
+            if result.plan:
+                self.planned_by = commit.attempt.partition("/")[0]
+            else:
+                self.adopted += 1
             return
         self.splits += bool(commit.children)
         self.children += commit.children

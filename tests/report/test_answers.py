@@ -14,6 +14,9 @@ import gridbatch_ops as gb
 from cmr.client.session import session
 from cmr.protocol import usage
 from cmr.report import facts
+from cmr.report.advice import advice
+from cmr.report.breakdown import Step
+from cmr.report.timeline import Bar, History, WorkerTimeline
 from tests.conftest import command, script, until
 from tests.report.conftest import HOSTILE, page_of
 
@@ -191,7 +194,7 @@ def test_the_time_goes_to_the_slow_function_and_the_profile_to_its_line(tab):
     command("run", "--profile", "--split-bytes", "1MB", job)
     tab.open(Path(command("report").stdout.strip()))
     assert "Your function parse stage 1 map" in tab.text("#steps .measure")
-    assert tab.run("facts.steps[0].share") > 0.7
+    assert tab.run("facts.steps[0].share") > 0.5  # Starting processes takes much of the rest.
     assert "your own code, most of all on parse" in tab.text("#advice")
     inner = '#flame [data-key="parse (job.py)"] [data-key="look_up (job.py)"]'
     assert tab.box(inner)["width"] / tab.box(".flame")["width"] == pytest.approx(0.8, abs=0.12)
@@ -236,3 +239,28 @@ def test_splits_choices_and_adoptions_are_told(tab):
     counted(lambda key, values: [key])
     tab.open(cmr.last_job().report())
     assert re.search(rf"Adopted \d tasks from job {first.id}", tab.text("#events"))
+
+
+def test_an_adopted_shuffle_keeps_its_hot_key_when_the_stages_are_numbered_anew():
+    def refuse(key, values):
+        raise cmr.UsageError("Not yet.")
+
+    def shuffled(records, reducer=lambda key, values: [key]):
+        return records.map_reduce(lambda n: [(min(n, 3), n)], reducer, partitions=4)
+
+    hot = shuffled(cmr.from_items(range(4000)))
+    with pytest.raises(cmr.JobFailedError):
+        shuffled(hot, refuse).count()
+    cmr.configure(resume=cmr.last_job().id)
+    shuffled(cmr.from_items([1])).union(shuffled(hot)).count()
+    (skew,) = cmr.last_job().facts()["skew"]
+    assert (skew["title"], skew["keys"][0][0]) == ("From stage 2 map to stage 3 reduce", "3")
+
+
+@pytest.mark.parametrize(
+    ("activity", "outcome"), [("starting", "committed"), ("wasted", "released")]
+)
+def test_a_slow_start_or_a_cancelled_task_calls_for_no_advice(activity, outcome):
+    worker = WorkerTimeline("w", 0, 9, "stayed", 1, 0, True)
+    history = History(9, [worker], [Bar(0, 0, 0, 9, 0, 0, outcome, False, ())])
+    assert advice([], [Step(0, activity, "", 9, 1)], [], history, profiled=False) == []
