@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -17,6 +18,7 @@ from cmr.report import facts
 from cmr.report.advice import advice
 from cmr.report.breakdown import Step
 from cmr.report.timeline import Bar, History, WorkerTimeline
+from cmr.task.sizing import Sizing
 from tests.conftest import command, script, until
 from tests.report.conftest import HOSTILE, page_of
 
@@ -264,3 +266,13 @@ def test_a_slow_start_or_a_cancelled_task_calls_for_no_advice(activity, outcome)
     worker = WorkerTimeline("w", 0, 9, "stayed", 1, 0, True)
     history = History(9, [worker], [Bar(0, 0, 0, 9, 0, 0, outcome, False, ())])
     assert advice([], [Step(0, activity, "", 9, 1)], [], history, profiled=False) == []
+
+
+def test_a_shuffle_of_two_rounds_names_its_hot_key(monkeypatch):
+    monkeypatch.setattr("cmr.connectors.submission.Sizing", partial(Sizing, one_round_segments=10))
+    rows = gb.from_frame(pl.select(k=pl.int_range(40_000).clip(0, 20_000)))
+    found = rows.distribute("k", chunks=16).write_parquet("out").facts()
+    (skew,) = found["skew"]
+    assert skew["title"] == "From stage 1 map to stage 3 reduce"
+    assert "the largest of 16" in skew["caption"]
+    assert [key[0] for key in skew["keys"]] == ["20000"]

@@ -44,14 +44,12 @@ def step():
 
 def test_a_collection_cannot_deadlock_a_sample():
     sampled("""
-gc.set_threshold(1)
+gc.set_threshold(20)
 
 def step():
-    gc.disable()
     cycle = [threading.local()]
     cycle.append(cycle)
     del cycle
-    gc.enable()
     time.sleep(0)
 """)
 
