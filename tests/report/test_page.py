@@ -91,7 +91,7 @@ def test_the_demo_gets_one_answer_and_leaves_only_its_report(tmp_path_factory, r
     assert ", 3 died" in tab.text(".figures")
     cut_off = tab.run("timeline.bars.filter(bar => bar.outcome === 'lost').length")
     assert int(tab.tile("Failed or cut off")) == cut_off > 0
-    assert "That work has to be done again" in tab.text("#events")
+    assert "None of that work is kept" in tab.text("#events")
     assert all(word in tab.text(".legend") for word in ("cut off", "joined", "died"))
     assert pixels(tab, "--failed") > 0 < pixels(tab, "--succeeded")
 
