@@ -173,6 +173,6 @@ def gc(
     for sweeper in entry_points(group="cmr.sweepers"):  # GridBatch's, which we cannot import.
         sweeper.load()(session(), seconds, swept)
     echo(
-        f"Removed {len(swept.jobs):,} jobs, {swept.queues:,} queues and "
-        f"{swept.files:,} files of {swept.size_bytes:,} bytes."
+        f"Removed {several(len(swept.jobs), 'job')}, {several(swept.queues, 'queue')} and "
+        f"{several(swept.files, 'file')} of {swept.size_bytes:,} bytes."
     )

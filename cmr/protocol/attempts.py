@@ -27,6 +27,7 @@ MAX_FAILURES = 3
 MAX_LOST_LEASES = 20
 _ATTEMPTS_KEPT = 64
 _EARLIER_FAILURES_KEPT = 3
+_EARLIER_TRACEBACK_CHARACTERS = 2000
 INLINE_RESULT_BYTES = 3500
 PAUSES_SECONDS = (0.5, 1.5)
 PAUSES_FOR_A_SERVICE_SECONDS = (2.0, 10.0)
@@ -181,8 +182,11 @@ def _edit(row: TaskRow, attempt: str, **fields: object) -> TaskRow:
 
 
 def _with_failure(row: TaskRow, failure: Failure) -> TaskRow:
+    """Each renewal writes the whole row, so an earlier traceback keeps only its end."""
     earlier = [
-        f for f in (*row.earlier_failures, row.failure) if f and f.message != failure.message
+        old.changed(traceback=old.traceback[-_EARLIER_TRACEBACK_CHARACTERS:])
+        for old in (*row.earlier_failures, row.failure)
+        if old and old.message != failure.message
     ]
     return row.changed(failure=failure, earlier_failures=tuple(earlier[-_EARLIER_FAILURES_KEPT:]))
 

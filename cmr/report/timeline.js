@@ -94,8 +94,8 @@ class Timeline {
 
   show({ seconds, workers, bars }, stages) {
     Object.assign(this, { seconds: Math.max(seconds, 0.001), workers, stages });
-    this.bars = bars.map(([worker, lane, start, stop, stage, number, outcome, backup]) => (
-      { worker, lane, start, stop, stage, number, outcome, backup }
+    this.bars = bars.map(([worker, lane, start, stop, stage, number, outcome, backup, path]) => (
+      { worker, lane, start, stop, stage, number, outcome, backup, path }
     ));
     // Trouble is drawn last, so that no crowd of commits can hide it.
     this.bars.sort((a, b) => (b.outcome === "committed") - (a.outcome === "committed"));
@@ -231,7 +231,7 @@ class Timeline {
       Object.assign(this.brush.style, { left: `${left}px`, width: `${width}px` });
     } else if (bar) {
       this.tip.textContent = [
-        `${bar.number < 0 ? "The planning" : `Task ${bar.number}`} of stage ${this.stages[bar.stage].name}`,
+        `${bar.number < 0 ? "The planning" : `Task ${[bar.number, ...bar.path].join(".")}`} of stage ${this.stages[bar.stage].name}`,
         `${bar.backup ? "backup, " : ""}${ENDINGS[bar.outcome]}, ${(bar.stop - bar.start).toFixed(2)} s`,
         this.workers[bar.worker].id,
       ].join("\n");

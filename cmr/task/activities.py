@@ -30,6 +30,7 @@ _BY_MODULE = {
     "shuffling": ("shuffle.", "execute.shuffle", "execute.routes"),
     "storing": ("execute.chunks", "execute.frame_chunks", "execute.checkpoints"),
     "computing": ("execute.", "mapreduce.", "operators.", "plan.", "frames.shapes"),
+    "starting": ("task.execute", "worker.fork_server"),
 }
 """The first that matches. A module of ours that is not here works for whichever called it."""
 _LIBRARIES = sys.stdlib_module_names | {

@@ -5,6 +5,7 @@ import pytest
 
 from cmr.lake import writing
 from cmr.shuffle.skew import KeySample
+from cmr.task import execute
 from cmr.task.activities import activity_of, users_stack
 from tests.conftest import python
 
@@ -66,6 +67,11 @@ def test_a_librarys_dependency_is_not_the_users_code(inside, activity):
     stack = [*map(call, inside), call(writing.__name__, writing.__file__)]
     assert activity_of(stack) == activity
     assert bool(users_stack(stack)) == (activity != "writing")
+
+
+def test_the_command_that_started_the_process_is_not_the_users_code():
+    stack = [call("importlib"), call(execute.__name__, execute.__file__), call("__main__")]
+    assert (activity_of(stack), users_stack(stack)) == ("starting", None)
 
 
 def test_keys_that_cannot_be_named_are_tried_once():
