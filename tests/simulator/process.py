@@ -238,6 +238,7 @@ class Access:
     """What a script has as its session, and a task as its link."""
 
     url = URL
+    is_stale = False
     fleets = SimpleNamespace(provide=lambda *_: [], live=list)
 
     def __init__(self, process, listener=None):
