@@ -251,6 +251,12 @@ def _remove_folder(url: str) -> None:
 
 
 def _keep_tables(access: Access) -> None:
+    for job in access.call(jobs.all_jobs):
+        if job.state == "running" and job.publishing and access.call(presence.live_workers, job.id):
+            raise UsageError(
+                f"Job {job.id} is committing its output, and a table's new version could be lost. "
+                "Run this again when that job has ended, or its workers have gone."
+            )
     tables, marks = (access.call(rows.group, group) for group in (TABLES, BOOKMARKS))
     kept_tables.save(access.store, access.url, tables, marks)
 

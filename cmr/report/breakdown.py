@@ -22,6 +22,7 @@ _WORDS = {
     "storing": "Storing results for later",
     "computing": "Sorting, joining and making columns",
     "starting": "Starting and committing tasks",
+    "unsampled": "Tasks of a release that kept no samples",
     "wasted": "Attempts that did not commit",
     "running": "Tasks that are still running",
 }

@@ -37,8 +37,9 @@ class StageTotals:
         self.children += commit.children
         for activity, milliseconds in result.activities.items():
             self.seconds[activity] += milliseconds / 1000
-        # What no sample saw went on the claim, on starting a process, or on the commit.
-        self.seconds["starting"] += max(commit.seconds - sum(result.activities.values()) / 1000, 0)
+        # What no sample saw went on the claim, a process or the commit. cmr 0.1.0 took none.
+        rest = "starting" if "activities" in result.model_fields_set else "unsampled"
+        self.seconds[rest] += max(commit.seconds - sum(result.activities.values()) / 1000, 0)
 
 
 class JobTotals:

@@ -4,6 +4,8 @@ import polars as pl
 import pytest
 
 from cmr.lake import writing
+from cmr.protocol.records import Commit, Result
+from cmr.report.totals import StageTotals
 from cmr.shuffle.skew import KeySample
 from cmr.task import execute
 from cmr.task.activities import activity_of, users_stack
@@ -72,6 +74,13 @@ def test_a_librarys_dependency_is_not_the_users_code(inside, activity):
 def test_the_command_that_started_the_process_is_not_the_users_code():
     stack = [call("importlib"), call(execute.__name__, execute.__file__), call("__main__")]
     assert (activity_of(stack), users_stack(stack)) == ("starting", None)
+
+
+def test_the_time_of_an_older_releases_task_is_not_put_down_to_its_start():
+    totals = StageTotals()
+    for text in ('{"format":1}', Result().dump()):
+        totals.add(Commit(attempt="a", seconds=9), Result.load(text))
+    assert totals.seconds == {"unsampled": 9, "starting": 9}
 
 
 def test_keys_that_cannot_be_named_are_tried_once():
