@@ -350,6 +350,18 @@ async def test_a_join_is_right_by_either_method(world, pad):
     (await table_scenarios.measured_join(world))()
 
 
+@pytest.mark.parametrize("lost", range(3))
+@simulated
+async def test_a_reducer_of_several_partitions_gets_the_one_whose_messages_are_lost(world, lost):
+    async def send_the_others(job, stage, some):
+        await send(job, stage, [segment for segment in some if segment.partition != lost])
+
+    send = segments.send
+    world.patch.setattr(segments, "send", send_the_others)
+    world.add_worker()
+    (await scenarios.coalesced(world))()
+
+
 @simulated
 async def test_every_segment_comes_through_its_queue_when_all_is_calm(world):
     world.add_worker()
