@@ -20,6 +20,7 @@ from cmr.connectors.swapping import (
     discard_all_drafts,
     discard_drafts_beside,
     draft_beside,
+    forbid_swaps,
     swap_folder,
 )
 from cmr.errors import DataError
@@ -119,15 +120,19 @@ class Destination:
     def _swap_partition(self, store: Store, publication: Publication) -> bool:
         """Swap the one folder that holds every change. Several swaps could not be rolled back."""
         moves, pending = publication.moves, publication.pending
-        if not (moves and pending) or publication.old_pending or store.stat(pending):
+        if not (moves and pending) or publication.old_pending:
             return False
         new = {os.path.dirname(move.final) for move in moves}
         folder = os.path.commonpath([*new, *(entry.url for entry in publication.old_parts)])
         # A listing that the swap overtakes would miss a new sub-folder, and the log would not tell.
         if folder == self.folder or not all(map(os.path.isdir, new)):
             return False
-        draft = draft_beside(self.folder, publication.marker.final)
-        swap_folder(store, folder, draft, moves, publication.old)
+        if store.stat(pending):  # Asked last, since an attempt that copies makes those folders.
+            return False
+        owner = publication.marker.final
+        if not swap_folder(store, folder, draft_beside(self.folder, owner), moves, publication.old):
+            # Undoing a pending job deletes its files, so no other attempt may delete the old ones.
+            forbid_swaps(self.folder, owner)
         # Whichever attempt swapped it, the old files are gone, so the job must not become pending.
         return all(store.stat(move.final) for move in moves)
 

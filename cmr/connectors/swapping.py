@@ -16,7 +16,7 @@ from cmr.connectors.moves import Move, copy_whole
 from cmr.errors import Error
 from cmr.formats.partitioned_folders import LOG
 from cmr.formats.table_formats import parents
-from cmr.services.embedded.folder import is_draft, remove_drafts
+from cmr.services.embedded.folder import is_draft, local_errors, remove_drafts
 from cmr.services.interfaces import Store
 
 _HERE = -100  # AT_FDCWD
@@ -32,13 +32,22 @@ def draft_beside(path: str, owner: str) -> str:
     return f"{_draft_prefix(path, owner)}-{os.urandom(4).hex()}"
 
 
-def discard_drafts_beside(path: str, owner: str = "") -> None:
+def discard_drafts_beside(path: str, owner: str = "", *, but: str = "") -> None:
     """Those of one owner, or else all."""
     parent, prefix = os.path.split(_draft_prefix(path, owner))
     with suppress(OSError):
         for name in os.listdir(parent):
-            if name.startswith(prefix):
+            if name.startswith(prefix) and f"{parent}/{name}" != but:
                 _discard(f"{parent}/{name}")
+
+
+def forbid_swaps(path: str, owner: str) -> None:
+    """After this, none of the owner's drafts is swapped in, until they are next discarded."""
+    fence = _fence_of(draft_beside(path, owner))
+    if os.access(os.path.dirname(fence), os.W_OK):  # Or nobody could have made a draft.
+        with local_errors(fence):
+            os.makedirs(fence, exist_ok=True)
+        discard_drafts_beside(path, owner, but=fence)
 
 
 def discard_all_drafts(folder: str) -> None:
@@ -53,6 +62,10 @@ def _draft_prefix(path: str, owner: str) -> str:
         parent = os.path.dirname(parent)
     digests = (hashlib.sha256(os.fsencode(t)).hexdigest()[:12] for t in (path, owner) if t)
     return os.path.join(parent, "-".join([".cmr-draft", *digests]))
+
+
+def _fence_of(draft: str) -> str:
+    return f"{draft.rpartition('-')[0]}-fence"
 
 
 def _discard(draft: str) -> None:
@@ -79,7 +92,7 @@ def swap_folder(
             gone = {*old, *drafted}
             seen = dict(islice(_files(real), len(gone) + _MOST_KEPT_FILES + 1))
             kept = [name for name in seen if f"{folder}/{name}" not in gone]
-            if len(kept) > _MOST_KEPT_FILES:
+            if len(kept) > _MOST_KEPT_FILES or os.path.exists(_fence_of(draft)):
                 raise _CannotSwapError
             new = [move.final.removeprefix(f"{folder}/") for move in moves]
             for parent in sorted(parents([*kept, *new]) - {""}):

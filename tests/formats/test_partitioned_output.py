@@ -13,7 +13,7 @@ from polars.testing import assert_frame_equal
 
 import cmr
 import gridbatch_ops as gb
-from cmr.connectors import swapping
+from cmr.connectors import destinations, swapping
 from cmr.connectors.destinations import Destination, PartitionedDestination
 from cmr.execute import sort
 from cmr.formats.hive_paths import partition_path
@@ -335,6 +335,35 @@ def test_one_day_of_a_large_lake_is_swapped_and_a_retry_cannot_undo_it(monkeypat
     for step in (job.copy, job.copy, job.finish):
         step()
         assert lines() == on_disk() == [*["new"] * len(hours), "stays"]
+    assert not list(Path().glob(".cmr-draft*"))
+
+
+@pytest.mark.parametrize("step", ["_make_like", "_exchange"])
+def test_no_attempt_swaps_a_partition_once_another_has_begun_to_copy(monkeypatch, step):
+    Writing(1, {"k=1": "old", "k=2": "stays"}).finish()
+    job, real, announce = (
+        Writing(2, {"k=1": "new"}),
+        getattr(swapping, step),
+        destinations._announce,
+    )
+    monkeypatch.setattr(Destination, "_swap_whole", lambda *_: False)
+
+    def die(*arguments):
+        announce(*arguments)
+        raise SystemExit
+
+    def overtaken(*folders):
+        monkeypatch.setattr(swapping, step, real)
+        with monkeypatch.context() as other, pytest.raises(SystemExit):
+            other.setattr(swapping, "_MOST_KEPT_FILES", -1)
+            other.setattr(destinations, "_announce", die)
+            job.to.copy(store, job.plan)
+        real(*folders)
+
+    monkeypatch.setattr(swapping, step, overtaken)
+    job.copy()  # The job is then abandoned, and the next one undoes it.
+    Writing(3, {"k=3": "z"}).finish()
+    assert lines() == on_disk() == ["old", "stays", "z"]
     assert not list(Path().glob(".cmr-draft*"))
 
 
