@@ -42,14 +42,14 @@ class Lender:
 
         def check() -> None:
             if [self._changes.get(id(lent), lent) for lent in owns + others] != lefts + rights:
-                raise RuntimeError(
-                    "The function changed a record that later calls were given, by way of `eval` "
-                    "or C code. In the next attempt each call gets copies."
-                )
+                raise _shared_change("by way of `eval` or C code")
 
+        references = _references(owns + others)
         self._task.last_checks.append(check)  # A `head` may never ask for the rest.
         done, last = yield from self._calls(zip(owns, lefts, strict=True), others, rights)
         self._task.last_checks.remove(check)
+        if self._changes and done > 1 and _references(owns + others) > references:
+            raise _shared_change("and it keeps records from one call to the next")
         if last:
             self._lending = False
             row, place = last
@@ -71,7 +71,8 @@ class Lender:
             for other, y, place in both:
                 try:
                     if (result := function(own, other)) is not None:
-                        yield (x, y), result
+                        # A record that the caller still held would look like one that is kept.
+                        yield (x, y), dict(result) if result is own or result is other else result
                 except USER_ERRORS as error:  # It may want plain dicts, and is tried with those.
                     exit_if_copy(error)
                     counters.clear()
@@ -91,6 +92,17 @@ class Lender:
         returned = result is own or result is other
         self._lending = getrefcount(own) + getrefcount(other) <= before + returned
         return result
+
+
+def _references(records: list[Record]) -> int:
+    return sum(map(getrefcount, records))
+
+
+def _shared_change(how: str) -> RuntimeError:
+    return RuntimeError(
+        f"The function changed a record that other calls were given, {how}. "
+        "In the next attempt each call gets copies."
+    )
 
 
 def _noting_changes_in(changes: dict[int, Record]) -> Callable[[Record], Record]:

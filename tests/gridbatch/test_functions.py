@@ -172,17 +172,30 @@ def test_a_hidden_change_is_found_though_only_the_first_rows_are_wanted():
     assert (rows.height, set(rows["y"])) == (9, {0, 1, 2})
 
 
-def test_changing_a_kept_record_leaves_the_one_in_hand_alone():
+@pytest.mark.parametrize(("first_kept", "take"), [(0, list.pop), (2, lambda kept: kept[-1])])
+def test_changing_a_kept_record_leaves_the_one_in_hand_alone(first_kept, take):
     kept = []
 
     def keep(x, y):
         if kept:
-            kept.pop()["n"] = -1
-        kept.append(x)
+            take(kept)["n"] = -1
+        if x["n"] >= first_kept:
+            kept.append(x)
         return {"x": x["n"], "y": y["n"]}
 
     rows = numbers(4).cartesian(numbers(3), keep).collect().rows()
     assert sorted(rows) == [(x, y) for x in range(4) for y in range(3)]
+
+
+def test_a_function_that_changes_and_returns_some_records_costs_no_retry():
+    def mark(x, y):
+        if x["n"] == 2:
+            x["y"] = y["n"]
+            return x
+        return None
+
+    rows = numbers(4).cartesian(numbers(3), mark).collect().rows()
+    assert (rows, cmr.last_job().status().retries) == ([(2, 0), (2, 1), (2, 2)], 0)
 
 
 def test_a_function_that_returns_its_record_is_still_lent_them():
