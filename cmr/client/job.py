@@ -137,8 +137,10 @@ class Job:
     def worked_by(self, fleets: Sequence["FleetRow"]) -> Self:
         """Wake those fleets. A wait will fail, and not hang, if they end before the job does."""
         if fleets:
+            from cmr.fleet.watchdog import Watchdog  # It imports boto3.
+
             self._session.fleets.wake(fleets)
-            self._watchdog = self._session.fleets.watchdog(self.id, fleets)
+            self._watchdog = Watchdog(self._session, self.id, fleets, say).check
         return self
 
     def follow(self, settings: Settings, *, as_owner: bool = True) -> Future[JobRow]:

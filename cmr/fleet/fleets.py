@@ -1,21 +1,19 @@
 """A workspace's cloud workers: asking for them, looking at them and stopping them."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 
-from cmr.errors import AccessError, Error, UnfitWorkerError, UsageError
-from cmr.fleet import activities, concurrency, ec2, functions, needs, placement, preflight, records
+from cmr.errors import AccessError, Error, UsageError
+from cmr.fleet import concurrency, ec2, functions, needs, placement, preflight, records
 from cmr.fleet.account import Account
 from cmr.fleet.demand import Demand
 from cmr.fleet.grants import require_access, require_grants
 from cmr.fleet.records import FleetRow, Kind, fleet_folder
-from cmr.protocol import jobs, presence, resources
-from cmr.protocol.presence import WorkerRow
+from cmr.protocol import jobs, resources
 from cmr.protocol.records import Environment, Graph, JobRow, Recipe, Resources, Stage
 from cmr.protocol.resources import lacking
-from cmr.protocol.view import JobView
 from cmr.services.interfaces import is_remote
 from cmr.services.records import Model
 from cmr.services.workspace import Workspace
@@ -25,8 +23,6 @@ from cmr.shipping.recipes import ship_recipe
 from cmr.shipping.variables import fetch_variables
 from cmr.task.request import Access
 from cmr.worker.resources import ResourcePool
-
-_WATCHDOG_SECONDS = 10
 
 
 class FleetStatus(Model):
@@ -100,10 +96,10 @@ class Fleets:
     ) -> None:
         """Not a refusal: a fleet serves other jobs too, and the right worker may yet come."""
         stages = self._access.call(needs.unfinished_stages, job, graph)
-        if unmet := self._unmet_needs(job, stages, [*local, *(fleet.has for fleet in fleets)]):
+        if unmet := self.unmet_needs(job, stages, [*local, *(fleet.has for fleet in fleets)]):
             self._say(f"Job {job} will have to wait. {unmet}")
 
-    def _unmet_needs(
+    def unmet_needs(
         self, job: str, stages: Sequence[Stage], expected: list[Resources]
     ) -> str | None:
         """A message for the user, if neither `expected` nor a live worker can run some stage."""
@@ -142,7 +138,7 @@ class Fleets:
                     self._say(f"Cannot wake the fleet {fleet.id}. {error}")
 
     def statuses(self) -> list[FleetStatus]:
-        return [self._status(fleet) for fleet in self._access.call(records.all_fleets)]
+        return [self.status(fleet) for fleet in self._access.call(records.all_fleets)]
 
     def stop(self, wanted: Sequence[str] = ()) -> list[str]:
         """Remove those fleets, or all of them. Gives their ids."""
@@ -174,84 +170,7 @@ class Fleets:
                 names |= deployed(self.account)
         return {self.account.fleet_of(name) for name in names}
 
-    def watchdog(self, job: str, fleets: Sequence[FleetRow]) -> Callable[[], None]:
-        """For a waiting script to call often. It raises once nobody is left to run the job."""
-        due = time.monotonic() + _WATCHDOG_SECONDS
-        reported: set[str] = set()
-        view = cache(lambda: self._access.call(JobView.open, job))
-
-        def report_once(sentences: Iterable[str]) -> None:
-            for sentence in sentences:
-                if sentence not in reported:
-                    reported.add(sentence)
-                    self._say(sentence)
-
-        def check() -> None:
-            nonlocal due
-            if time.monotonic() < due:
-                return
-            due = time.monotonic() + _WATCHDOG_SECONDS
-            workers = self._access.call(presence.live_workers, job)
-            reasons = {worker.declined[job] for worker in workers if job in worker.declined}
-            report_once(f"A worker cannot run job {job}: {reason}." for reason in reasons)
-            if all(job in worker.declined for worker in workers):
-                self._require_usable_fleet(job, fleets, workers)
-                report_once(self._failed_launches(fleets))
-            opened = view()
-            stages = self._access.call(lambda _: resources.due_stages(opened))
-            if needs.unmet_by(stages, resources.offers(workers, job)):
-                self._require_workers_for(stages, job)
-
-        return check
-
-    def _failed_launches(self, fleets: Sequence[FleetRow]) -> Iterator[str]:
-        """Warnings only, since Auto Scaling retries a failed launch."""
-        for fleet in (fleet for fleet in fleets if fleet.kind == "ec2"):
-            with suppress(Error):  # It may have been stopped.
-                latest = activities.latest(self.account, self.account.name_for(fleet.id))
-                for failure in activities.failures(latest[:1]):
-                    yield f"Fleet {fleet.id} is waiting for instances. EC2 says: {failure}"
-
-    def _require_workers_for(self, stages: Sequence[Stage], job: str) -> None:
-        """Raises unless a worker or a fleet, even a later one, meets those stages' needs."""
-        expected = [fleet.has for fleet in self.live() if not self._why_unusable(fleet.id, job)]
-        unmet = self._unmet_needs(job, stages, expected)
-        if unmet and self._access.call(jobs.get, job).state == "running":
-            raise UnfitWorkerError(
-                f"No worker can run job {job}. {unmet} "
-                f"The job waits for that, unless you run `cmr cancel {job}`."
-            )
-
-    def _require_usable_fleet(
-        self, job: str, fleets: Sequence[FleetRow], workers: Sequence[WorkerRow]
-    ) -> None:
-        reasons = {fleet.id: self._why_unusable(fleet.id, job) for fleet in fleets}
-        if (
-            all(reasons.values())
-            and not any(self._is_booting(fleet, job, workers) for fleet in self.live())
-            and self._access.call(jobs.get, job).state == "running"
-        ):
-            causes = " ".join(f"Fleet {fleet}: {reason}." for fleet, reason in reasons.items())
-            raise UnfitWorkerError(
-                f"No worker is left for job {job}. {causes} "
-                f"Add some with `cmr fleet add` or `cmr worker`, or run `cmr cancel {job}`."
-            )
-        self.wake([fleet for fleet in fleets if not reasons[fleet.id]])  # Lambda drops some calls.
-
-    def _is_booting(self, fleet: FleetRow, job: str, workers: Sequence[WorkerRow]) -> bool:
-        """Whether it has workers, and none has joined. It may replace one that was stopped."""
-        if any(worker.id.startswith(fleet.id) for worker in workers):
-            return False
-        return self._status(fleet).workers > 0 and not self._why_unusable(fleet.id, job)
-
-    def _why_unusable(self, fleet_id: str, job: str) -> str | None:
-        fleet = self._access.call(records.find, fleet_id)
-        if fleet is None:
-            return "it was stopped"
-        ended = self._status(fleet).ended
-        return ended or self._access.call(concurrency.declined, fleet_id).get(job)
-
-    def _status(self, fleet: FleetRow) -> FleetStatus:
+    def status(self, fleet: FleetRow) -> FleetStatus:
         ended = fleet.why_ended(time.time())
         if fleet.kind == "lambda":
             workers = len(self._access.call(concurrency.taken, fleet.id))
@@ -270,7 +189,7 @@ class Fleets:
 
     def _has_instances(self, fleet: FleetRow) -> bool:
         with suppress(AccessError):  # A user who may not launch instances can still run jobs.
-            return not self._status(fleet).ended
+            return not self.status(fleet).ended
         return False
 
     def _launch(

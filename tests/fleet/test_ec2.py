@@ -11,10 +11,12 @@ import pytest
 from cmr.workers.ec2 import work
 
 import cmr
+from cmr.client.progress import say
 from cmr.client.session import session
 from cmr.errors import AccessError, ServiceError, UnavailableError, UnfitWorkerError, UsageError
 from cmr.fleet import activities, destroy, ec2, placement
 from cmr.fleet.fleets import Fleets
+from cmr.fleet.watchdog import Watchdog
 from cmr.services.aws.names import resource_name
 from cmr.services.aws.s3 import S3Store
 from cmr.services.interfaces import Span
@@ -123,7 +125,7 @@ def test_an_instance_that_cannot_boot_leaves_its_log_and_is_not_replaced(
     aws, url, tmp_path, monkeypatch
 ):
     cmr.configure(ec2=1, slots=0)
-    monkeypatch.setattr("cmr.fleet.fleets._WATCHDOG_SECONDS", 0)
+    monkeypatch.setattr("cmr.fleet.watchdog._INTERVAL_SECONDS", 0)
     job = cmr.from_items([1]).write_text(f"{url}/out", wait=False)
     S3Store().delete_folder(f"{url}/code")
     instance = groups(aws, url)[0]["Instances"][0]["InstanceId"]
@@ -258,7 +260,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(activities, "latest", latest)
     monkeypatch.setattr(ec2, "_LAUNCH_POLLS", 1)
     monkeypatch.setattr(ec2, "_POLL_SECONDS", 0)
-    monkeypatch.setattr("cmr.fleet.fleets._WATCHDOG_SECONDS", 0)
+    monkeypatch.setattr("cmr.fleet.watchdog._INTERVAL_SECONDS", 0)
     return fate
 
 
@@ -286,7 +288,7 @@ def test_launches_that_fail_are_explained(aws, on_aws, internet, launches, capsy
 
     cmr.configure(slots=0)
     job = cmr.from_items([1]).write_queue("unread", wait=False)
-    look = session().fleets.watchdog(job.id, [fleet])
+    look = Watchdog(session(), job.id, [fleet], say).check
     look(), look()
     assert (
         capsys.readouterr().err.count(f"waiting for instances. EC2 says: {launches.message}") == 1
@@ -353,7 +355,7 @@ def test_a_script_waits_for_a_fleet_that_replaces_its_own(on_aws, internet, laun
     (old,) = session().fleets.live()
     cmr.configure(slots=0)
     job = cmr.from_items([1]).write_queue("unread", wait=False)
-    check = session().fleets.watchdog(job.id, [old])
+    check = Watchdog(session(), job.id, [old], say).check
     cli("fleet", "add", "--ec2", 1, "--spot")
     cli("fleet", "stop", old.id)
     check()

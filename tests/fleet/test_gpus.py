@@ -9,10 +9,12 @@ import pytest
 from cmr.workers.ec2 import work
 
 import cmr
+from cmr.client.progress import say
 from cmr.client.session import session
 from cmr.errors import UnfitWorkerError, UsageError
 from cmr.fleet import hardware, needs
 from cmr.fleet.account import Account
+from cmr.fleet.watchdog import Watchdog
 from cmr.protocol import presence
 from cmr.protocol.records import Resources
 from cmr.protocol.view import JobView
@@ -31,7 +33,7 @@ IMAGES = (
 @pytest.fixture(autouse=True)
 def _no_gpu_and_no_waiting(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr("cmr.fleet.fleets._WATCHDOG_SECONDS", 0)
+    monkeypatch.setattr("cmr.fleet.watchdog._INTERVAL_SECONDS", 0)
 
 
 @pytest.fixture
@@ -141,7 +143,7 @@ def test_nobody_waits_or_is_billed_for_a_stage_that_nobody_can_run(on_aws, inter
 
     call = session().call
     view = call(JobView.open, job.id)
-    look = session().fleets.watchdog(job.id, session().fleets.live())
+    look = Watchdog(session(), job.id, session().fleets.live(), say).check
     now = session().workspace.now()
     other = presence.WorkerRow(id="w", slots=1, joined=now, until=now + 99, has=Resources(gpus=1))
     call(presence.announce, other)
