@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from types import GeneratorType
 from typing import Any
 
 from cmr.errors import UsageError
@@ -13,7 +12,7 @@ from cmr.task.context import Task
 from cmr.task.failures import show
 from cmr.task.options import CallOptions
 from cmr.task.overlapping import Overlapping
-from cmr.task.results import IMMUTABLE, finished
+from cmr.task.results import IMMUTABLE, finished, verdict
 from cmr.task.retries import fresh_copies
 
 
@@ -60,9 +59,7 @@ def _all(results: Iterable[Any]) -> list[bytes]:
 
 
 def _truth(result: Any) -> bool:
-    if isinstance(result, GeneratorType):
-        raise UsageError("filter's argument must return true or false, not yield.")
-    return bool(finished(result))
+    return bool(verdict(result))
 
 
 def _of_a_batch(results: Any) -> list[bytes]:

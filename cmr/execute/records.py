@@ -3,13 +3,11 @@
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import GeneratorType
 from typing import Any
 
-from cmr.errors import UsageError
 from cmr.shipping.capture import Function, freeze
 from cmr.task.context import USER_ERRORS, Task
-from cmr.task.results import finished
+from cmr.task.results import finished, verdict
 from cmr.task.retries import Copies, pickled_copies, retrying
 
 
@@ -32,9 +30,7 @@ def filtered(captured: Function, records: Iterator[Any], task: Task) -> Iterator
             if not (kept := function(record)):
                 continue
             if type(kept) is not checked:
-                if isinstance(kept, GeneratorType):
-                    raise UsageError("filter's argument must return true or false, not yield.")
-                checked = type(finished(kept))
+                checked = type(verdict(kept))
         except USER_ERRORS as error:
             task.reject(record, error)
         else:

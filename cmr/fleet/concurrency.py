@@ -13,6 +13,7 @@ from pydantic import Field
 from cmr.fleet import records
 from cmr.fleet.account import Account
 from cmr.fleet.records import FleetRow
+from cmr.protocol.rows import delete_group
 from cmr.services.interfaces import LedgerKey
 from cmr.services.records import Model, VersionedModel, read, update
 from cmr.services.workspace import Workspace
@@ -176,8 +177,7 @@ async def declined(workspace: Workspace, fleet: str) -> dict[str, str]:
 
 
 async def clear(workspace: Workspace, fleet: str) -> None:
-    rows = await workspace.ledger.rows(_key(fleet, SCALER).group)
-    await workspace.ledger.delete([_key(fleet, int(lease)) for lease in rows])
+    await delete_group(workspace, _key(fleet, SCALER).group)
 
 
 def _key(fleet: str, lease: int) -> LedgerKey:

@@ -27,7 +27,6 @@ from cmr.services.interfaces import (
     TABLES,
     TASK_QUEUES,
     Entry,
-    LedgerKey,
     is_remote,
 )
 from cmr.services.routing import RoutingStore, absolute
@@ -275,9 +274,7 @@ async def _empty_ledger(workspace: Workspace, tables: bool) -> None:
     await cleanup.collect_garbage(workspace, 0)
     groups = [names.JOBS, names.ACTIVE, names.DESTINATIONS, OUTPUT_QUEUES]
     for group in groups + [TABLES, BOOKMARKS] * tables:
-        await workspace.ledger.delete(
-            [LedgerKey(group, name) for name in await workspace.ledger.rows(group)]
-        )
+        await rows.delete_group(workspace, group)
 
 
 async def _job_queues(workspace: Workspace) -> list[str]:

@@ -13,13 +13,12 @@ from cmr.protocol import (
     names,
     outputs,
     presence,
-    rates,
     secrets,
     segments,
-    usage,
 )
 from cmr.protocol.calls import for_each
 from cmr.protocol.records import PLAN, ActiveRow, JobRow, TaskId
+from cmr.protocol.rows import delete_group
 from cmr.protocol.view import JobView, rows_with_children
 from cmr.services.interfaces import LedgerKey, Store
 from cmr.services.workspace import Workspace
@@ -77,8 +76,8 @@ async def collect_garbage(workspace: Workspace, older_than_seconds: float) -> Sw
     swept.jobs = [job for job, row in rows.items() if row.expired]
     for job in swept.jobs:
         await _delete_task_rows(workspace, job)
-        await usage.forget(workspace, job)
-        await rates.forget(workspace, job)
+        await delete_group(workspace, names.usage_group(job))
+        await delete_group(workspace, names.rates_group(job))
     await asyncio.to_thread(_sweep_files, workspace.store, workspace.url, rows, orphaned, swept)
     await asyncio.to_thread(workspace.store.delete, await bookmarks.stale_files(workspace))
     await secrets.sweep(workspace, rows, orphaned)  # While the rows still say which have expired.

@@ -29,8 +29,3 @@ async def reserve(workspace: Workspace, job: str, step: str, seconds: float) -> 
     row = await persist(lambda: update(workspace.ledger, key, RateRow, book))
     assert row
     return row.booked_until - seconds - workspace.now()
-
-
-async def forget(workspace: Workspace, job: str) -> None:
-    group = names.rates_group(job)
-    await workspace.ledger.delete([LedgerKey(group, n) for n in await workspace.ledger.rows(group)])

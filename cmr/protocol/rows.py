@@ -18,6 +18,10 @@ async def group(workspace: Workspace, name: str) -> dict[str, str]:
     return await workspace.ledger.rows(name)
 
 
+async def delete_group(workspace: Workspace, name: str) -> None:
+    await workspace.ledger.delete([LedgerKey(name, row) for row in await group(workspace, name)])
+
+
 async def now(workspace: Workspace) -> float:
     return workspace.now()
 

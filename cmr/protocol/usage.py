@@ -161,10 +161,3 @@ class UsageRecorder:
 async def usage_rows(workspace: Workspace, job: str) -> list[UsageRow]:
     texts = await workspace.ledger.rows(names.usage_group(job))
     return [UsageRow.load(text) for text in texts.values()]
-
-
-async def forget(workspace: Workspace, job: str) -> None:
-    group = names.usage_group(job)
-    await workspace.ledger.delete(
-        [LedgerKey(group, name) for name in await workspace.ledger.rows(group)]
-    )

@@ -105,12 +105,16 @@ Function = Captured[Callable[..., Any]]
 def capture_function(function: T, role: str, *, may_await: bool = False) -> Captured[T]:
     if not callable(function):
         raise UsageError(f"{role} must be a function, not {type(function).__name__}.")
-    is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
-    if is_async and not may_await:
+    if is_async(function) and not may_await:
         raise UsageError(f"{role} must be a plain function. Call asyncio.run inside it.")
     if role in _ARGUMENTS and isinstance(function, types.FunctionType):
         _check_arguments(function, role)
     return Captured(function)
+
+
+def is_async(function: object) -> bool:
+    each = (function, type(function).__call__)
+    return any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in each)
 
 
 def _check_arguments(function: types.FunctionType, role: str) -> None:

@@ -1,6 +1,5 @@
 """The options of a step whose calls are expensive."""
 
-import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from cmr.errors import UsageError
 from cmr.protocol.records import Resources
+from cmr.shipping.capture import is_async
 
 MAX_CONCURRENCY = 10_000
 
@@ -81,11 +81,6 @@ def call_options(verb: str, function: object, options: Mapping[str, Any]) -> Cal
     cpus, gpus, size = (given.pop(name, 0) for name in ("cpus", "gpus", "memory_bytes"))
     needs = Resources(cpus=cpus, gpus=gpus, memory_bytes=_bytes(size))
     return CallOptions(**given, needs=needs if cpus or gpus or size else None)
-
-
-def is_async(function: object) -> bool:
-    each = (function, type(function).__call__)
-    return any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in each)
 
 
 def _bytes(size: Any) -> int:

@@ -14,9 +14,10 @@ from contextvars import copy_context
 from functools import cache
 from typing import Any, NamedTuple
 
+from cmr.shipping.capture import is_async
 from cmr.task import forks
 from cmr.task.context import USER_ERRORS, Call, Task, in_a_call
-from cmr.task.options import MAX_CONCURRENCY, CallOptions, is_async
+from cmr.task.options import MAX_CONCURRENCY, CallOptions
 from cmr.task.permits import Permits
 from cmr.task.retries import CallArguments, Copies, backoff_seconds, fresh_copies, note_outage
 from cmr.task.splitting import RESULTS_AHEAD

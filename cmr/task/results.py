@@ -5,7 +5,7 @@ import pickle
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
 from concurrent.futures import Future
 from decimal import Decimal
-from types import CoroutineType, NoneType
+from types import CoroutineType, GeneratorType, NoneType
 from typing import Any, TypeVar
 
 from cmr.errors import UsageError
@@ -30,6 +30,13 @@ def finished(result: T) -> T:
             "Wait for that inside the function, with asyncio.run for example."
         )
     return result
+
+
+def verdict(result: T) -> T:
+    """What a filter's function gave. A generator would always count as true."""
+    if isinstance(result, GeneratorType):
+        raise UsageError("filter's argument must return true or false, not yield.")
+    return finished(result)
 
 
 def to_pieces(records: Iterator[Any], task: Task, limit_bytes: int = 0) -> Iterator[Piece]:

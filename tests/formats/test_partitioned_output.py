@@ -354,10 +354,11 @@ def test_no_attempt_swaps_a_partition_once_another_has_begun_to_copy(monkeypatch
 
     def overtaken(*folders):
         monkeypatch.setattr(swapping, step, real)
-        with monkeypatch.context() as other, pytest.raises(SystemExit):
+        with monkeypatch.context() as other:
             other.setattr(swapping, "_MOST_KEPT_FILES", -1)
             other.setattr(destinations, "_announce", die)
-            job.to.copy(store, job.plan)
+            with pytest.raises(SystemExit):
+                job.to.copy(store, job.plan)
         real(*folders)
 
     monkeypatch.setattr(swapping, step, overtaken)

@@ -273,3 +273,13 @@ def test_a_slot_has_its_share_of_threads():
     names = ("POLARS_MAX_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
     (found,) = one_task(1).map(lambda _: {os.environ[name] for name in names}).collect()
     assert len(found) == 1
+
+
+def test_an_async_reducer_is_refused_before_the_job_starts():
+    class Reducer:
+        async def __call__(self, key, values):
+            yield key
+
+    for reducer in (Reducer(), Reducer().__call__):
+        with pytest.raises(cmr.UsageError, match="must be a plain function"):
+            cmr.from_items([1]).map_reduce(lambda n: [(n, n)], reducer)
