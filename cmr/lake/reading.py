@@ -3,6 +3,7 @@
 import copy
 import pickle
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any, Self
 
 import polars as pl
@@ -86,13 +87,10 @@ class LakeReader(Reader):
         if len(kept.files) < self._all_files:
             share_read = f"{len(kept.files):,} of the {self._all_files:,} files"
             task.decisions.append(f"read {share_read} of {self._title}")
-        scan, files = (
-            share(Scan(self._fields, predicate, uploads), task),
-            {f.url: f for f in kept.files},
-        )
+        scan = share(Scan(self._fields, predicate, uploads), task)
         return [
-            Part(([(split, files[split.file.name]) for split in splits], scan), label(splits))
-            for splits in self._shares(kept)
+            Part((pairs, scan), label([split for split, _ in pairs]))
+            for pairs in self._shares(kept)
         ]
 
     def read(self, split: tuple[list[tuple[Split, DataFile]], Shared[Scan]]) -> Frames:
@@ -108,14 +106,18 @@ class LakeReader(Reader):
                 f"{error} It is part of {self}, and may have been vacuumed."
             ) from None
 
-    def _shares(self, snapshot: Snapshot) -> list[list[Split]]:
-        files = [InputFile(file.url, Span(file.url), file.size) for file in snapshot.files]
+    def _shares(self, snapshot: Snapshot) -> list[list[tuple[Split, DataFile]]]:
+        listed = snapshot.files
+        files = [InputFile(file.url, Span(file.url), file.size) for file in listed]
         if not self.index:
-            extents = (Extent(units_in(f.size), self._memory_bytes(f)) for f in snapshot.files)
-            return pack(zip(files, extents, strict=True), self._split_bytes)
-        shares: list[list[Split]] = [[] for _ in range(self.index.chunks)]
-        for file, chunk in zip(files, snapshot.chunks[self.index], strict=True):
-            shares[chunk or 0].append(Split(file))
+            extents = (Extent(units_in(f.size), self._memory_bytes(f)) for f in listed)
+            packed = pack(zip(files, extents, strict=True), self._split_bytes)
+            # By position, since Iceberg may list one URL twice. A file's first split starts at 0.
+            counts = accumulate(int(split.start == 0) for splits in packed for split in splits)
+            return [[(split, listed[next(counts) - 1]) for split in splits] for splits in packed]
+        shares: list[list[tuple[Split, DataFile]]] = [[] for _ in range(self.index.chunks)]
+        for file, entry, chunk in zip(files, listed, snapshot.chunks[self.index], strict=True):
+            shares[chunk or 0].append((Split(file), entry))
         return shares
 
     def _memory_bytes(self, file: DataFile) -> int:

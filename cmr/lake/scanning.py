@@ -1,7 +1,7 @@
 """A task's reading of data files: the table's columns, without the rows that were deleted."""
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -87,6 +87,16 @@ class Scanner:
         self._delete_files: dict[DeleteFile, pl.DataFrame] = {}
 
     def read(self, shares: Sequence[tuple[Split, DataFile]]) -> Frames:
+        """Iceberg may list one file twice. Its rows then count twice, each with its own deletes."""
+        by_url: dict[str, tuple[Split, DataFile]] = {}
+        for split, file in shares:
+            if file.url in by_url:
+                yield from self._read_distinct(by_url.values())
+                by_url = {}
+            by_url[file.url] = split, file
+        yield from self._read_distinct(by_url.values())
+
+    def _read_distinct(self, shares: Collection[tuple[Split, DataFile]]) -> Frames:
         (wanted, predicate, _), task = self._scan, self._task
         files = {file.url: file for _, file in shares}
         keys = {_hidden(key): None for file in files.values() for key in _keys_in(file)}

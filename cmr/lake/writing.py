@@ -21,11 +21,11 @@ from cmr.lake.fields import schema_of
 from cmr.lake.fitting import fitted
 from cmr.lake.partitioning import PartitionField
 from cmr.lake.reading import LakeReader
-from cmr.lake.tables import Layout, Location, Mode, NewFile, store_url
+from cmr.lake.tables import Layout, Location, Mode, NewFile, Version, store_url
 from cmr.lowering.lower import in_order, lower, write
 from cmr.lowering.shuffles import is_laid_out
 from cmr.lowering.stages import Pipeline, Stages
-from cmr.plan.nodes import Node, Schema, Write, node
+from cmr.plan.nodes import Node, Read, Schema, Write, node
 from cmr.plan.partitions import by_partition
 from cmr.protocol.records import File
 from cmr.services.interfaces import is_remote
@@ -91,8 +91,7 @@ class LakeWriter(Writer):
         if is_remote(job.access.url) and not is_remote(store_url(layout.folder)):
             raise UsageError(f"Workers on AWS cannot reach {location}. Write to a table on S3.")
         # Rows that were made from the table must not replace any that came after those were read.
-        read = (r for r in job.readers.values() if isinstance(r, LakeReader) and r.is_latest)
-        seen = next((r for r in read if r.name == location.name), latest)
+        seen = _reader_of(job, self.transaction.location, latest) or latest
         transaction = Transaction(location, mode, seen.table_id, seen.number)
         writer = replace(self, transaction=transaction, layout=layout)
         if schema:
@@ -192,6 +191,16 @@ def write_node(
     layout = Layout("", (), partitioning, ())
     transaction = Transaction(location, mode or "overwrite", None, None)
     return WriteLake((rows,), LakeWriter(transaction, layout, only_first=mode is None))
+
+
+def _reader_of(job: Submission, location: Location, latest: Version) -> LakeReader | None:
+    """The job's reader of the table's latest version. A name may be shared by two catalogs."""
+    for read, reader in job.readers.items():
+        if isinstance(read, Read) and isinstance(reader, LakeReader) and reader.is_latest:
+            same = read.arguments[0] == location or reader.table_id == latest.table_id
+            if same and reader.name == location.name:
+                return reader
+    return None
 
 
 def _refuse_to_guess(location: Location) -> None:

@@ -298,3 +298,31 @@ def test_a_partitions_source_is_a_required_field_of_a_null_struct():
     frame = pl.DataFrame({"id": [1, 2], "s": [{"n": 1}, None]})
     table.write(frame)
     assert_same(rows(table.read()), frame)
+
+
+def test_a_file_that_is_listed_twice_is_read_twice_each_with_its_own_deletes():
+    frame, path = KEYS[:2], str(Path("twice.parquet").absolute())
+    frame.write_parquet(path)
+    table = Iceberg(frame.schema)
+    table.theirs.add_files([path])
+    log_deletes(table, {"id": [0]}, [1])
+    table.theirs.add_files([path], check_duplicate_files=False)
+    assert sorted(rows(table.read())["id"]) == [0, 1, 1]
+
+
+def test_a_copy_between_catalogs_of_one_name():
+    source = Iceberg(KEYS.schema)
+    source.they_append(KEYS)
+    other = load_catalog("lake", uri="sqlite:///other.db", warehouse=str(Path("other").absolute()))
+    other.create_namespace("n")
+    copy = other.create_table(source.name, KEYS.to_arrow().schema)
+    source.read().write_iceberg(copy, mode="append")
+    assert copy.scan().count() == len(KEYS)
+
+
+def test_a_partition_past_the_year_9999():
+    frame = pl.DataFrame({"at": pl.Series([2 * 10**18]).cast(pl.Datetime("us"))})
+    table = Iceberg(frame.schema, [("at", "day")])
+    for mode in ("append", "partitions"):
+        table.write(frame, mode)
+    assert table.they_read().equals(frame)

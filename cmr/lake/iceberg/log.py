@@ -65,9 +65,8 @@ class IcebergVersion(Version):
         if "encryption.key-id" in table.properties:
             raise self._unwritable("encryption")
         for each, logged in zip(partitioning, table.spec().fields, strict=True):
-            if (
-                each.transform == "void"
-            ):  # Format 1 keeps a removed field so, and its source may go.
+            # Format 1 keeps a removed field as void, and its source may be dropped.
+            if each.transform == "void":
                 continue
             if each.transform not in TRANSFORMS or not each.source:
                 raise self._unwritable(f"the partition field {each.name} by {logged.transform}")

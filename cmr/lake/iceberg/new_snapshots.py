@@ -182,6 +182,10 @@ def _typed(spec: PartitionSpec, metadata: TableMetadata) -> PartitionSpec:
         def partition_type(self, schema: Schema) -> StructType:
             return kind
 
+        def partition_to_path(self, data: Record, schema: Schema) -> str:
+            """The summary counts partitions by this text. PyIceberg's fails past the year 9999."""
+            return repr(data)
+
     return Typed.model_validate(spec.model_dump())
 
 
