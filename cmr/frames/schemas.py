@@ -143,8 +143,10 @@ def _cast_exactly(values: pl.Series, dtype: pl.DataType, name: str) -> pl.Series
     except (DataError, pl.exceptions.PolarsError):
         changed = values.is_not_null()
     if changed.any():
-        value = values.filter(changed).head(1).to_list()[0]
-        raise DataError(f"Column {name!r} is {dtype}, which cannot hold {value!r} exactly.")
+        first = values.filter(changed).head(1)
+        in_nanoseconds = getattr(first.dtype, "time_unit", "") == "ns"  # Python would cut them off.
+        value = first.dt.to_string()[0] if in_nanoseconds else repr(first.to_list()[0])
+        raise DataError(f"Column {name!r} is {dtype}, which cannot hold {value} exactly.")
     return converted
 
 

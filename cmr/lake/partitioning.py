@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from cmr.errors import DataError
 from cmr.lake.fields import raw
 from cmr.shuffle.hashing import buckets
 from cmr.shuffle.index import Index
@@ -11,6 +12,7 @@ from cmr.task.sizing import MAX_PARTITIONS
 
 TRANSFORMS = ("identity", "bucket", "truncate", "year", "month", "day", "hour")
 _TICKS_PER_HOUR = {"us": 3600 * 10**6, "ns": 3600 * 10**9}
+_MOST_YEARS = 200_000
 
 
 class PartitionField(NamedTuple):
@@ -40,6 +42,8 @@ class PartitionField(NamedTuple):
         column = frame.get_column(self.source[0]).alias("values")
         for name in self.source[1:]:
             column = column.struct.unnest().get_column(name).alias("values")
+        if self.transform != "bucket" and column.dtype in (pl.Date, pl.Datetime):
+            _require_on_the_calendar(column, ".".join(self.source))
         match self.transform:
             case "identity":
                 return raw(column)
@@ -69,6 +73,15 @@ def _truncated(values: pl.Series, width: int) -> pl.Series:
     if values.dtype == pl.Binary:
         return values.bin.slice(0, width)
     return values - values % pl.Series([width], dtype=values.dtype)
+
+
+def _require_on_the_calendar(column: pl.Series, name: str) -> None:
+    """Further out, hours overflow Iceberg's 32 bits, and Polars finds no year or month."""
+    if (_since_1970(column, "day").cast(pl.Int64).abs() > _MOST_YEARS * 366).any():
+        raise DataError(
+            f"Column {name!r} holds a time over {_MOST_YEARS:,} years from 1970, such as an "
+            "infinity, which has no partition. Replace it with null, or with a nearer time."
+        )
 
 
 def _since_1970(column: pl.Series, unit: str) -> pl.Series:

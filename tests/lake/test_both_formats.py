@@ -131,7 +131,7 @@ def test_rows_are_fitted_with_no_value_changed_or_else_refused(kind):
         ({"id": None}, "'id' may not be null"),
         ({"s": pl.struct(a=pl.lit(None, pl.Int64))}, "'s.a' may not be null"),
         ({"f": 0.1}, "cannot hold 0.1 exactly"),
-        ({"at": nanosecond}, "'at' is Datetime"),
+        ({"at": nanosecond}, r"'at' is Datetime.* cannot hold .*00\.000000001"),
         ({"at": pl.col("at").dt.replace_time_zone("UTC")}, "'at' is Datetime"),
         ({"other": 1}, r"have the columns \['other'\], which it lacks"),
     ]:
@@ -190,3 +190,10 @@ def test_with_no_mode_a_real_job_writes_only_a_new_table():
         with pytest.raises(UsageError, match="Pass mode="):
             table.write(DAYS, mode=None)
     assert_same(iceberg.they_read(), rows(gb.read_delta("new")))
+
+
+def test_an_infinite_time_is_refused_as_a_partition(kind):
+    frame = pl.DataFrame({"id": [1], "at": pl.Series([2**63 - 1]).cast(pl.Datetime("us"))})
+    table = kind(frame.schema, ["at" if kind is Delta else ("at", "month")])
+    with pytest.raises(Error, match="'at' holds a time over 200,000 years"):
+        table.write(frame)
