@@ -9,6 +9,10 @@ class UsageError(Error):
     """A call, a setting or a user's function breaks the interface. No retry can help."""
 
 
+class LostRaceError(UsageError):
+    """Another writer changed a table first. The change can be planned again on its version."""
+
+
 class DataError(Error):
     """Input cannot be read as asked. No retry can help."""
 
@@ -39,3 +43,7 @@ class UnfitWorkerError(Error):
 
 class JobFailedError(Error):
     """A job ended without success. The message holds the user's own traceback."""
+
+    def __init__(self, *args: object, lost_race: bool = False) -> None:
+        super().__init__(*args)
+        self.lost_race = lost_race

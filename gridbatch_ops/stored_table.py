@@ -198,15 +198,14 @@ class StoredTable(Table):
         """An edit that loses a race changes nothing, so it is replanned on the new version."""
         job, tries = None, 1 if current_settings().name else _TRIES_OF_AN_EDIT
         for tries_left in reversed(range(tries)):
-            if (write := plan(latest := self._latest())) is None:
+            if (write := plan(self._latest())) is None:
                 submit.pass_over()
                 break
             try:
                 job = actions.write(write, wait=wait)
                 break
             except JobFailedError as error:
-                rival = self._latest().manifest.last_save <= latest.manifest.version
-                if not (tries_left and rival and changes.CONFLICT in str(error)):
+                if not (tries_left and error.lost_race):
                     raise
                 say(f"Another job changed {self.name} first. Trying again.")
         self._move_on()

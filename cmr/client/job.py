@@ -177,7 +177,8 @@ class Job:
             del self.after_success[0]
         self.record_usage()
         if row.state != "succeeded":
-            raise JobFailedError(_failure_message(self.workspace, row, self.prepare_for_resuming()))
+            message = _failure_message(self.workspace, row, self.prepare_for_resuming())
+            raise JobFailedError(message, lost_race=bool(row.failure and row.failure.lost_race))
         self.prepare_for_resuming = lambda: False  # It holds the whole plan.
         return self
 

@@ -165,6 +165,8 @@ class Failure(Model):
     suspects: Suspects | None = None
     of_a_service: bool = False
     """A service is at fault, so the pause before a retry is longer."""
+    lost_race: bool = False
+    """The refusal was a `LostRaceError`."""
 
     @property
     def is_death(self) -> bool:

@@ -5,7 +5,7 @@ import traceback
 from functools import cache
 from pathlib import Path
 
-from cmr.errors import AccessError, Error, ServiceError, UnavailableError
+from cmr.errors import AccessError, Error, LostRaceError, ServiceError, UnavailableError
 from cmr.protocol.records import Failure
 
 _HERE = Path(__file__).parents[2]
@@ -41,6 +41,7 @@ def describe(error: BaseException, *, in_user_code: bool = False) -> Failure:
             message=clip(str(error)),
             traceback=stack if in_user_code else "",
             of_a_service=isinstance(error, ServiceError),
+            lost_race=isinstance(error, LostRaceError),
         )
     if isinstance(error, MemoryError):
         return Failure(kind="memory", message="The task ran out of memory.", traceback=stack)

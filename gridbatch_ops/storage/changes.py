@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 import polars as pl
 
-from cmr.errors import UsageError
+from cmr.errors import LostRaceError, UsageError
 from cmr.frames.batches import encode
 from cmr.shuffle.index import Index
 from gridbatch_ops.storage.manifest import DROPPED, DataFile, Manifest
 from gridbatch_ops.storage.pages import Pages, PageWriter
-
-CONFLICT = "Conflict: the table"
 
 
 class Written(NamedTuple):
@@ -71,9 +69,9 @@ class Save:
         )
 
 
-def conflict(name: str, how: str) -> UsageError:
-    return UsageError(
-        f"{CONFLICT} {name} has been {how}. Nothing was saved. "
+def conflict(name: str, how: str, kind: type[UsageError] = UsageError) -> UsageError:
+    return kind(
+        f"Conflict: the table {name} has been {how}. Nothing was saved. "
         f"Call gb.table({name!r}) again, and repeat the steps."
     )
 
@@ -153,9 +151,11 @@ class Edit:
             raise conflict(self.name, "dropped or replaced meanwhile")
         # Two merges could each add a row for one new key, though they share no file.
         if self.on and old.last_merge > self.base.version:
-            raise conflict(self.name, "merged into meanwhile")
+            raise conflict(self.name, "merged into meanwhile", LostRaceError)
         if not {file.name for file in pages.files(old)}.issuperset(written.replacements):
-            raise conflict(self.name, "compacted or edited meanwhile, in the same files")
+            raise conflict(
+                self.name, "compacted or edited meanwhile, in the same files", LostRaceError
+            )
         if not (written.added or written.replacements or self.token):
             return None
         new = _with_rows(pages.replacing(old, written.replacements), written, self.token)

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 import cmr
 import gridbatch_ops as gb
 from cmr.client.session import session
+from cmr.protocol import jobs
 from cmr.protocol.cleanup import Swept
-from gridbatch_ops.storage import catalog, pages
+from gridbatch_ops.storage import catalog, changes, pages
 from gridbatch_ops.storage.manifest import DataFile, Manifest
 from gridbatch_ops.storage.statistics import bounds_of, files_to_read
 from gridbatch_ops.storage.sweep import sweep_table
@@ -102,6 +103,27 @@ def test_a_merge_keeps_what_was_appended_meanwhile_and_yields_to_another(monkeyp
         (50, "old"),
         (60, "won!"),
     ]
+
+
+def test_only_a_lost_race_is_tried_again(capsys):
+    def refuse(frame):
+        raise cmr.UsageError("Conflict: the table of another system has changed.")
+
+    with pytest.raises(cmr.JobFailedError, match="another system"):
+        in_tens(0).merge(gb.from_frame(rows([1])).map(refuse, batch=True, schema=SCHEMA), on="k")
+    assert "Trying again" not in capsys.readouterr().err
+
+
+def test_an_edit_of_a_table_that_is_dropped_meanwhile_is_a_conflict(monkeypatch):
+    table, write = in_tens(1), cmr.client.actions.write
+
+    def late(*plan, wait):
+        catalog.commit(session(), "t", session().call(jobs.new_id), changes.drop)
+        return write(*plan, wait=wait)
+
+    monkeypatch.setattr(cmr.client.actions, "write", late)
+    with pytest.raises(cmr.JobFailedError, match=r"Conflict.*dropped"):
+        table.delete(k == 1)
 
 
 def test_an_append_may_add_columns():
