@@ -102,12 +102,13 @@ def cast(rows: Node, dtypes: Any, strict: bool) -> Node:
 
 def fill_null(rows: Node, value: Any, strategy: Any, limit: int | None, widens: bool) -> Node:
     """A plain value fills only the columns of its own kind."""
+    zone = "*" if getattr(value, "tzinfo", None) else None
     kinds: dict[type, cs.Selector] = {
         bool: cs.boolean(),
         int: cs.numeric() if widens else cs.by_dtype(pl.Int64),
         float: cs.numeric() if widens else cs.by_dtype(pl.Float64),
         str: cs.string(include_categorical=True),
-        dt.datetime: cs.datetime(time_zone=[None]),
+        dt.datetime: cs.datetime(time_zone=[zone]),
         dt.date: cs.date(),
         dt.time: cs.time(),
         dt.timedelta: cs.duration(),

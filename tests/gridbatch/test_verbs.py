@@ -284,6 +284,14 @@ def test_rarer_spellings(function):
     assert_frame_equal(found, function(FRAME.lazy()).collect())
 
 
+def test_fill_null_with_an_instant_fills_the_columns_that_have_a_zone():
+    instant = dt.datetime(2024, 1, 1, tzinfo=dt.UTC)
+    frame = pl.DataFrame(schema={"utc": pl.Datetime("ns", "UTC"), "local": pl.Datetime()}).clear(1)
+    assert Inline(gb.from_frame(frame).fill_null(instant)).collect().rows() == [(instant, None)]
+    only = frame.select("utc")
+    assert Inline(gb.from_frame(only).fill_null(instant)).collect().equals(only.fill_null(instant))
+
+
 def test_frames_of_pandas_and_arrow_are_inputs():
     frame = pl.DataFrame({"k": ["a", "b", None], "x": [1.5, None, 3.0]})
     arrow = frame.to_arrow()
