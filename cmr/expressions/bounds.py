@@ -1,6 +1,7 @@
 """Ruling out files or row groups by their least and greatest values. In any doubt, one is read."""
 
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -10,6 +11,18 @@ from cmr.expressions.expression import Expression, column
 from cmr.expressions.predicates import comparison
 
 _MOST_LISTED_VALUES = 100
+_SURROGATES = range(0xD800, 0xE000)
+
+
+def short_bounds(least: str, most: str, characters: int) -> tuple[str, str | None]:
+    """Bounds of text, cut to that length. The upper one is `None` if no such text is as great."""
+    least = least[:characters]
+    if len(most) <= characters:
+        return least, most
+    if not (prefix := most[:characters].rstrip(chr(sys.maxunicode))):
+        return least, None
+    following = ord(prefix[-1]) + 1
+    return least, prefix[:-1] + chr(_SURROGATES.stop if following in _SURROGATES else following)
 
 
 def may_pass(

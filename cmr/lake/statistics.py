@@ -1,14 +1,13 @@
 """What a log records of each column of a data file."""
 
-import sys
 from typing import Any, NamedTuple
 
 import polars as pl
 
+from cmr.expressions.bounds import short_bounds
 from cmr.lake.fields import raw
 
 _PREFIX_CHARACTERS = 32
-_SURROGATES = range(0xD800, 0xE000)
 
 
 class Statistics(NamedTuple):
@@ -33,16 +32,7 @@ def _of(column: pl.Series) -> Statistics:
     values = raw(column)
     least, most = values.min(), values.max()
     if isinstance(least, str) and isinstance(most, str):
-        return Statistics(nulls, nans, least[:_PREFIX_CHARACTERS], _short_and_no_less(most))
+        return Statistics(nulls, nans, *short_bounds(least, most, _PREFIX_CHARACTERS))
     if nans is not None:  # Java puts -0.0 below 0.0.
         return Statistics(nulls, nans, -0.0 if least == 0 else least, 0.0 if most == 0 else most)
     return Statistics(nulls, nans, least, most)
-
-
-def _short_and_no_less(text: str) -> str | None:
-    if len(text) <= _PREFIX_CHARACTERS:
-        return text
-    if not (prefix := text[:_PREFIX_CHARACTERS].rstrip(chr(sys.maxunicode))):
-        return None
-    following = ord(prefix[-1]) + 1
-    return prefix[:-1] + chr(_SURROGATES.stop if following in _SURROGATES else following)

@@ -1,7 +1,6 @@
 """The least and greatest values in a table's files, and the files that a filter can do without."""
 
 import math
-import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import compress
@@ -9,14 +8,13 @@ from typing import Any
 
 import polars as pl
 
-from cmr.expressions.bounds import may_pass
+from cmr.expressions.bounds import may_pass, short_bounds
 from cmr.expressions.expression import Expression, column
 from cmr.shuffle.index import Index, chunks_sought
 from gridbatch_ops.storage.manifest import Bounds, DataFile
 
 _MOST_COLUMNS = 32
 _MOST_CHARACTERS = 48
-_LAST_CHARACTER = chr(sys.maxunicode)
 
 
 def bounds_of(frame: pl.DataFrame) -> Bounds:
@@ -48,12 +46,7 @@ def _stored_as(dtype: pl.DataType) -> Any:
 def _for_json(least: Any, most: Any) -> tuple[Any, Any]:
     if isinstance(least, float):
         return (least if math.isfinite(least) else None), (most if math.isfinite(most) else None)
-    if not isinstance(least, str):
-        return least, most
-    if len(most) > _MOST_CHARACTERS:
-        tied = most[_MOST_CHARACTERS] == _LAST_CHARACTER
-        most = None if tied else most[:_MOST_CHARACTERS] + _LAST_CHARACTER
-    return least[:_MOST_CHARACTERS], most
+    return short_bounds(least, most, _MOST_CHARACTERS) if isinstance(least, str) else (least, most)
 
 
 def files_to_read(
