@@ -40,7 +40,7 @@ from gridbatch_ops.verbs.concat import concat as concatenated
 from gridbatch_ops.verbs.hints import MissingCallError
 
 if TYPE_CHECKING:
-    from cmr.lake.tables import Location
+    from cmr.lake.tables import TableLocation
 
 Columns = str | Sequence[str]
 Rows = TypeVar("Rows", "Table", pl.LazyFrame)
@@ -311,7 +311,7 @@ class Table(LazyFrameVerbs["Table"]):
         return job
 
     def _lake_write(
-        self, location: "Location", mode: str | None, keys: Sequence[str] = ()
+        self, location: "TableLocation", mode: str | None, keys: Sequence[str] = ()
     ) -> Write:
         from cmr.lake.writing import schema_now, write_node
 

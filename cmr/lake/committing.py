@@ -12,7 +12,16 @@ from dataclasses import dataclass
 
 from cmr.errors import UnavailableError, UsageError
 from cmr.lake.failures import in_doubt
-from cmr.lake.tables import Layout, Location, Mode, NewFile, Scope, Version, scope_of, store_url
+from cmr.lake.tables import (
+    Mode,
+    NewFile,
+    PartitionFilter,
+    TableLocation,
+    Version,
+    WriteSpec,
+    scope_of,
+    store_url,
+)
 from cmr.services.interfaces import Store
 
 _TRIES = 30
@@ -21,14 +30,14 @@ _LONGEST_PAUSE_SECONDS = 2
 
 @dataclass(frozen=True)
 class Transaction:
-    location: Location
+    location: TableLocation
     mode: Mode
     table_id: str | None
     base: int | None
     """The version that the job began with."""
 
     def commit(
-        self, store: Store, job: str, layout: Layout, find_files: Callable[[], Sequence[NewFile]]
+        self, store: Store, job: str, layout: WriteSpec, find_files: Callable[[], Sequence[NewFile]]
     ) -> None:
         """Raises `UsageError` only if the job's rows are not in the table, and never will be."""
         added = None
@@ -49,7 +58,9 @@ class Transaction:
             time.sleep(random.uniform(0, min(0.02 * 2**tried, _LONGEST_PAUSE_SECONDS)))
         raise UnavailableError(f"Other writers of {self.location} came first {_TRIES} times.")
 
-    def _require_no_conflict(self, latest: Version, layout: Layout, scope: Scope | None) -> None:
+    def _require_no_conflict(
+        self, latest: Version, layout: WriteSpec, scope: PartitionFilter | None
+    ) -> None:
         if self.table_id not in (None, latest.table_id):
             raise self._conflict("dropped or replaced it")
         if latest.table_id and not _still_fits(layout, latest.layout(self.mode)):
@@ -69,7 +80,7 @@ class Transaction:
         )
 
 
-def _still_fits(old: Layout, new: Layout) -> bool:
+def _still_fits(old: WriteSpec, new: WriteSpec) -> bool:
     """Files stay right for a table that has only gained columns which may be null."""
     gained = [field for field in new.fields if field not in old.fields]
     kept = set(zip(old.fields, old.stored, strict=True)) <= set(

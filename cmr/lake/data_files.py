@@ -13,7 +13,7 @@ from cmr.lake.fields import Field, from_raw, schema_of
 from cmr.lake.partitioning import PartitionField
 from cmr.lake.projection import by_position, project
 from cmr.lake.statistics import statistics_of
-from cmr.lake.tables import Layout, NewFile, Partition, store_url
+from cmr.lake.tables import NewFile, Partition, WriteSpec, store_url
 from cmr.protocol.names import JOB_ID
 from cmr.task.context import Task
 from cmr.task.files import Piece, put_pieces
@@ -23,7 +23,7 @@ _LONGEST_FOLDER = 100
 
 
 def put_files(
-    contents: Iterable[tuple[Partition, pl.DataFrame]], layout: Layout, task: Task
+    contents: Iterable[tuple[Partition, pl.DataFrame]], layout: WriteSpec, task: Task
 ) -> list[NewFile]:
     pairs = zip(layout.stored, layout.fields, strict=True)
     renaming = [by_position(stored, field) for stored, field in pairs if stored]
@@ -49,7 +49,7 @@ def put_files(
     return files
 
 
-def _folder(field: PartitionField, value: Any, layout: Layout) -> str:
+def _folder(field: PartitionField, value: Any, layout: WriteSpec) -> str:
     """A partition's folder name may be cut short, since readers take the value from the log."""
     dtype = schema_of(layout.fields)[field.source[0]] if field.transform == "identity" else None
     if field.transform == "day" or dtype == pl.Date:

@@ -12,17 +12,17 @@ from cmr.frames.schemas import convert, side_by_side
 from cmr.lake.fields import Field, from_raw
 
 
-class Projection(NamedTuple):
+class FieldProjection(NamedTuple):
     """How to make a field's values."""
 
     field: Field
     source: str | None
     """The name of the column or struct field that holds them, if any does."""
-    children: tuple["Projection", ...] = ()
+    children: tuple["FieldProjection", ...] = ()
     """Left out where the source has the right shape already."""
 
 
-def projections(fields: Sequence[Field], root: Node, schema: pl.Schema) -> list[Projection]:
+def projections(fields: Sequence[Field], root: Node, schema: pl.Schema) -> list[FieldProjection]:
     """For a Parquet file with that tree of columns, which Polars reads as that schema."""
     by_id = any(node.field_id is not None for node in root.children)
     has_names = any(field.stored_names for field in fields)
@@ -33,7 +33,7 @@ def projections(fields: Sequence[Field], root: Node, schema: pl.Schema) -> list[
 
 def _among(
     fields: Sequence[Field], parent: Node, schema: pl.Schema, by_id: bool
-) -> list[Projection]:
+) -> list[FieldProjection]:
     ids = {node.field_id: node for node in parent.children}
     exact = {node.name: node for node in parent.children}
     folded = {node.name.lower(): node for node in parent.children}
@@ -47,37 +47,39 @@ def _among(
         return next(filter(None, found), None)
 
     return [
-        _of(field, node, schema[node.name], by_id) if node else Projection(field, None)
+        _of(field, node, schema[node.name], by_id) if node else FieldProjection(field, None)
         for field, node in zip(fields, map(find, fields), strict=True)
     ]
 
 
-def _of(field: Field, node: Node, dtype: pl.DataType, by_id: bool) -> Projection:
-    children = list[Projection]()
+def _of(field: Field, node: Node, dtype: pl.DataType, by_id: bool) -> FieldProjection:
+    children = list[FieldProjection]()
     if isinstance(field.dtype, pl.Struct) and isinstance(dtype, pl.Struct):
         children = _among(field.children, node, pl.Schema(dtype.to_schema()), by_id)
         if [child.source for child in children] != [child.name for child in field.children]:
-            return Projection(field, node.name, tuple(children))
+            return FieldProjection(field, node.name, tuple(children))
     elif isinstance(field.dtype, pl.Map) and isinstance(dtype, pl.Map):
         (entry,), types = field.children, inner_types(item_type(dtype)).values()
         pairs = zip(entry.children, node.item.children, types, strict=True)
         parts = (_of(part, n, t, by_id)._replace(source=part.name) for part, n, t in pairs)
-        children = [Projection(entry, "", tuple(parts))]
+        children = [FieldProjection(entry, "", tuple(parts))]
         if dtype == field.dtype and not any(part.children for part in children[0].children):
             children = []
     elif isinstance(field.dtype, pl.List) and isinstance(dtype, SEQUENCES):
         children = [_of(field.children[0], node.item, item_type(dtype), by_id)]
     alike = dtype == field.dtype and not any(child.children for child in children)
-    return Projection(field, node.name, () if alike else tuple(children))
+    return FieldProjection(field, node.name, () if alike else tuple(children))
 
 
-def by_position(field: Field, source: Field) -> Projection:
+def by_position(field: Field, source: Field) -> FieldProjection:
     """From a field that differs only in its names."""
     children = map(by_position, field.children, source.children)
-    return Projection(field, source.name, () if field.dtype == source.dtype else tuple(children))
+    return FieldProjection(
+        field, source.name, () if field.dtype == source.dtype else tuple(children)
+    )
 
 
-def project(frame: pl.DataFrame, each: Sequence[Projection]) -> pl.DataFrame:
+def project(frame: pl.DataFrame, each: Sequence[FieldProjection]) -> pl.DataFrame:
     return side_by_side(
         constant(one.field, one.field.default, frame.height)
         if one.source is None
@@ -92,7 +94,7 @@ def constant(field: Field, value: object, rows: int) -> pl.Series:
     return from_raw([value], field.dtype).new_from_index(0, rows).alias(field.name)
 
 
-def _values(column: pl.Series, projection: Projection) -> pl.Series:
+def _values(column: pl.Series, projection: FieldProjection) -> pl.Series:
     field, _, children = projection
     if not children:
         return column if column.dtype == field.dtype else _widened(column.alias("values"), field)

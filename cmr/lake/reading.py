@@ -16,9 +16,9 @@ from cmr.frames.batches import Frames
 from cmr.frames.framing import at_least_one
 from cmr.lake.failures import reading_the_log
 from cmr.lake.fields import schema_of
-from cmr.lake.scanning import Scan, Scanner, units_in
+from cmr.lake.scanning import DataFileReader, ScanSpec, units_in
 from cmr.lake.snapshots import DataFile, Snapshot
-from cmr.lake.tables import Location
+from cmr.lake.tables import TableLocation
 from cmr.plan.nodes import Read
 from cmr.services.interfaces import Entry, Span, is_remote
 from cmr.task.context import Part, this_task
@@ -31,7 +31,7 @@ _VALUE_BYTES = 8
 class LakeReader(Reader):
     rereadable = skips_rows = True
 
-    def __init__(self, job: Submission, location: Location, number: int | None) -> None:
+    def __init__(self, job: Submission, location: TableLocation, number: int | None) -> None:
         self.name, self._title, self.is_latest = location.name, str(location), number is None
         with reading_the_log(location):
             version = location.load(job.access.store, number)
@@ -87,15 +87,15 @@ class LakeReader(Reader):
         if len(kept.files) < self._all_files:
             share_read = f"{len(kept.files):,} of the {self._all_files:,} files"
             task.decisions.append(f"read {share_read} of {self._title}")
-        scan = share(Scan(self._fields, predicate, uploads), task)
+        scan = share(ScanSpec(self._fields, predicate, uploads), task)
         return [
             Part((pairs, scan), label([split for split, _ in pairs]))
             for pairs in self._shares(kept)
         ]
 
-    def read(self, split: tuple[list[tuple[Split, DataFile]], Shared[Scan]]) -> Frames:
+    def read(self, split: tuple[list[tuple[Split, DataFile]], Shared[ScanSpec]]) -> Frames:
         task = this_task()
-        frames = Scanner(split[1].load(task), task).read(split[0])
+        frames = DataFileReader(split[1].load(task), task).read(split[0])
         return at_least_one(self._explained(frames), schema_of(self._fields))
 
     def _explained(self, frames: Frames) -> Frames:
@@ -125,7 +125,7 @@ class LakeReader(Reader):
         return each * len(self._fields)
 
 
-def read_node(location: Location, number: Any, role: str) -> Read:
+def read_node(location: TableLocation, number: Any, role: str) -> Read:
     if number is not None and (isinstance(number, bool) or not hasattr(number, "__index__")):
         raise UsageError(f"{role} is a whole number, not {number!r}.")
     return Read((), LakeReader, (location, number and int(number)), gives_frames=True)

@@ -18,7 +18,7 @@ from cmr.frames.schemas import side_by_side
 from cmr.hidden import HIDDEN
 from cmr.lake.bitmaps import positions_in, unframed
 from cmr.lake.fields import Field, schema_of
-from cmr.lake.projection import Projection, project, projections
+from cmr.lake.projection import FieldProjection, project, projections
 from cmr.lake.snapshots import DataFile, DeleteFile, DeletionVector
 from cmr.services.interfaces import Span
 from cmr.task.context import Task
@@ -28,7 +28,7 @@ _POSITION = Field("pos", pl.Int64(), 2147483545, ("pos",))
 _UNIT_BYTES = 1 << 20
 
 
-class Scan(NamedTuple):
+class ScanSpec(NamedTuple):
     fields: Sequence[Field]
     predicate: pl.Expr | None
     uploads: Mapping[str, str]
@@ -45,7 +45,7 @@ class _FieldReader(RowGroupReader):
     fields: Sequence[Field] = ()
     files: Mapping[str, DataFile] = field(default_factory=dict)
     shares: Mapping[str, Split] = field(default_factory=dict)
-    _known: dict[Types, list[Projection]] = field(default_factory=dict)
+    _known: dict[Types, list[FieldProjection]] = field(default_factory=dict)
 
     def columns_of(self, file: InputFile, footer: Footer) -> Mapping[str, pl.DataType]:
         return {own: footer.schema[own] for own in self._stored_as(file, footer).values()}
@@ -61,7 +61,7 @@ class _FieldReader(RowGroupReader):
     def fitted(self, frame: pl.DataFrame, file: InputFile, footer: Footer) -> pl.DataFrame:
         constants = self.files[file.name].constants if self.files else {}
         each = [
-            Projection(one.field._replace(default=constants[one.field.key]), None)
+            FieldProjection(one.field._replace(default=constants[one.field.key]), None)
             if one.source is None and one.field.key in constants
             else one
             for one in self._projections(file, footer)
@@ -72,7 +72,7 @@ class _FieldReader(RowGroupReader):
         each = self._projections(file, footer)
         return {one.field.name: one.source for one in each if one.source is not None}
 
-    def _projections(self, file: InputFile, footer: Footer) -> list[Projection]:
+    def _projections(self, file: InputFile, footer: Footer) -> list[FieldProjection]:
         if (types := footer.types) not in self._known:
             try:
                 self._known[types] = projections(self.fields, types.root, types.columns)
@@ -81,8 +81,8 @@ class _FieldReader(RowGroupReader):
         return self._known[types]
 
 
-class Scanner:
-    def __init__(self, scan: Scan, task: Task) -> None:
+class DataFileReader:
+    def __init__(self, scan: ScanSpec, task: Task) -> None:
         self._scan, self._task = scan, task
         self._delete_files: dict[DeleteFile, pl.DataFrame] = {}
 

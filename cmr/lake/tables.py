@@ -19,11 +19,11 @@ from cmr.services.routing import absolute
 Mode = Literal["append", "overwrite", "partitions"]
 Partition = tuple[Any, ...]
 """A raw value for each partition field."""
-Scope = Callable[[Partition | None], bool]
+PartitionFilter = Callable[[Partition | None], bool]
 """Whether a write replaces a partition. `None` is that of a file which is partitioned otherwise."""
 
 
-class Layout(NamedTuple):
+class WriteSpec(NamedTuple):
     """How a table's data files must be written."""
 
     folder: str
@@ -56,7 +56,7 @@ class Version(ABC):
     def snapshot(self) -> Snapshot: ...
 
     @abstractmethod
-    def layout(self, mode: Mode) -> Layout:
+    def layout(self, mode: Mode) -> WriteSpec:
         """Refuses a table with rules that such a write would not honour."""
 
     @abstractmethod
@@ -67,11 +67,11 @@ class Version(ABC):
         """The partition of each data or delete file in that version. `None` if it has expired."""
 
     @abstractmethod
-    def commit(self, layout: Layout, added: Sequence[NewFile], mode: Mode, job: str) -> bool:
+    def commit(self, layout: WriteSpec, added: Sequence[NewFile], mode: Mode, job: str) -> bool:
         """Make the very next version, once. False if another writer, or a retry, made it first."""
 
 
-class Location(ABC):
+class TableLocation(ABC):
     """How to find a table. It holds no secret, and loads its library only when it is used."""
 
     name: str
@@ -83,18 +83,18 @@ class Location(ABC):
         """The latest version, or else that one."""
 
     @abstractmethod
-    def for_workers(self, job: Submission) -> "Location":
+    def for_workers(self, job: Submission) -> "TableLocation":
         """A location through which workers can commit."""
 
-    def new_layout(self, schema: pl.Schema, partitioning: Sequence[PartitionField]) -> Layout:
+    def new_layout(self, schema: pl.Schema, partitioning: Sequence[PartitionField]) -> WriteSpec:
         """For a table that its first rows create."""
         raise NotImplementedError
 
-    def check_partitions(self, layout: Layout, values: Sequence[pl.Series]) -> None:  # noqa: B027
+    def check_partitions(self, layout: WriteSpec, values: Sequence[pl.Series]) -> None:  # noqa: B027
         """Refuse partition values that the log cannot hold."""
 
 
-def scope_of(mode: Mode, added: Sequence[NewFile]) -> Scope | None:
+def scope_of(mode: Mode, added: Sequence[NewFile]) -> PartitionFilter | None:
     if mode == "partitions":
         return {None, *(file.partition for file in added)}.__contains__
     return (lambda partition: True) if mode == "overwrite" else None

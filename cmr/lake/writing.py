@@ -21,7 +21,7 @@ from cmr.lake.fields import schema_of
 from cmr.lake.fitting import fitted
 from cmr.lake.partitioning import PartitionField
 from cmr.lake.reading import LakeReader
-from cmr.lake.tables import Layout, Location, Mode, NewFile, Version, store_url
+from cmr.lake.tables import Mode, NewFile, TableLocation, Version, WriteSpec, store_url
 from cmr.lowering.lower import in_order, lower, write
 from cmr.lowering.shuffles import is_laid_out
 from cmr.lowering.stages import Pipeline, Stages
@@ -39,14 +39,14 @@ _MOST_MERGED_BYTES = 256 << 20
 
 class _Written(NamedTuple):
     files: list[NewFile]
-    layout: Layout | None
+    layout: WriteSpec | None
     """Set if only the rows could tell."""
 
 
 @dataclass(frozen=True, eq=False)
 class LakeWriter(Writer):
     transaction: Transaction
-    layout: Layout
+    layout: WriteSpec
     sorts: bool = False
     """Its rows do not come in order of partition."""
     only_first: bool = False
@@ -102,7 +102,7 @@ class LakeWriter(Writer):
         job.lake_folders.append(store_url(layout.folder))
         return writer
 
-    def layout_for(self, schema: Schema) -> Layout:
+    def layout_for(self, schema: Schema) -> WriteSpec:
         if self.layout.fields:
             return self.layout
         own = pl.Schema({name: dtype for name, dtype in schema.items() if name not in self.keys})
@@ -157,7 +157,7 @@ class LakeWriter(Writer):
 
         self.transaction.commit(task.store, job, layout, all_files)
 
-    def _one_layout(self, written: Sequence[_Written]) -> Layout:
+    def _one_layout(self, written: Sequence[_Written]) -> WriteSpec:
         found = [each.layout for each in written if each.layout]
         layouts = [self.layout] if self.layout.fields else found
         if not layouts or any(layout != layouts[0] for layout in layouts):
@@ -176,24 +176,24 @@ class _Fitted(Node):
     """It stands for the rows once they have their partitions' values."""
 
 
-def schema_now(location: Location) -> pl.Schema:
+def schema_now(location: TableLocation) -> pl.Schema:
     """Empty if the table is yet to be created."""
     with reading_the_log(location):
         return schema_of(location.load(RoutingStore()).layout("append").fields)
 
 
 def write_node(
-    rows: Node, location: Location, mode: Any, partition_by: Sequence[str] = ()
+    rows: Node, location: TableLocation, mode: Any, partition_by: Sequence[str] = ()
 ) -> Write:
     if mode not in (None, *get_args(Mode)):
         raise UsageError(f'mode is "append", "overwrite" or "partitions", not {mode!r}.')
     partitioning = tuple(PartitionField(name, (name,)) for name in partition_by)
-    layout = Layout("", (), partitioning, ())
+    layout = WriteSpec("", (), partitioning, ())
     transaction = Transaction(location, mode or "overwrite", None, None)
     return WriteLake((rows,), LakeWriter(transaction, layout, only_first=mode is None))
 
 
-def _reader_of(job: Submission, location: Location, latest: Version) -> LakeReader | None:
+def _reader_of(job: Submission, location: TableLocation, latest: Version) -> LakeReader | None:
     """The job's reader of the table's latest version. A name may be shared by two catalogs."""
     for read, reader in job.readers.items():
         if isinstance(read, Read) and isinstance(reader, LakeReader) and reader.is_latest:
@@ -203,7 +203,7 @@ def _reader_of(job: Submission, location: Location, latest: Version) -> LakeRead
     return None
 
 
-def _refuse_to_guess(location: Location) -> None:
+def _refuse_to_guess(location: TableLocation) -> None:
     raise UsageError(
         f'Found a version of {location}. Pass mode="append", "overwrite" or "partitions".'
     )

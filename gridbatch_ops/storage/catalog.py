@@ -13,7 +13,7 @@ from cmr.task.request import Access
 from gridbatch_ops.storage.manifest import FORMAT, DataFile, Manifest, Pointer, TablePaths
 from gridbatch_ops.storage.pages import Pages, PageWriter
 
-Change = Callable[[Manifest | None, PageWriter], Manifest | None]
+ManifestUpdate = Callable[[Manifest | None, PageWriter], Manifest | None]
 
 _LOST_REPLIES = 5
 _REPLACING = ("create", "save", "drop")
@@ -98,7 +98,7 @@ def has_token(access: Access, snapshot: Snapshot, token: str | None) -> bool:
 
 
 def commit(
-    access: Access, name: str, writer: str, change: Change, written: Sequence[DataFile] = ()
+    access: Access, name: str, writer: str, change: ManifestUpdate, written: Sequence[DataFile] = ()
 ) -> bool:
     """Apply a change to whichever version is the latest, at most once for each writer.
 

@@ -26,7 +26,7 @@ class Written(NamedTuple):
         return [*self.added, *(file for some in self.replacements.values() for file in some)]
 
 
-class Source(NamedTuple):
+class ReadSet(NamedTuple):
     """The version that a table's new rows came from, and its first files, which they stand for."""
 
     manifest: Manifest
@@ -40,7 +40,7 @@ class Save:
     name: str
     index: Index | None
     overwrite: bool
-    read: Source | None = None
+    read: ReadSet | None = None
 
     def check(self, old: Manifest | None, pages: Pages) -> None:
         if old and not old.dropped and not self.overwrite:
@@ -76,7 +76,7 @@ def conflict(name: str, how: str, kind: type[UsageError] = UsageError) -> UsageE
     )
 
 
-def _only_appended_to(read: Source, later: Manifest, pages: Pages) -> bool:
+def _only_appended_to(read: ReadSet, later: Manifest, pages: Pages) -> bool:
     same = all(
         getattr(read.manifest, field) == getattr(later, field)
         for field in ("dropped", "origin", "index", "polars_schema", "last_save", "last_merge")

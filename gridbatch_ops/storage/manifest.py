@@ -43,7 +43,7 @@ class TextPage(NamedTuple):
     most: str
 
 
-class Page(VersionedModel):
+class ManifestPage(VersionedModel):
     """A stretch of one of a manifest's lists. Any number of versions share it."""
 
     format: int = FORMAT

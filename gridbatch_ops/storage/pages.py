@@ -11,7 +11,14 @@ from itertools import chain
 from typing import TypeVar
 
 from cmr.services.interfaces import Span, Store
-from gridbatch_ops.storage.manifest import DataFile, FilePage, Manifest, Page, TablePaths, TextPage
+from gridbatch_ops.storage.manifest import (
+    DataFile,
+    FilePage,
+    Manifest,
+    ManifestPage,
+    TablePaths,
+    TextPage,
+)
 
 Item = TypeVar("Item")
 P = TypeVar("P", bound=FilePage | TextPage)
@@ -45,9 +52,9 @@ class Pages:
     def texts_in(self, pages: Iterable[TextPage]) -> Iterator[str]:
         return chain.from_iterable(page.texts for page in self._read(pages))
 
-    def _read(self, pages: Iterable[FilePage | TextPage]) -> Iterator[Page]:
+    def _read(self, pages: Iterable[FilePage | TextPage]) -> Iterator[ManifestPage]:
         spans = (Span(self._paths.manifest(page.name)) for page in pages)
-        return map(Page.load, self._store.get_all(spans))
+        return map(ManifestPage.load, self._store.get_all(spans))
 
     def _has(self, pages: list[TextPage], newest: list[str], text: str) -> bool:
         urls = (self._paths.manifest(p.name) for p in pages if p.least <= text <= p.most)
@@ -56,7 +63,7 @@ class Pages:
 
 @lru_cache(maxsize=128)
 def _texts(store: Store, url: str) -> frozenset[str]:
-    return frozenset(Page.load(store.get(Span(url))).texts)
+    return frozenset(ManifestPage.load(store.get(Span(url))).texts)
 
 
 class PageWriter(Pages):
@@ -64,7 +71,7 @@ class PageWriter(Pages):
 
     def __init__(self, store: Store, paths: TablePaths, stem: str) -> None:
         super().__init__(store, paths)
-        self._stem, self.unstored = stem, dict[str, Page]()
+        self._stem, self.unstored = stem, dict[str, ManifestPage]()
 
     def replacing(self, old: Manifest, new: Mapping[str, Sequence[DataFile]]) -> Manifest:
         """With other files in the places of some. Only the pages that list those are rewritten."""
@@ -95,19 +102,19 @@ class PageWriter(Pages):
             writers=writers,
         )
 
-    def _read(self, pages: Iterable[FilePage | TextPage]) -> Iterator[Page]:
+    def _read(self, pages: Iterable[FilePage | TextPage]) -> Iterator[ManifestPage]:
         pages = list(pages)
         stored = super()._read(page for page in pages if page.name not in self.unstored)
         return (self.unstored.get(page.name) or next(stored) for page in pages)
 
     def _of_files(self, files: list[DataFile]) -> FilePage:
         rows, size = sum(file.rows for file in files), sum(file.size for file in files)
-        return FilePage(self._named(Page().changed(files=files)), len(files), rows, size)
+        return FilePage(self._named(ManifestPage().changed(files=files)), len(files), rows, size)
 
     def _of_texts(self, texts: list[str]) -> TextPage:
-        return TextPage(self._named(Page(texts=texts)), len(texts), min(texts), max(texts))
+        return TextPage(self._named(ManifestPage(texts=texts)), len(texts), min(texts), max(texts))
 
-    def _named(self, page: Page) -> str:
+    def _named(self, page: ManifestPage) -> str:
         self.unstored[name := f"{self._stem}.page-{len(self.unstored)}.json"] = page
         return name
 

@@ -21,7 +21,7 @@ from cmr.task.files import Piece, piece_bytes, put_pieces
 from cmr.task.request import Access
 from gridbatch_ops.storage import catalog
 from gridbatch_ops.storage.catalog import Snapshot
-from gridbatch_ops.storage.changes import Append, Compact, Edit, Save, Source, Written, conflict
+from gridbatch_ops.storage.changes import Append, Compact, Edit, ReadSet, Save, Written, conflict
 from gridbatch_ops.storage.manifest import Bounds, DataFile, TablePaths, output_name
 from gridbatch_ops.storage.pages import Pages
 from gridbatch_ops.storage.reading import FILE, ROW, TableReader, read_files
@@ -30,7 +30,7 @@ from gridbatch_ops.storage.statistics import bounds_of
 FILE_BYTES = 128 << 20
 
 
-class _Batch(NamedTuple):
+class _FileMetadata(NamedTuple):
     """The schema, chunks and bounds of the files that come before it in a task's output."""
 
     schema: pl.Schema
@@ -81,7 +81,7 @@ class TableWriter(Writer):
             return self._stored(batches, attempt, first.chunk, first.name)
         return self._stored(batches, attempt, number if self.change.index else 0)
 
-    def commit(self, files: Sequence[File | _Batch], job: str) -> None:
+    def commit(self, files: Sequence[File | _FileMetadata], job: str) -> None:
         own, added, replacements = list[File](), list[DataFile](), dict[str, list[DataFile]]()
         schemas = []
         for item in files:
@@ -105,7 +105,7 @@ class TableWriter(Writer):
     def _stored(
         self, frames: Frames, stem: str, chunk: int, replaces: str | None = None
     ) -> list[Any]:
-        task, batch = this_task(), _Batch(pl.Schema(), [], [], replaces)
+        task, batch = this_task(), _FileMetadata(pl.Schema(), [], [], replaces)
         paths = TablePaths(task.request.workspace, self.change.name)
 
         def pieces() -> Iterator[Piece]:
@@ -156,7 +156,7 @@ class Rewriter(TableWriter):
             yield frame.filter(flags.slice(row, frame.height))
 
 
-def _version_read(job: Submission, table: Snapshot) -> Source | None:
+def _version_read(job: Submission, table: Snapshot) -> ReadSet | None:
     """The latest of that table that the job reads, as a table or as `table.files`."""
     stored = (r for r in job.readers.values() if isinstance(r, TableReader))
     readers = [read for read in stored if read.snapshot.paths.name == table.paths.name]
@@ -166,7 +166,7 @@ def _version_read(job: Submission, table: Snapshot) -> Source | None:
         if not names.issubset(listed):
             raise conflict(table.paths.name, "replaced or compacted since those files were listed")
         count = max(place for place, name in enumerate(listed, 1) if name in names)
-        return Source(table.manifest, listed[:count])
+        return ReadSet(table.manifest, listed[:count])
     if not readers:
         return None
     reader = max(readers, key=lambda reader: reader.snapshot.manifest.version)
@@ -174,7 +174,7 @@ def _version_read(job: Submission, table: Snapshot) -> Source | None:
     if reader.is_past:  # It takes the place of all that has come since.
         tokens = Pages(job.access.store, table.paths).tokens
         read, undone = table, frozenset(tokens(table.manifest)).difference(tokens(read.manifest))
-    return Source(read.manifest, [file.name for file in catalog.files(job.access, read)], undone)
+    return ReadSet(read.manifest, [file.name for file in catalog.files(job.access, read)], undone)
 
 
 def append_frame(access: Access, frame: pl.DataFrame, change: Append) -> None:

@@ -15,7 +15,7 @@ from deltalake.transaction import AddAction
 from cmr.lake.fields import Field, from_raw, raw
 from cmr.lake.snapshots import DataFile, DeletionVector, Snapshot
 from cmr.lake.statistics import Statistics
-from cmr.lake.tables import Layout, NewFile, Partition, store_url
+from cmr.lake.tables import NewFile, Partition, WriteSpec, store_url
 
 _Z85 = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
 _UUID_CHARACTERS = 20
@@ -118,7 +118,7 @@ def _bounds(actions: pl.DataFrame, fields: Mapping[str, Field], name: str) -> li
     return [least, most]
 
 
-def add_actions(layout: Layout, files: Sequence[NewFile], now: int) -> list[AddAction]:
+def add_actions(layout: WriteSpec, files: Sequence[NewFile], now: int) -> list[AddAction]:
     stored = {field.name: field.dtype for field in layout.stored if field}
     partitions = partition_values(layout, [file.partition for file in files])
     return [
@@ -128,7 +128,7 @@ def add_actions(layout: Layout, files: Sequence[NewFile], now: int) -> list[AddA
 
 
 def partition_values(
-    layout: Layout, partitions: Sequence[Partition]
+    layout: WriteSpec, partitions: Sequence[Partition]
 ) -> list[dict[str, str | None]]:
     """As an action spells them."""
     by_name = {field.name: field for field in layout.fields}

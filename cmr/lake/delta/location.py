@@ -11,13 +11,13 @@ from cmr.connectors.submission import Submission
 from cmr.errors import DataError, UsageError
 from cmr.lake.delta.schema import new_layout
 from cmr.lake.partitioning import PartitionField
-from cmr.lake.tables import Layout, Location, Version, require_extra
+from cmr.lake.tables import TableLocation, Version, WriteSpec, require_extra
 from cmr.services.interfaces import Store
 from cmr.services.routing import absolute
 
 
 @dataclass(frozen=True)
-class DeltaLocation(Location):
+class DeltaLocation(TableLocation):
     name: str
     version_noun = "version"
 
@@ -42,10 +42,10 @@ class DeltaLocation(Location):
         job.imports.update(["deltalake", "arro3"])
         return self
 
-    def new_layout(self, schema: pl.Schema, partitioning: Sequence[PartitionField]) -> Layout:
+    def new_layout(self, schema: pl.Schema, partitioning: Sequence[PartitionField]) -> WriteSpec:
         return new_layout(self, schema, partitioning)
 
-    def check_partitions(self, layout: Layout, values: Sequence[pl.Series]) -> None:
+    def check_partitions(self, layout: WriteSpec, values: Sequence[pl.Series]) -> None:
         for field, each in zip(layout.partitioning, values, strict=True):
             if each.dtype == pl.String and (each == "").any():
                 raise DataError(

@@ -28,7 +28,7 @@ from cmr.lake.delta.schema import Json, as_json, fields_of, layout_of, notes_in
 from cmr.lake.failures import unsupported
 from cmr.lake.fields import Field, schema_of
 from cmr.lake.snapshots import Snapshot
-from cmr.lake.tables import Layout, Location, Mode, NewFile, Partition, Version, scope_of
+from cmr.lake.tables import Mode, NewFile, Partition, TableLocation, Version, WriteSpec, scope_of
 from cmr.services.aws import routes
 from cmr.services.interfaces import Store, is_remote
 
@@ -36,7 +36,7 @@ _UNESCAPED = "/=+,~!$&'();@:"  # By deltalake, in the path of an action.
 
 
 class DeltaVersion(Version):
-    def __init__(self, location: Location, store: Store, number: int | None) -> None:
+    def __init__(self, location: TableLocation, store: Store, number: int | None) -> None:
         self._location, self._store, self._folder = location, store, location.name
         self._log = f"{self._folder}/_delta_log"
         self._uri, self._options = _access(self._folder)
@@ -69,10 +69,10 @@ class DeltaVersion(Version):
             fields = tuple(map(_without_ids, fields))
         return snapshot_of(self._folder, self._actions, fields, self._partition_by, widened)
 
-    def layout(self, mode: Mode) -> Layout:
+    def layout(self, mode: Mode) -> WriteSpec:
         if not self.table_id:
             self._require_no_foreign_files()
-            return Layout(self._folder, (), (), ())
+            return WriteSpec(self._folder, (), (), ())
         features.require_writable(self._table, self._schema, mode, self._location)
         if mode == "overwrite":
             self._replaced((), mode)
@@ -92,7 +92,7 @@ class DeltaVersion(Version):
         keys = zip(self._actions["path"], map(str, vectors_in(self._actions)), strict=True)
         return dict(zip(keys, partitions_in(self._actions, self._partition_by), strict=True))
 
-    def commit(self, layout: Layout, added: Sequence[NewFile], mode: Mode, job: str) -> bool:
+    def commit(self, layout: WriteSpec, added: Sequence[NewFile], mode: Mode, job: str) -> bool:
         now = time.time_ns() // 10**6
         once = CommitProperties({"cmr.job": job}, 0, [Transaction(_app_id(job), 0, now)])
         actions: list[Any] = add_actions(layout, added, now)
@@ -137,7 +137,7 @@ class DeltaVersion(Version):
             replaced.append((unquote(path), size, partition))
         return replaced
 
-    def _removes(self, layout: Layout, added: Sequence[NewFile], now: int) -> list[RemoveAction]:
+    def _removes(self, layout: WriteSpec, added: Sequence[NewFile], now: int) -> list[RemoveAction]:
         replaced = self._replaced(added, "partitions")
         texts = partition_values(layout, [partition for _, _, partition in replaced])
         return [

@@ -13,7 +13,7 @@ from cmr.frames.schemas import is_text
 from cmr.lake.failures import unsupported
 from cmr.lake.fields import Field, entry_of, nested_type, schema_of
 from cmr.lake.partitioning import PartitionField
-from cmr.lake.tables import Layout, Location
+from cmr.lake.tables import TableLocation, WriteSpec
 
 Json = Mapping[str, Any]
 
@@ -82,7 +82,9 @@ def notes_in(kind: Any) -> Iterator[tuple[str, Json]]:
             yield from notes_in(kind.get(inner, ""))
 
 
-def layout_of(table: Location, fields: Sequence[Field], partition_by: Sequence[str]) -> Layout:
+def layout_of(
+    table: TableLocation, fields: Sequence[Field], partition_by: Sequence[str]
+) -> WriteSpec:
     for name, dtype in schema_of(fields).items():
         if name in partition_by and (dtype.is_nested() or dtype.is_float() or dtype == pl.Binary):
             raise unsupported(table, f"a partition column {name!r} of {dtype}", "write to")
@@ -90,7 +92,7 @@ def layout_of(table: Location, fields: Sequence[Field], partition_by: Sequence[s
     stored = tuple(None if field.name in partition_by else _as_stored(field) for field in fields)
     if not any(stored):
         raise UsageError(f"Cannot write to {table}: every column is a partition column.")
-    return Layout(table.name, tuple(fields), partitioning, stored)
+    return WriteSpec(table.name, tuple(fields), partitioning, stored)
 
 
 def _as_stored(field: Field) -> Field:
@@ -101,8 +103,8 @@ def _as_stored(field: Field) -> Field:
 
 
 def new_layout(
-    table: Location, schema: pl.Schema, partitioning: Sequence[PartitionField]
-) -> Layout:
+    table: TableLocation, schema: pl.Schema, partitioning: Sequence[PartitionField]
+) -> WriteSpec:
     partition_by = [field.name for field in partitioning]
     require(partition_by, schema, "partition_by")
     return layout_of(table, fields_of(as_json(schema), "none", table), partition_by)

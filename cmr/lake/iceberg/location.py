@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from cmr.connectors.submission import Submission
 from cmr.errors import UsageError
-from cmr.lake.tables import Location, Version, require_extra, store_url
+from cmr.lake.tables import TableLocation, Version, require_extra, store_url
 from cmr.services.interfaces import Store
 
 if TYPE_CHECKING:
     from pyiceberg.table import Table
 
 
-class IcebergLocation(Location):
+class IcebergLocation(TableLocation):
     version_noun = "snapshot"
 
     def load(self, store: Store, number: int | None = None) -> Version:
@@ -37,7 +37,7 @@ class MetadataFile(IcebergLocation):
 
         return static_table(self.name, store)
 
-    def for_workers(self, job: Submission) -> Location:
+    def for_workers(self, job: Submission) -> TableLocation:
         raise UsageError(
             "Only a catalog can commit. Give write_iceberg a table that one has loaded."
         )
@@ -64,7 +64,7 @@ class InCatalog(IcebergLocation):
         table: Table = self.catalog.load_table(self.identifier)
         return table
 
-    def for_workers(self, job: Submission) -> Location:
+    def for_workers(self, job: Submission) -> TableLocation:
         from cmr.lake.iceberg.catalogs import recipe_for
 
         return InCatalog(self.catalog_name, self.identifier, recipe_for(self, job))

@@ -21,7 +21,7 @@ from cmr.lake.iceberg.schema import fields_of, partitioning_of
 from cmr.lake.iceberg.store_io import StoreIO
 from cmr.lake.partitioning import TRANSFORMS
 from cmr.lake.snapshots import Snapshot
-from cmr.lake.tables import Layout, Location, Mode, NewFile, Partition, Version, scope_of
+from cmr.lake.tables import Mode, NewFile, Partition, TableLocation, Version, WriteSpec, scope_of
 from cmr.services.interfaces import Store
 
 _RECENT_JOBS = "cmr.recent-jobs"
@@ -31,7 +31,9 @@ _MANIFESTS_AT_ONCE = 8
 
 
 class IcebergVersion(Version):
-    def __init__(self, location: Location, table: Table, store: Store, number: int | None) -> None:
+    def __init__(
+        self, location: TableLocation, table: Table, store: Store, number: int | None
+    ) -> None:
         self._location, self._table, self._io = location, table, StoreIO(store=store)
         found = table.current_snapshot() if number is None else table.snapshot_by_id(number)
         if number is not None and found is None:
@@ -56,7 +58,7 @@ class IcebergVersion(Version):
         deletes = Deletes(listed, specs, self._io, self._equality_field, self._location)
         return snapshot_of(listed, fields, specs, deletes)
 
-    def layout(self, mode: Mode) -> Layout:
+    def layout(self, mode: Mode) -> WriteSpec:
         table, fields = self._table, self._fields(self._schema, mapped=False)
         partitioning = tuple(partitioning_of(table.spec(), fields))
         types = {inner.id: inner.dtype for field in fields for inner in field.walk()}
@@ -77,7 +79,7 @@ class IcebergVersion(Version):
             raise unsupported(self._location, feature, "replace partitions of")
         if not re.match(r"/|\w+:", folder := table.location_provider().data_path):
             raise self._unwritable(f"a location that is relative ({folder})")
-        return Layout(folder, fields, partitioning, fields)
+        return WriteSpec(folder, fields, partitioning, fields)
 
     def has_job(self, job: str) -> bool:
         summaries = (each.summary for each in self._table.snapshots() if each.summary)
@@ -92,7 +94,7 @@ class IcebergVersion(Version):
             for entry in each.entries
         }
 
-    def commit(self, layout: Layout, added: Sequence[NewFile], mode: Mode, job: str) -> bool:
+    def commit(self, layout: WriteSpec, added: Sequence[NewFile], mode: Mode, job: str) -> bool:
         table, metadata = self._table, self._table.metadata
         new = NewSnapshot(table, self._io)
         new.add(layout, added)

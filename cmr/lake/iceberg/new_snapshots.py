@@ -40,7 +40,7 @@ from pyiceberg.types import NestedField, StructType
 from cmr.lake.fields import Field
 from cmr.lake.iceberg.manifests import LiveEntries
 from cmr.lake.iceberg.schema import bound_bytes
-from cmr.lake.tables import Layout, NewFile
+from cmr.lake.tables import NewFile, WriteSpec
 
 JOB_KEY = "cmr.job"
 
@@ -55,7 +55,7 @@ class NewSnapshot:
         self._changes, self._manifests = SnapshotSummaryCollector(), list[ManifestFile]()
         self._operation = Operation.APPEND
 
-    def add(self, layout: Layout, files: Sequence[NewFile]) -> None:
+    def add(self, layout: WriteSpec, files: Sequence[NewFile]) -> None:
         spec = self._specs[self._metadata.default_spec_id]
         logged = list(self._logged(layout, files, spec))
         for file in logged:
@@ -128,7 +128,7 @@ class NewSnapshot:
         self._manifests.append(writer.to_manifest_file())
 
     def _logged(
-        self, layout: Layout, files: Sequence[NewFile], spec: PartitionSpec
+        self, layout: WriteSpec, files: Sequence[NewFile], spec: PartitionSpec
     ) -> Iterator[LoggedFile]:
         kinds = spec.partition_type(self._schema).fields
         scales = [getattr(each.field_type, "scale", None) for each in kinds]
