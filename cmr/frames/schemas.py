@@ -144,8 +144,9 @@ def _cast_exactly(values: pl.Series, dtype: pl.DataType, name: str) -> pl.Series
         changed = values.is_not_null()
     if changed.any():
         first = values.filter(changed).head(1)
-        in_nanoseconds = getattr(first.dtype, "time_unit", "") == "ns"  # Python would cut them off.
-        value = first.dt.to_string()[0] if in_nanoseconds else repr(first.to_list()[0])
+        # Python's own types have no nanoseconds, and no year past 9999.
+        as_text = isinstance(first.dtype, pl.Datetime | pl.Duration)
+        value = first.dt.to_string()[0] if as_text else repr(first.to_list()[0])
         raise DataError(f"Column {name!r} is {dtype}, which cannot hold {value} exactly.")
     return converted
 
