@@ -16,7 +16,7 @@ from cmr.errors import DataError
 from cmr.formats.parquet import checking as parquet_checking
 from cmr.formats.parquet import reading as parquet_reading
 from cmr.formats.parquet import thrift
-from cmr.formats.parquet.footer import UnsupportedError
+from cmr.formats.parquet.footer import Footer, UnsupportedError
 from cmr.formats.splits import InputFile, Split
 from cmr.formats.table_writing import parquet_bytes
 from cmr.frames.values import values_of
@@ -101,6 +101,7 @@ def test_an_unknown_logical_type_comes_as_it_is_stored(number):
 def test_a_column_of_nulls_as_spark_writes_it():
     data = arrow({"n": pa.nulls(2)}, store_schema=False, use_dictionary=False)
     data = patched(data, b"\x15\x02\x25\x02\x18\x01n", b"\x15\x00\x25\x02\x18\x01n")  # Boolean.
+    data = patched(data, b"\x1c\x15\x02\x19", b"\x1c\x15\x00\x19")  # Also in the row group.
     assert Direct().parquet(put("a", data)).equals(pl.DataFrame({"n": [None, None]}))
 
 
@@ -119,6 +120,59 @@ def test_row_groups_are_believed_over_the_total(total):
     assert Direct().parquet(path)["n"].to_list() == [1, 2, 3]
     assert Direct().parquet(path, []).height == 3
     check(path)
+
+
+@pytest.mark.parametrize("values", [[1, 2, 3], [[1, 1], [2], []]], ids=["flat", "nested"])
+@pytest.mark.parametrize("rows", [0, 2, 9])
+def test_a_row_count_that_nothing_else_bears_out_is_damage(values, rows):
+    data = patched(arrow({"n": values}), *(bytes([0x16, 2 * n, 0x26, 8]) for n in (3, rows)))
+    for columns in (None, ["n"]):  # The second read finds the footer cached.
+        with pytest.raises(DataError, match="a is damaged: its counts of rows disagree"):
+            Direct().parquet(put("a", data), columns)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2])
+def test_row_groups_left_out_of_their_list_are_damage(count):
+    data = arrow({"n": [1, 2, 3]}, row_group_size=1)
+    data = patched(data, b"\x16\x06\x19\x3c", bytes([0x16, 6, 0x19, count << 4 | 12]))
+    with pytest.raises(DataError, match="a is damaged"):
+        Direct().parquet(put("a", data))
+
+
+def test_a_footer_that_failed_to_parse_fails_again():
+    data = arrow({"n": [1]})[:-9] + b"\xff" * 9
+    footer = Footer(data[data.rindex(b"\x19\x2c\x35") - 2 :])
+    for _ in range(2):
+        with pytest.raises(ValueError, match="unknown kind"):
+            footer.group(0)
+
+
+@pytest.mark.parametrize(
+    ("value", "old", "new"),
+    [
+        (Decimal("1.25"), b"\x5c\x15\x04\x15\x06", b"\x5c\x15\x02\x15\x06"),
+        ("x", b"n\x25\x00", b"n\x25\x40"),
+        (1, b"\x15\x04\x25\x02", b"\x15\x0a\x25\x02"),
+    ],
+    ids=["scale", "text", "physical"],
+)
+def test_two_types_for_a_column_are_damage(value, old, new):
+    data = patched(arrow({"n": [value]}, store_schema=False), old, new)
+    with pytest.raises(DataError, match="a is damaged: it gives 'n' two types"):
+        Direct().parquet(put("a", data))
+
+
+def test_bounds_in_the_wrong_order_rule_out_nothing():
+    least = b"\x18\x08" + (1).to_bytes(8, "little") + b"\x11"
+    data = patched(arrow({"n": [1, 2]}), least, least.replace(b"\x01", b"\x09"))
+    assert Direct().parquet(put("a", data), filters=[pl.col("n") == 1]).height == 2
+
+
+def test_an_interval_as_parquet_java_writes_it():
+    value = bytes(range(12))
+    data = arrow({"i": pa.array([value], pa.binary(12))}, store_schema=False)
+    data = patched(data, b"\x01i\x00", b"\x01i\x25\x2a\x4c\xbc\x00\x00\x00")  # Logically null.
+    assert Direct().parquet(put("a", data)).rows() == [(value,)]
 
 
 @pytest.mark.parametrize("ids", [range(100, 130, 3), range(127, 97, -3)])
@@ -247,9 +301,10 @@ def test_what_only_polars_cannot_decode_is_not_damaged_and_blocks_no_other_colum
     # As from fastparquet, 8 bytes follow a page's one value: here, an INT96 or a fixed text.
     padded = arrow({"id": [1], "c": pa.array([bytes(20)], pa.binary(20))}, **options)
     fixed = b"\x15\x0e\x15\x28\x15\x02\x18\x01c"
+    int96 = patched(padded, b"\x1c\x15\x0e\x19", b"\x1c\x15\x06\x19")  # In the row group.
     for data in (
         arrow({"id": [1], "c": twice}),
-        patched(padded, fixed, b"\x15\x06\x25\x02\x18\x01c"),
+        patched(int96, fixed, b"\x15\x06\x25\x02\x18\x01c"),
         patched(padded, fixed, b"\x15\x0e\x15\x18\x15\x02\x18\x01c\x25\x00"),
     ):
         check(put("a", data))

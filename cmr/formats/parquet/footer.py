@@ -29,7 +29,8 @@ from cmr.formats.parquet.types import (
 
 _ENCRYPTED_MAGIC = b"PARE"
 _MAX_FOOTER_BYTES = 256 << 20
-_SCHEMA, _ROW_GROUPS = 2, 4
+_SCHEMA, _ROWS, _ROW_GROUPS = 2, 3, 4
+_ENDING_BYTES = 8  # The footer's length, and the magic.
 _LZO, _LAST_KNOWN_CODEC, _LAST_KNOWN_ENCODING = 3, 7, 9
 _DECODED_BYTES = {0: 1, 1: 4, 2: 8, 3: 8, 4: 4, 5: 8}  # By physical type. The rest take 16.
 _POLARS_LACKS_IT = re.compile(
@@ -104,7 +105,7 @@ def parsing(path: str) -> Iterator[None]:
 
 def footer_length(tail: bytes, size: int, path: str) -> int:
     """How many of the file's last bytes are its footer."""
-    length = int.from_bytes(tail[-8:-4], "little") + 8
+    length = int.from_bytes(tail[-8:-4], "little") + _ENDING_BYTES
     if tail.endswith(_ENCRYPTED_MAGIC) and length <= size:
         raise UnsupportedError.of(path, "an encrypted footer")
     if not tail.endswith(MAGIC) or length > size:
@@ -121,13 +122,15 @@ class Footer:
         self._data = data
         self._writer = data[-_WRITER_BYTES:]  # The writers that need care put their names last.
         self._groups: list[RowGroup] = []
-        at = number = 0
+        self._total_rows = at = number = 0
         while number != _ROW_GROUPS:
             number, kind, at = thrift.read_field_header(data, at, number)
             if number != _ROW_GROUPS:
-                start, (_, at) = at, thrift.read_value(data, at, kind)
+                start, (value, at) = at, thrift.read_value(data, at, kind)
                 if number == _SCHEMA:
                     self._schema = data[start:at]
+                elif number == _ROWS:
+                    self._total_rows = value
         self.group_count, _, self._at = thrift.read_list_header(data, at)
 
     @cached_property
@@ -158,18 +161,26 @@ class Footer:
     def is_from_spark(self) -> bool:
         return b"org.apache.spark.sql.parquet.row.metadata" in self._data
 
-    @property
+    @cached_property
     def groups(self) -> list[RowGroup]:
-        return [self.group(number) for number in range(self.group_count)]
+        groups = [self.group(number) for number in range(self.group_count)]
+        # Some writers get the total wrong, or leave it at 0, so alone it does not show damage.
+        if self._total_rows not in (0, sum(group.rows for group in groups)):
+            unparsed_bytes = len(self._data) - thrift.read_struct(self._data, self._at)[1]
+            if unparsed_bytes > _ENDING_BYTES or not all(map(_columns_confirm_rows, groups)):
+                raise ValueError("its counts of rows disagree")
+        return groups
 
     def group(self, number: int) -> RowGroup:
         while len(self._groups) <= number:
-            group, self._at = thrift.read_struct(self._data, self._at)
+            group, end = thrift.read_struct(self._data, self._at)
             chunks = zip(self.types.leaves, group[1], strict=True)
             columns = [_column(leaf, chunk, self._uncounted_bytes) for leaf, chunk in chunks]
+            if len(self._groups) + 1 == self.group_count:  # Damage in the rest could hide a type.
+                thrift.read_struct(self._data, end)
+            # Advance last: a footer is cached, and a later call must meet the same error.
             self._groups.append(RowGroup(group[3], columns))
-            if len(self._groups) == self.group_count:  # Damage in the rest could hide a type.
-                thrift.read_struct(self._data, self._at)
+            self._at = end
         return self._groups[number]
 
     def excerpt(self, groups: Sequence[RowGroup], moved_to: dict[int, int]) -> bytes:
@@ -201,6 +212,8 @@ def _column(leaf: Leaf, chunk: thrift.Struct, uncounted_bytes: int) -> ColumnChu
     if 8 in chunk:
         return ColumnChunk(leaf.name, -1, -1, 0, {}, "encryption")
     metadata = chunk[3]
+    if metadata[1] != leaf.physical_type:
+        raise ValueError(f"it gives {leaf.name!r} two types")
     metadata[7] += uncounted_bytes
     dictionary, first_page = metadata.get(11), metadata[9]
     # Some writers put 0 for a dictionary that is not there.
@@ -210,6 +223,12 @@ def _column(leaf: Leaf, chunk: thrift.Struct, uncounted_bytes: int) -> ColumnChu
         decoded_bytes += metadata[6]
     column = ColumnChunk(leaf.name, start, start + metadata[7], decoded_bytes, metadata)
     return column._replace(unsupported=lack) if (lack := _lacking(leaf, column)) else column
+
+
+def _columns_confirm_rows(group: RowGroup) -> bool:
+    """A column has a value for each row, or more if it holds lists."""
+    counts = (column.metadata[5] for column in group.columns if column.metadata)
+    return min(counts, default=group.rows) == group.rows
 
 
 def _lacking(leaf: Leaf, column: ColumnChunk) -> str | None:

@@ -53,6 +53,7 @@ def _bounds(footer: Footer, groups: Sequence[RowGroup], name: str) -> list[pl.Se
     else:
         chunks = (c for group in groups for c in group.columns if c.name == name)
         pairs = [[_value(bound, dtype) for bound in chunk.bounds] for chunk in chunks]
+    pairs = [pair if None in pair or pair[0] <= pair[1] else [None, None] for pair in pairs]
     least, most = ([pair[side] for pair in pairs] for side in (0, 1))
     if dtype == pl.Float64:  # Statistics leave out NaN, which Polars puts above every number.
         most = [None] * len(pairs)

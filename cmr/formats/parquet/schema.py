@@ -80,9 +80,20 @@ def _nodes(schema: bytes) -> Iterator[Node]:
     count, _, at = thrift.read_list_header(schema, 0)
     for _ in range(count):
         element, end = thrift.read_struct(schema, at)
-        element[NAME].decode()  # Polars' refusal of a garbled name would pass for a feature.
+        name = element[NAME].decode()  # Polars' refusal of a garbled name would pass for a feature.
+        if _has_two_types(element):
+            raise ValueError(f"it gives {name!r} two types")
         yield Node(element, schema[at:end], [])
         at = end
+
+
+def _has_two_types(element: thrift.Struct) -> bool:
+    """Writers give a logical type again as a converted type, for older readers."""
+    converted, logical = element.get(CONVERTED, -1), element.get(LOGICAL, {})
+    if converted == _DECIMAL and _DECIMAL in logical and element.get(PRECISION):
+        return bool(logical[_DECIMAL] != {1: element.get(SCALE, 0), 2: element[PRECISION]})
+    known = any(kind <= _LAST_KNOWN_LOGICAL and kind != _LOGICAL_NULL for kind in logical)
+    return known and converted >= _CONVERTED_INTERVAL
 
 
 def _subtrees(nodes: Iterator[Node]) -> Iterator[Node]:
@@ -112,9 +123,11 @@ def rewritten(root: Node, *, int96_as_bytes: bool, to_decode: bool) -> bytes:
 def _elements(node: Node, int96_as_bytes: bool, to_decode: bool) -> Iterator[bytes]:
     element, children = node.element, node.children
     converted, logical = element.get(CONVERTED), next(iter(element.get(LOGICAL, {})), 0)
+    # parquet-java also writes the null type where a converted type has no logical one.
+    is_null = logical == _LOGICAL_NULL and converted not in (_CONVERTED_INTERVAL, *_CONVERTED_MAPS)
     if int96_as_bytes and element.get(TYPE) == INT96:  # The two types are stored alike.
         yield _bare(element | {TYPE: FIXED_BYTES, LENGTH: 12})
-    elif logical == _LOGICAL_NULL:  # It has no values, and Polars takes it only as an INT32.
+    elif is_null:  # It has no values, and Polars takes it only as an INT32.
         null = thrift.struct([(_LOGICAL_NULL, STRUCT, thrift.struct([]))])
         yield _bare(element | {TYPE: INT32}, (LOGICAL, STRUCT, null))
     elif converted in _CONVERTED_TEXTS or logical in _LOGICAL_TEXTS:

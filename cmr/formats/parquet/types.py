@@ -10,7 +10,7 @@ import polars as pl
 from cmr.formats.parquet import thrift
 from cmr.formats.parquet.arrow import rewritten_arrow
 from cmr.formats.parquet.int96 import in_microseconds
-from cmr.formats.parquet.schema import day_length, rewritten, tree_of, without_durations
+from cmr.formats.parquet.schema import TYPE, day_length, rewritten, tree_of, without_durations
 from cmr.formats.parquet.thrift import BINARY, I32, I64, LIST, STRUCT, binary, integer, sequence
 from cmr.frames.nesting import retyped
 
@@ -30,6 +30,7 @@ class Leaf(NamedTuple):
 
     name: str
     """Of the top-level column that it is, or is part of."""
+    physical_type: int
     day_length: int | None
 
 
@@ -40,7 +41,7 @@ class Types:
         self.time_units = {column.name: column.time_unit for column in root.children}
         """The units of the statistics, which may differ from those of the decoded columns."""
         self.leaves = [
-            Leaf(column.name, day_length(leaf))
+            Leaf(column.name, leaf[TYPE], day_length(leaf))
             for column in root.children
             for leaf in column.leaves()
         ]
