@@ -68,11 +68,12 @@ class Hive:
             values = self._values([path])
             frame = frame.with_columns(column.new_from_index(0, frame.height) for column in values)
         if self.in_files and root_of(path):
-            frame = frame.with_columns(
+            keys = [
                 _column(key, [text], frame[key].dtype).new_from_index(0, frame.height)
                 for key, text in _pairs(self.root, path).items()
                 if key in self.in_files and key in frame and frame[key].null_count() == frame.height
-            )
+            ]
+            frame = frame.with_columns(keys)
         return frame if frame.columns == names else side_by_side(frame[n] for n in names)
 
     def without(self, columns: Iterable[str]) -> "Hive":

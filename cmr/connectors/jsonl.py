@@ -203,5 +203,6 @@ def _finished(types: Mapping[str, pl.DataType], frame: pl.DataFrame) -> pl.DataF
         return blank_rows(frame.height)
     if list(frame.schema.items()) == list(types.items()):
         return frame
-    frame = frame.with_columns(as_stated(c, types[c.name]) for c in frame if c.name in types)
+    # A list, since an error from a generator would be shown with Polars' traceback.
+    frame = frame.with_columns([as_stated(c, types[c.name]) for c in frame if c.name in types])
     return conform(frame, types)

@@ -39,7 +39,7 @@ def _type_name(key: str, dtype: pl.DataType) -> str:
 
 
 def keys_as_text(frame: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
-    return frame.with_columns(_as_text(frame[key]) for key in keys)
+    return frame.with_columns([_as_text(frame[key]) for key in keys])
 
 
 def _as_text(column: pl.Series) -> pl.Series:

@@ -140,6 +140,13 @@ def test_json_that_is_not_one_value_to_a_line(root):
         Direct().jsonl(put(path, json.dumps(ROWS, indent=1)[:-2]))
 
 
+def test_a_line_break_is_space_between_values_and_bad_inside_a_string():
+    direct = Direct(max_bad_records=1)
+    path = put("a", '{\n"a": "x\ny"\n}\n{"a":\r"z"}[ ]')
+    assert (direct.jsonl(path).rows(), direct.skipped_lines) == ([("z",)], [1])
+    assert Direct().jsonl(put("a", "[ ]")).is_empty()
+
+
 @settings(max_examples=60)
 @given(st.lists(st.integers() | st.floats(-1e99, 1e99) | st.text(max_size=3)), st.integers(1, 9))
 def test_framing_never_depends_on_where_pieces_end(values, step):

@@ -188,3 +188,24 @@ def test_keys_that_differ_only_in_case_between_files_are_named():
     with pytest.raises(DataError, match=r"'ID'.*'id', which differs only in case"):
         Direct().jsonl("in")
     assert Direct().jsonl("in", schema={"id": pl.Int8, "ID": pl.Int8}).width == 4
+
+
+def test_a_stated_integer_is_not_rounded_by_way_of_a_float():
+    texts = ["9007199254740993.0", "1e30", "1.00000000000000000001", "1e-" + "9" * 30, "NaN"]
+    path, direct = put("a", "\n".join(f'{{"a": [{t}]}}' for t in texts)), Direct(max_bad_records=9)
+    frame = direct.jsonl(path, schema={"a": pl.List(pl.Int128)})
+    assert (frame["a"].to_list(), direct.skipped_lines) == ([[2**53 + 1], [10**30]], [3, 4, 5])
+
+
+def test_a_key_is_never_taken_for_a_pattern():
+    rows = [{"^a$": {"^b$": {"x": 1}}}, {"^a$": {"^b$": None}}, {"^a$": None}]
+    assert Direct().jsonl(lines(*rows)).to_dicts() == rows
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), [(pl.Date, "x"), (pl.Map(pl.Int64, pl.Int64), {"x": 1})]
+)
+def test_a_value_that_does_not_fit_is_refused_plainly(dtype, value):
+    with pytest.raises(DataError, match=r"Column 'a' is .* cannot hold .*x") as refusal:
+        Direct().jsonl(lines({"a": value}), schema={"a": dtype})
+    assert not refusal.value.__context__.failure.traceback

@@ -116,9 +116,10 @@ def _column(name: str, values: list[Any], dtype: pl.DataType) -> pl.Series:
         return pl.Series(name, values, dtype)
     present = list(filter(None, values))
     fields = _fields(present, inner, inner.keys())
-    structs = side_by_side(fields).to_struct(name) if fields else pl.Series(name, [{}], dtype)
+    # It is named last, since Polars would read a name such as `^a$` as a pattern.
+    structs = side_by_side(fields).to_struct() if fields else pl.Series([{}], dtype=dtype)
     if fields and len(present) == len(values):
-        return structs
+        return structs.alias(name)
     seen = pl.Series(list(map(bool, values)), dtype=pl.Boolean)
     rank = pl.lit(seen.cum_sum()) - 1 if fields else pl.lit(0)
-    return structs.gather(pl.select(pl.when(seen).then(rank)).to_series())
+    return structs.gather(pl.select(pl.when(seen).then(rank)).to_series()).alias(name)

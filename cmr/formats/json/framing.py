@@ -11,10 +11,10 @@ from cmr.formats.blocks import MAX_LINE_BYTES, SAMPLE_BYTES, Framing
 
 _DECODER = json.JSONDecoder(strict=False, parse_int=str, parse_float=str)
 _SPACE = re.compile(r"[ \t\r\n]*")
-_INDENTED = re.compile(rb'\s*(\[\s*\n\s*\S|\{ *\r?\n[ \t]+"|\[\s*\{ *\r?\n[ \t]+")')
+_INDENTED = re.compile(rb'\s*(\[\s*\n\s*\S|(\[\s*)?\{ *\r?\n\s*")')
 _ARRAY_OF_LINES = re.compile(rb"\s*\[ *\{[^\n]*\} *(, *\r?\n|\r?\n *[,\]])")
 _ARRAY_OF_OBJECTS = re.compile(rb"\s*\[\s*\{")
-_ON_ONE_LINE = str.maketrans("\r\n", "  ")
+_ON_ONE_LINE = str.maketrans("\r\n", "\t\t")  # In a string, a tab is invalid as a line break is.
 
 
 def values_in(line: str, *, unwrap: bool) -> list[str]:
@@ -46,7 +46,8 @@ def _one_to_a_line(pieces: Iterator[bytes], path: str) -> Iterator[bytes]:
     lines, size = list[str](), 0
     try:
         for text in _texts((piece.decode("latin-1") for piece in pieces), unwrap=True):
-            lines.append(text.translate(_ON_ONE_LINE) + "\n" if "\n" in text else text + "\n")
+            is_broken = "\n" in text or "\r" in text
+            lines.append(text.translate(_ON_ONE_LINE) + "\n" if is_broken else text + "\n")
             if (size := size + len(text)) > 1 << 16:
                 yield "".join(lines).encode("latin-1")
                 lines, size = [], 0

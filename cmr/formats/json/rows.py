@@ -1,5 +1,6 @@
 """JSON objects into rows, one at a time. This is the exact path, for what fits no known schema."""
 
+import decimal
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -50,7 +51,7 @@ def rows_in(line: str, number: int, written: Mapping[str, pl.DataType]) -> list[
     try:
         return [Row(_record_of(line, written), line, number)]
     except DataError:
-        if not (texts := values_in(line, unwrap=True)) and line.strip() != "[]":
+        if not (texts := values_in(line, unwrap=True)) and "".join(line.split()) != "[]":
             raise
     return [Row(_record_of(text, written), text, number) for text in texts]
 
@@ -86,7 +87,17 @@ def _held_as(value: Any, dtype: pl.DataType | None) -> Any:
     if isinstance(value, list):
         item = inner_types(dtype).get(None)
         return [_held_as(each, item) for each in value]
-    return float(bytes(value)) if isinstance(value, msgspec.Raw) else value
+    return _number(bytes(value).decode(), dtype) if isinstance(value, msgspec.Raw) else value
+
+
+def _number(text: str, dtype: pl.DataType | None) -> float:
+    """An integer that is spelt with a point or an exponent may have more digits than a float."""
+    if not ((number := float(text)).is_integer() and isinstance(dtype, pl.Int64)):
+        return number
+    exact = decimal.Decimal(text, decimal.Context(traps=[]))
+    if exact != exact.to_integral_value():
+        raise DataError(f"{text} is not a whole number, and its column holds integers.")
+    return int(exact)
 
 
 def frames_of(
@@ -138,13 +149,16 @@ def _as_map(texts: pl.Series, dtype: Any) -> pl.Series:
     """Its objects were kept as text, since their keys are data."""
     quoted, written = as_written(dtype.key) == pl.String, as_written(dtype.value)
 
+    def key(text: str) -> Any:
+        try:
+            return text if quoted else parse(text)
+        except DataError:
+            raise cannot_hold(texts.name, dtype, text) from None
+
     def entries(text: str) -> list[dict[str, Any]]:
         if not (text.startswith("{") and isinstance(found := parse(text, _EXACT_DECODER), dict)):
             raise DataError(f"Column {texts.name!r} is {dtype}, which cannot hold {text[:100]}.")
-        return [
-            {"key": k if quoted else parse(k), "value": _held_as(v, written)}
-            for k, v in found.items()
-        ]
+        return [{"key": key(k), "value": _held_as(v, written)} for k, v in found.items()]
 
     lists = frame_of([{texts.name: None if text is None else entries(text)} for text in texts])
     return as_stated(lists.to_series(), pl.List(item_type(dtype))).cast(dtype)
