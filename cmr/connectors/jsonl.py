@@ -28,7 +28,7 @@ from cmr.formats.json.rows import MAX_FIELDS, Row, as_stated, frames_of
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.framing import NO_COLUMN, at_least_one, blank_rows
 from cmr.frames.inference import Inference
-from cmr.frames.schemas import conform
+from cmr.frames.schemas import conform, differing_in_case
 from cmr.task.context import Part, Task, this_task
 from cmr.task.shared import Shared, share
 
@@ -100,17 +100,14 @@ class JsonlReader(TextTable):
         super().narrowed(job, pushdown)
 
     def _require_one_spelling(self, wanted: Collection[str] | None) -> None:
-        """Spark and Hive take `ID` and `id` for one column. As two, each would be partly null."""
         if len(self.seen) < 2:
             return
         (one, first), (other, last) = ((path, set(seen or ())) for path, seen in self.seen.items())
-        missing = {name.casefold(): name for name in first - last}
-        for name in sorted(last - first):
-            twins = {name, missing.get(name.casefold(), name)}
-            used = wanted is None or not twins.isdisjoint(wanted)
-            if len(twins) > 1 and used and not twins <= self.parser.stated.keys():
+        for name, twin in differing_in_case(first, last):
+            used = wanted is None or name in wanted or twin in wanted
+            if used and not {name, twin} <= self.parser.stated.keys():
                 raise DataError(
-                    f"{other} has the key {name!r}, and {one} has {missing[name.casefold()]!r}, "
+                    f"{other} has the key {twin!r}, and {one} has {name!r}, "
                     "which differs only in case. If they are two columns, name both in schema=."
                 )
 

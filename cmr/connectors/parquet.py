@@ -22,7 +22,7 @@ from cmr.formats.parquet.reading import GetAll, RowGroupReader, metered, open_fi
 from cmr.formats.splits import Extent, InputFile, Split, label, pack
 from cmr.frames.framing import at_least_one
 from cmr.frames.nesting import nested_types
-from cmr.frames.schemas import unify
+from cmr.frames.schemas import differing_in_case, unify
 from cmr.services.interfaces import Entry
 from cmr.task.context import Part, Task, this_task
 from cmr.task.shared import Shared, share
@@ -181,15 +181,12 @@ def _widened(schema: pl.Schema, other: pl.Schema, path: str) -> pl.Schema:
 
 
 def _require_one_spelling(schema: pl.Schema, other: pl.Schema) -> None:
-    """Spark and Hive take `ID` and `id` for one column. As two, each would be partly null."""
     old, new = (
         {".".join(filter(None, path)) for path, _ in nested_types(pl.Struct(fields))}
         for fields in (schema, other)
     )
-    missing = {name.casefold(): name for name in sorted(old - new)}
-    for name in sorted(new - old):
-        if name.casefold() in missing:
-            raise DataError(
-                f"Columns {missing[name.casefold()]!r} and {name!r} differ only in case. "
-                "Read the files apart, and rename one."
-            )
+    for one, twin in differing_in_case(old, new):
+        raise DataError(
+            f"Columns {one!r} and {twin!r} differ only in case. "
+            "Read the files apart, and rename one."
+        )

@@ -1,6 +1,6 @@
 """One schema that holds every value, and conversion to it that changes none."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from functools import reduce
 from typing import Any
 
@@ -21,6 +21,15 @@ def unify_by_types(schemas: Sequence[Mapping[str, pl.DataType]]) -> pl.Schema | 
     distinct = list({tuple(schema.items()): schema for schema in schemas}.values())
     schema = unify(distinct)
     return schema if _wide(schema) <= set().union(*map(_wide, distinct)) else None
+
+
+def differing_in_case(old: Set[str], new: Set[str]) -> Iterator[tuple[str, str]]:
+    """Pairs of names that differ only in case, where each side has only its own.
+
+    Spark and Hive take `ID` and `id` for one column. As two, each would be partly null.
+    """
+    missing = {name.casefold(): name for name in sorted(old - new)}
+    return ((missing[n.casefold()], n) for n in sorted(new - old) if n.casefold() in missing)
 
 
 def concatenated(schemas: Sequence[Mapping[str, pl.DataType]], how: Any) -> pl.Schema:
