@@ -23,7 +23,7 @@ from cmr.formats.blocks import BlockReader, Places, table_block_bytes
 from cmr.formats.json.decoder import Decoder
 from cmr.formats.json.framing import ROWS
 from cmr.formats.json.inference import conflict, infer, leaf_types, too_many_fields
-from cmr.formats.json.parser import JsonParser, Lines
+from cmr.formats.json.parser import JsonParser, LineBatch
 from cmr.formats.json.rows import MAX_FIELDS, Row, as_stated, frames_of
 from cmr.formats.splits import InputFile, Split
 from cmr.frames.framing import NO_COLUMN, at_least_one, blank_rows
@@ -161,7 +161,7 @@ class JsonlReader(TextTable):
 
     def _decoded(
         self,
-        lines: Lines,
+        lines: LineBatch,
         decoder: Decoder,
         table: _Table,
         types: Mapping[str, pl.DataType],

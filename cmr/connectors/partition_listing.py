@@ -9,7 +9,7 @@ from cmr.connectors.globs import Search
 from cmr.errors import ChangedError, DataError
 from cmr.formats.hive_paths import pairs_in
 from cmr.formats.output_folders import SUCCESS
-from cmr.formats.partitioned_folders import LOG, Log, is_in_log, root_of
+from cmr.formats.partitioned_folders import LOG, CommitLog, is_in_log, root_of
 from cmr.services.interfaces import Entry, Store
 
 _MOST_LISTINGS = 10
@@ -52,7 +52,7 @@ def _without_void(search: Search, entries: list[Entry], logs: Collection[str]) -
                 below[root].add(entry.url[len(root) + 1 :])
     void, strays, key_types = set[str](), set[str](), set[tuple[str, str]]()
     for root, names in below.items():
-        log = Log.of(names)
+        log = CommitLog.of(names)
         hidden = log.void(names)
         void |= {f"{root}/{name}" for name in hidden}
         left = {name for name in names - hidden if not is_in_log(name) and name != SUCCESS}

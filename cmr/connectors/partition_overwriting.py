@@ -12,7 +12,7 @@ from cmr.connectors.overwriting import DATA_FILE, files_of_destination, holds_fi
 from cmr.errors import DataError, UsageError
 from cmr.formats.hive_paths import pairs_in
 from cmr.formats.output_folders import MARKER, is_our_part
-from cmr.formats.partitioned_folders import LOG, Log, Marker, pending_name, replaced, root_of
+from cmr.formats.partitioned_folders import LOG, CommitLog, Marker, pending_name, replaced, root_of
 from cmr.formats.table_formats import parents
 from cmr.protocol import jobs
 from cmr.services.interfaces import Entry, is_remote
@@ -40,7 +40,7 @@ class PartitionedFolder(NamedTuple):
         # Some tools mark a folder on S3 with an empty object of the same name.
         folders = parents(found)
         found = {name: e for name, e in found.items() if job not in name and name not in folders}
-        log = Log.of(found)
+        log = CommitLog.of(found)
         void, pending = log.void(found), set(map(pending_name, log.pending))
         leftovers = set(filter(_is_deletable, void))
         files = {name: found[name] for name in found.keys() - leftovers - pending}

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cmr.errors import DataError
-from cmr.formats.partitioned_folders import PARTITION_PART, Log
+from cmr.formats.partitioned_folders import PARTITION_PART, CommitLog
 from cmr.protocol.names import JOB_ID
 from cmr.services.interfaces import Entry, Span, Store
 from cmr.services.records import VersionedModel
@@ -72,7 +72,7 @@ def files_in(store: Store, folder: str) -> dict[str, Entry]:
 def writer_of(store: Store, folder: str) -> str | None:
     """The job whose whole output is there."""
     files = files_in(store, folder)
-    if (log := Log.of(files)).marker:
+    if (log := CommitLog.of(files)).marker:
         whole = not log.pending and any(log.marker.job in name for name in files if "=" in name)
         return log.marker.job if whole else None
     output = finished_output(store, files)

@@ -33,14 +33,14 @@ class Marker(NamedTuple):
         return f"{LOG}/{self.job}_{scope}_{'-'.join(self.types)}"
 
 
-class Log(NamedTuple):
+class CommitLog(NamedTuple):
     pending: frozenset[str]
     """The jobs that have begun to publish, and not finished."""
     marker: Marker | None
     """The last commit."""
 
     @classmethod
-    def of(cls, names: Iterable[str]) -> "Log":
+    def of(cls, names: Iterable[str]) -> "CommitLog":
         """From the paths of files within the root."""
         names = [name for name in names if is_in_log(name)]
         pending = frozenset(found[1] for found in map(_PENDING.fullmatch, names) if found)

@@ -7,7 +7,7 @@ import polars as pl
 from cmr.errors import DataError
 from cmr.formats.blocks import Places, table_block_bytes
 from cmr.formats.json.decoder import Decoder
-from cmr.formats.json.parser import JsonParser, Lines
+from cmr.formats.json.parser import JsonParser, LineBatch
 from cmr.formats.json.rows import MAX_FIELDS, Reject, field_names, frames_of
 from cmr.formats.splits import Split
 from cmr.frames.framing import NO_COLUMN
@@ -27,7 +27,7 @@ class _Learner:
         self._names: set[str] = set()
         self.inference, self._decoder = Inference(), Decoder({})
 
-    def study(self, lines: Lines, places: Places) -> None:
+    def study(self, lines: LineBatch, places: Places) -> None:
         end, count = 0, _LINES_TO_LEARN_FROM
         while end < len(lines.raw):
             at = self._decoder.first_misfit(lines.utf8, end) if lines.utf8 else end
@@ -36,7 +36,7 @@ class _Learner:
             self._learn(lines.some(at, count), places)
             end, count = at + count, 2 * count  # Some lines will never fit.
 
-    def _learn(self, lines: Lines, places: Places) -> None:
+    def _learn(self, lines: LineBatch, places: Places) -> None:
         # Skips are counted by the second pass. Where there can be none, fail now.
         reject: Reject = (lambda *_: None) if places.task.may_skip else places.reject
         written, rows = self._parser.written, self._parser.rows(lines, reject)

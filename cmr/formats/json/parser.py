@@ -19,7 +19,7 @@ from cmr.task.context import Task
 LINES_AT_ONCE = 4000
 
 
-class Lines(NamedTuple):
+class LineBatch(NamedTuple):
     """With their endings."""
 
     raw: list[bytes]
@@ -28,11 +28,13 @@ class Lines(NamedTuple):
     first: int
     """The number of the first, in its split."""
 
-    def some(self, start: int, count: int) -> "Lines":
+    def some(self, start: int, count: int) -> "LineBatch":
         stop = start + count
-        return Lines(self.raw[start:stop], self.utf8 and self.utf8[start:stop], self.first + start)
+        return LineBatch(
+            self.raw[start:stop], self.utf8 and self.utf8[start:stop], self.first + start
+        )
 
-    def batches(self) -> Iterator["Lines"]:
+    def batches(self) -> Iterator["LineBatch"]:
         return (self.some(at, LINES_AT_ONCE) for at in range(0, len(self.raw), LINES_AT_ONCE))
 
 
@@ -47,7 +49,7 @@ class JsonParser:
 
     def blocks(
         self, splits: list[Split], block_bytes: int, task: Task
-    ) -> Iterator[tuple[Lines, Places]]:
+    ) -> Iterator[tuple[LineBatch, Places]]:
         reader = BlockReader(task.store, self.encoding, block_bytes, ROWS)
         for split, blocks in reader.read(splits, task):
             places, first = Places(split, task), 0
@@ -55,11 +57,13 @@ class JsonParser:
                 yield (lines := self.lines(block.data, first)), places
                 first += len(lines.raw)
 
-    def lines(self, data: bytes, first: int) -> Lines:
+    def lines(self, data: bytes, first: int) -> LineBatch:
         raw, utf8 = _split(data), self.encoding.as_utf8(data)
-        return Lines(raw, raw if utf8 is data else None if utf8 is None else _split(utf8), first)
+        return LineBatch(
+            raw, raw if utf8 is data else None if utf8 is None else _split(utf8), first
+        )
 
-    def rows(self, lines: Lines, reject: Reject) -> list[Row]:
+    def rows(self, lines: LineBatch, reject: Reject) -> list[Row]:
         rows = []
         for number, ended in enumerate(lines.raw, lines.first):
             line = ended.rstrip(b"\r\n")
