@@ -144,6 +144,7 @@ def test_a_line_break_is_space_between_values_and_bad_inside_a_string():
     direct = Direct(max_bad_records=1)
     path = put("a", '{\n"a": "x\ny"\n}\n{"a":\r"z"}[ ]')
     assert (direct.jsonl(path).rows(), direct.skipped_lines) == ([("z",)], [1])
+    assert Direct().jsonl(put("a", '[\r {\r  "a": 1\r }\r]')).rows() == [(1,)]
     assert Direct().jsonl(put("a", "[ ]")).is_empty()
 
 

@@ -11,7 +11,7 @@ from cmr.formats.blocks import MAX_LINE_BYTES, SAMPLE_BYTES, Framing
 
 _DECODER = json.JSONDecoder(strict=False, parse_int=str, parse_float=str)
 _SPACE = re.compile(r"[ \t\r\n]*")
-_INDENTED = re.compile(rb'\s*(\[\s*\n\s*\S|(\[\s*)?\{ *\r?\n\s*")')
+_INDENTED = re.compile(rb'\s*(\[\s*[\r\n]\s*\S|(\[\s*)?\{ *[\r\n]\s*")')
 _ARRAY_OF_LINES = re.compile(rb"\s*\[ *\{[^\n]*\} *(, *\r?\n|\r?\n *[,\]])")
 _ARRAY_OF_OBJECTS = re.compile(rb"\s*\[\s*\{")
 _ON_ONE_LINE = str.maketrans("\r\n", "\t\t")  # In a string, a tab is invalid as a line break is.
