@@ -13,7 +13,8 @@ import pytest
 import cmr
 import gridbatch_ops as gb
 from cmr.client.session import session
-from cmr.protocol import usage
+from cmr.protocol import names
+from cmr.protocol.rows import delete_group
 from cmr.report import facts
 from cmr.report.advice import advice
 from cmr.report.breakdown import Step
@@ -49,7 +50,7 @@ def test_a_report_just_as_a_workers_job_ends_has_the_final_cost(where, request, 
 def test_a_cost_that_lacks_a_workers_count_is_marked(tab, monkeypatch):
     job = cmr.from_items([1]).write_text("out")
     assert job.facts()["cost"]["final"]
-    session().call(usage.forget, job.id)
+    session().call(delete_group, names.usage_group(job.id))
     monkeypatch.setattr(facts, "_SETTLING_SECONDS", 0)
     tab.open(job.report())
     assert "not final" in tab.text('.figure[href="#cost"]')
