@@ -181,7 +181,7 @@ class StoredTable(Table):
 
     def preview(self, n: int = 5) -> pl.DataFrame:
         """Up to `n` rows of its first file, read here with no job."""
-        schema = self.snapshot.manifest.polars_schema
+        n, schema = check_count(n, "preview"), self.snapshot.manifest.polars_schema
         if not (files := self.files):
             return schema.to_frame()
         return conform(pl.read_parquet(session().store.get(Span(files[0])), n_rows=n), schema)

@@ -26,7 +26,7 @@ from cmr.formats.json.inference import conflict, infer, leaf_types, too_many_fie
 from cmr.formats.json.parser import JsonParser, LineBatch
 from cmr.formats.json.rows import MAX_FIELDS, Row, as_stated, frames_of
 from cmr.formats.splits import InputFile, Split
-from cmr.frames.framing import NO_COLUMN, at_least_one, blank_rows
+from cmr.frames.framing import NO_COLUMN, at_least_one, blank_rows, require_a_column
 from cmr.frames.inference import Inference
 from cmr.frames.schemas import conform, differing_in_case
 from cmr.task.context import Part, Task, this_task
@@ -156,6 +156,7 @@ class JsonlReader(TextTable):
         for lines, places in self.parser.blocks(splits, table_block_bytes(task) // growth, task):
             task.file, task.place = places.split.file.name, partial(places.from_line, lines.first)
             for frame in self._decoded(lines, decoder, table, types, places):
+                require_a_column(frame.height, table.schema, task.file, " Name it in schema=.")
                 task.metrics["input_records"] += frame.height
                 yield table.hive.complete(frame, task.file, table.schema.names())
 

@@ -20,7 +20,7 @@ from cmr.formats.parquet import checking
 from cmr.formats.parquet.footer import parsing
 from cmr.formats.parquet.reading import GetAll, RowGroupReader, metered, open_files, sampled_schema
 from cmr.formats.splits import Extent, InputFile, Split, label, pack
-from cmr.frames.framing import at_least_one
+from cmr.frames.framing import at_least_one, require_a_column
 from cmr.frames.nesting import nested_types
 from cmr.frames.schemas import differing_in_case, unify
 from cmr.services.interfaces import Entry
@@ -141,6 +141,7 @@ def _frames(splits: list[Split], scan: _Scan) -> Iterator[pl.DataFrame]:
     ):
         task.file = file.name
         task.place = f"{file.name}, rows {row + 1:,} to {row + frame.height:,}".__str__
+        require_a_column(frame.height, schema, file.name)
         yield hive.complete(frame, file.name, schema.names())
 
 

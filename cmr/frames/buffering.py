@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from cmr.errors import DataError, UsageError
 from cmr.frames.batches import size_of
+from cmr.frames.framing import require_a_column
 from cmr.frames.inference import Inference
 from cmr.frames.nanoseconds import NanoDatetime, NanoTime, NanoTimedelta
 from cmr.frames.provenance import Arguments, Provenance
@@ -235,7 +236,9 @@ def gathered(rows: Iterable[Any], step: str, schema: pl.Schema | None = None) ->
     for kind, run in groupby(rows, type):
         if issubclass(kind, pl.DataFrame):
             yield from buffer.take()
-            yield from (("", frame.clone()) for frame in run)
+            for frame in run:
+                require_a_column(frame.height, schema or frame.columns, f"A frame for {step}")
+                yield "", frame.clone()
         else:
             while buffer.fill(run):
                 yield from buffer.take()

@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from cmr.errors import UsageError
+from cmr.frames.framing import require_a_column
 from cmr.frames.rows import column_of
 from cmr.frames.schemas import side_by_side
 from cmr.frames.values import MapValue, holds_maps, values_of
@@ -25,6 +26,12 @@ BATCH_FORMATS = {
 
 def as_polars(frame: Any, role: str, like: Types | None = None) -> pl.DataFrame:
     """A dict is a map where `like` has a map."""
+    rows = _converted(frame, role, like)
+    require_a_column(rows.height, rows.columns, f"The frame for {role}")
+    return rows
+
+
+def _converted(frame: Any, role: str, like: Types | None) -> pl.DataFrame:
     pandas = sys.modules.get("pandas")
     try:
         if pandas and isinstance(frame, pandas.DataFrame):
@@ -114,7 +121,7 @@ def _from_numpy(name: str, values: Any, like: Types) -> pl.Series:
 def from_format(result: Any, format: str, like: Types | None = None) -> pl.DataFrame | None:
     """`None` unless it is a Polars frame, or one of that format."""
     if isinstance(result, pl.DataFrame | pl.LazyFrame):
-        return result.clone() if isinstance(result, pl.DataFrame) else result.collect()
+        return as_polars(result if isinstance(result, pl.DataFrame) else result.collect(), "map")
     if format == "numpy" and isinstance(result, dict):
         return side_by_side(
             _from_numpy(name, values, like or {}) for name, values in result.items()

@@ -1,8 +1,10 @@
 """Every reader of tables gives at least one frame, and keeps rows that have no wanted column."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 
 import polars as pl
+
+from cmr.errors import DataError
 
 NO_COLUMN = "\0"
 
@@ -12,6 +14,12 @@ def at_least_one(
 ) -> Iterator[pl.DataFrame]:
     yield next(frames, pl.DataFrame(schema=schema))
     yield from frames
+
+
+def require_a_column(rows: int, columns: Sized, source: str, advice: str = "") -> None:
+    """Every step takes a frame with no columns for one with no rows."""
+    if rows and not columns:
+        raise DataError(f"{source} has rows but no columns, and a table needs one.{advice}")
 
 
 def blank_rows(count: int) -> pl.DataFrame:

@@ -10,6 +10,7 @@ from cmr.errors import DataError, UsageError
 from cmr.frames.nesting import SEQUENCES, item_type, items_of, lists_of, nested_types, with_items
 
 _TIME_UNITS = ("ms", "us", "ns")
+_UNTYPED = " Nulls and empty lists show no type: state it, or cast the rows that came first."
 
 
 def unify(schemas: Iterable[Mapping[str, pl.DataType]]) -> pl.Schema:
@@ -156,7 +157,8 @@ def _cast_exactly(values: pl.Series, dtype: pl.DataType, name: str) -> pl.Series
         # Python's own types have no nanoseconds, and no year past 9999.
         as_text = isinstance(first.dtype, pl.Datetime | pl.Duration)
         value = first.dt.to_string()[0] if as_text else repr(first.to_list()[0])
-        raise DataError(f"Column {name!r} is {dtype}, which cannot hold {value} exactly.")
+        advice = _UNTYPED * (dtype == pl.Null)
+        raise DataError(f"Column {name!r} is {dtype}, which cannot hold {value} exactly.{advice}")
     return converted
 
 

@@ -82,6 +82,8 @@ def _coalesced(inputs: Sequence[Node], type: JoinType, together: bool) -> Node:
     """A full join whose keys come from whichever side has the row."""
     if not type.on[LEFT]:
         raise UsageError("A full join with coalesce=True needs on=.")
+    if any(len(set(keys)) < len(keys) for keys in type.on):
+        raise UsageError("A full join with coalesce=True cannot use a column in two of its keys.")
     others = tuple(f"{HIDDEN}right_key{n}" for n, _ in enumerate(type.on[RIGHT]))
     right = Rename((inputs[RIGHT],), tuple(zip(type.on[RIGHT], others, strict=True)))
     rows = Join((inputs[LEFT], right), type._replace(on=(type.on[LEFT], others)), together)

@@ -209,3 +209,13 @@ def test_a_value_that_does_not_fit_is_refused_plainly(dtype, value):
     with pytest.raises(DataError, match=r"Column 'a' is .* cannot hold .*x") as refusal:
         Direct().jsonl(lines({"a": value}), schema={"a": dtype})
     assert not refusal.value.__context__.failure.traceback
+
+
+def test_rows_without_keys_are_not_taken_for_no_rows():
+    with pytest.raises(DataError, match=r"has rows but no columns.*schema="):
+        Direct().jsonl(lines({}, {}))
+    assert Direct().jsonl(lines({}, {}), schema={"a": pl.Int8}).rows() == [(None,), (None,)]
+
+
+def test_a_key_may_be_the_null_character():
+    assert Direct().jsonl(lines({}, {"\0": 1, "a": 2})).rows() == [(None, None), (1, 2)]

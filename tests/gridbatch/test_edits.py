@@ -141,6 +141,21 @@ def test_an_append_may_add_columns():
     assert table.preview().schema == table.schema
 
 
+def test_a_column_of_empty_lists_says_how_it_can_take_values():
+    gb.from_frame(pl.DataFrame({"tags": [[]]})).save("t")
+    table, tagged = gb.table("t"), pl.DataFrame({"tags": [["a"]]})
+    with pytest.raises(cmr.DataError, match=r"'tags'.*empty lists show no type.*cast"):
+        table.append(tagged)
+    table.cast({"tags": pl.List(pl.String)}).save("t", overwrite=True)
+    gb.table("t").append(tagged)
+    assert gb.table("t").collect().rows() == [([],), (["a"],)]
+
+
+def test_a_preview_takes_a_count():
+    with pytest.raises(cmr.UsageError, match="preview takes a whole number"):
+        gb.create_table("t", SCHEMA).preview(-1)
+
+
 def test_a_look_up_by_the_index_reads_one_chunk():
     table = gb.create_table("t", SCHEMA, by="k", chunks=8)
     table.append(rows(random.Random(0).sample(range(999), 999)))

@@ -159,3 +159,9 @@ def test_distinct_close_keys_match_at_the_ends_of_their_types(how, dtype, least)
     )
     joined = chunked(left, 150).join(gb.from_frame(right), on="k", how=how, together=False)
     assert_same_rows(joined.collect(), left.join(right, "k", how))
+
+
+def test_a_coalescing_full_join_refuses_a_column_that_is_in_two_keys():
+    table = gb.from_frame(LEFT)
+    with pytest.raises(cmr.UsageError, match="a column in two of its keys"):
+        table.join(table, left_on=["k", "v"], right_on=["k", "k"], how="full", coalesce=True)

@@ -338,3 +338,17 @@ def test_enums_and_uuids_are_stored_as_in_json():
     row = {"id": uuid.UUID(int=1), "kind": enum.Enum("Kind", {"A": "a"}).A}
     found = gb.from_dataset(cmr.from_items([row])).collect()
     assert found.rows() == [(str(row["id"]), "a")]
+
+
+def test_rows_without_columns_are_refused_and_not_lost():
+    bare = pl.DataFrame(height=3)
+    bare.write_parquet("bare.parquet")
+    with pytest.raises(cmr.DataError, match="from_frame has rows but no columns"):
+        gb.from_frame(bare)
+    with pytest.raises(cmr.JobFailedError, match=r"bare\.parquet has rows but no columns"):
+        gb.read_parquet("bare.parquet").count()
+    with pytest.raises(cmr.JobFailedError, match="from_dataset has rows but no columns"):
+        gb.from_dataset(cmr.from_items([3]).map(lambda n: pl.DataFrame(height=n))).count()
+    dropped = gb.from_frame(pl.DataFrame({"a": [1]})).map(lambda rows: rows.drop("a"), batch=True)
+    with pytest.raises(cmr.JobFailedError, match="map has rows but no columns"):
+        dropped.with_columns(b=1).collect()

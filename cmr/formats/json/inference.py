@@ -10,7 +10,6 @@ from cmr.formats.json.decoder import Decoder
 from cmr.formats.json.parser import JsonParser, LineBatch
 from cmr.formats.json.rows import MAX_FIELDS, Reject, field_names, frames_of
 from cmr.formats.splits import Split
-from cmr.frames.framing import NO_COLUMN
 from cmr.frames.inference import Inference
 from cmr.frames.nesting import Path, nested_types
 from cmr.frames.schemas import conform
@@ -46,7 +45,7 @@ class _Learner:
         if len(self._names) > MAX_FIELDS:
             raise too_many_fields(places.split.file.name)
         for row, frame in frames_of(rows, lambda frame: frame, reject):
-            types = {n: written.get(n, t) for n, t in frame.schema.items() if n != NO_COLUMN}
+            types = {n: written.get(n, t) for n, t in frame.schema.items() if n in self._names}
             self._widen(conform(frame, types), places, row.line)
 
     def _widen(self, frame: pl.DataFrame, places: Places, line: int) -> None:
