@@ -28,6 +28,12 @@ _MOST_FORK_SERVERS = 4
 _collected = {}  # Holding each module keeps its id from reuse.
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since tests spend a quarter of their time waiting."""
+    return (yield) + 1
+
+
 def pytest_collection_finish():
     """By now moto and the rest are loaded, and each full collection would walk them all."""
     gc.freeze()
