@@ -19,20 +19,20 @@ _ECS_METADATA = "ECS_CONTAINER_METADATA_URI_V4"
 _ORCHESTRATORS_VARIABLES = ("KUBERNETES_SERVICE_HOST", "AWS_BATCH_JOB_ID", _ECS_METADATA)
 
 
-class Limits(NamedTuple):
+class ContainerLimits(NamedTuple):
     cpus: float | None
     memory_bytes: int | None
 
 
-_NONE = Limits(None, None)
+_NONE = ContainerLimits(None, None)
 
 
 @cache
-def own_limits() -> Limits:
+def own_limits() -> ContainerLimits:
     return read_limits(Path("/"), os.environ)
 
 
-def read_limits(root: Path, variables: Mapping[str, str]) -> Limits:
+def read_limits(root: Path, variables: Mapping[str, str]) -> ContainerLimits:
     """The tightest of those on the process's group and on the groups above it."""
     cpu_groups = list(_groups(root, "cpu"))
     cpus = min(filter(None, map(_quota, cpu_groups)), default=None)
@@ -41,10 +41,10 @@ def read_limits(root: Path, variables: Mapping[str, str]) -> Limits:
     cpus = min(filter(None, (cpus, task.cpus)), default=None)
     if cpus is None and cpu_groups and any(name in variables for name in _ORCHESTRATORS_VARIABLES):
         cpus = _requested_cpus(cpu_groups[0])
-    return Limits(cpus, min(filter(None, (*sizes, task.memory_bytes)), default=None))
+    return ContainerLimits(cpus, min(filter(None, (*sizes, task.memory_bytes)), default=None))
 
 
-def _ecs_task_limits(endpoint: str) -> Limits:
+def _ecs_task_limits(endpoint: str) -> ContainerLimits:
     """ECS puts these on the task's group, which its containers cannot see."""
     from http.client import HTTPException  # Slow to import, and needed only here.
     from urllib.request import ProxyHandler, build_opener
@@ -53,7 +53,9 @@ def _ecs_task_limits(endpoint: str) -> Limits:
         opener = build_opener(ProxyHandler({}))
         with opener.open(f"{endpoint}/task", timeout=_METADATA_SECONDS) as reply:
             limits = json.load(reply).get("Limits", {})
-        return Limits(limits.get("CPU") or None, int(limits.get("Memory", 0)) << 20 or None)
+        return ContainerLimits(
+            limits.get("CPU") or None, int(limits.get("Memory", 0)) << 20 or None
+        )
     return _NONE
 
 

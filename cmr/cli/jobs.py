@@ -56,11 +56,11 @@ def status(
     localstack: LocalStack = False,
 ) -> None:
     """Show a job's progress, phase by phase."""
-    from cmr.client.progress import Progress
+    from cmr.client.progress import ProgressDisplay
     from cmr.report.summary import as_text
 
     look = chosen(job).watcher() if watch else chosen(job).status
-    with Progress() as progress:
+    with ProgressDisplay() as progress:
         while (found := look()).state == "running" and watch:
             progress.show(found)
             time.sleep(progress.pause_seconds)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from cmr.client import session as sessions
 from cmr.client import tracebacks
-from cmr.client.progress import Progress, say
+from cmr.client.progress import ProgressDisplay, say
 from cmr.errors import JobFailedError, UnavailableError, UsageError
 from cmr.protocol import cleanup, jobs
 from cmr.protocol.records import JobRow, Result, Skipped, State, each_file_once
@@ -192,7 +192,7 @@ class Job:
 
     def _show_progress(self, following: Future[JobRow]) -> JobRow:
         look = self.watcher()
-        with Progress(expects_workers=bool(self._watchdog)) as progress:
+        with ProgressDisplay(expects_workers=bool(self._watchdog)) as progress:
             seconds, usage_due = _FIRST_PROGRESS_SECONDS, 0.0
             while not wait([following], seconds).done:
                 with suppress(UnavailableError):

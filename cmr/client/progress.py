@@ -20,7 +20,7 @@ def say(message: str) -> None:
     echo(message, err=True)
 
 
-class Progress:
+class ProgressDisplay:
     """Nothing is loaded or shown until `show`, which a quick job never gets to."""
 
     def __init__(self, *, expects_workers: bool = False) -> None:

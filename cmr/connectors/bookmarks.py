@@ -63,7 +63,7 @@ def _checksum(store: Store, entry: Entry) -> int | None:
 
 
 @dataclass(frozen=True)
-class Move:
+class BookmarkMove:
     name: str
     since: str
     marks_url: str

@@ -26,7 +26,7 @@ from cmr.connectors.swapping import (
 from cmr.errors import DataError
 from cmr.formats import output_folders, partitioned_folders
 from cmr.formats.output_folders import MARKER, OUR_PART, SUCCESS, is_our_part
-from cmr.formats.partitioned_folders import LOG, Marker, pending_name
+from cmr.formats.partitioned_folders import LOG, CommitMarker, pending_name
 from cmr.formats.table_formats import parents
 from cmr.protocol.records import File
 from cmr.services.embedded.folder import remove_drafts
@@ -214,7 +214,7 @@ class PartitionedDestination(Destination):
         # A file with no rows only shows the columns, and must not replace a partition.
         files = [file for file in files if file.rows] or ([] if some else files)
         types = existing.types_with(self.keys, types) if some else types
-        marker = Marker(job, not some, tuple(types))
+        marker = CommitMarker(job, not some, tuple(types))
         names = self._names(job, files)
         old, log = existing.replaced_by(marker, names), f"{self.folder}/{LOG}/"
         markers = {

@@ -12,7 +12,14 @@ from cmr.connectors.overwriting import DATA_FILE, files_of_destination, holds_fi
 from cmr.errors import DataError, UsageError
 from cmr.formats.hive_paths import pairs_in
 from cmr.formats.output_folders import MARKER, is_our_part
-from cmr.formats.partitioned_folders import LOG, CommitLog, Marker, pending_name, replaced, root_of
+from cmr.formats.partitioned_folders import (
+    LOG,
+    CommitLog,
+    CommitMarker,
+    pending_name,
+    replaced,
+    root_of,
+)
 from cmr.formats.table_formats import parents
 from cmr.protocol import jobs
 from cmr.services.interfaces import Entry, is_remote
@@ -30,7 +37,7 @@ class PartitionedFolder(NamedTuple):
     leftovers: list[Entry]
     """What a job that was cut off had yet to delete, or had written and not committed."""
     pending: list[str]
-    marker: Marker | None
+    marker: CommitMarker | None
 
     @classmethod
     def of(
@@ -103,7 +110,7 @@ class PartitionedFolder(NamedTuple):
             f"{new}. Cast it, or replace the whole output with overwrite=True."
         )
 
-    def replaced_by(self, marker: Marker, new: Collection[str]) -> list[Entry]:
+    def replaced_by(self, marker: CommitMarker, new: Collection[str]) -> list[Entry]:
         self._refuse_folded_names(new, marker)
         names = sorted(replaced(self.files, marker, new))
         self._refuse_links([*new, *names])
@@ -126,7 +133,7 @@ class PartitionedFolder(NamedTuple):
                     "Remove the link, or put a folder in its place."
                 )
 
-    def _refuse_folded_names(self, new: Collection[str], marker: Marker) -> None:
+    def _refuse_folded_names(self, new: Collection[str], marker: CommitMarker) -> None:
         """A Mac's disk takes `k=a` and `k=A` for one folder, which would change a value."""
         if sys.platform != "darwin" or is_remote(self.folder):
             return

@@ -11,7 +11,7 @@ from typing import Any
 
 from cmr.errors import ChangedError, UsageError
 from cmr.execute.operators import Unary
-from cmr.protocol.records import File, Remainder, Spool
+from cmr.protocol.records import File, Remainder, StoredSpool
 from cmr.shipping.capture import freeze
 from cmr.task import deaths
 from cmr.task.context import Task
@@ -128,7 +128,7 @@ class Gate(Unary):
         elif self.repeatable:
             end = start + self.count(rest)
         else:
-            spool = Spool(start, self._spool(rest, task))
+            spool = StoredSpool(start, self._spool(rest, task))
             end = start + sum(file.rows for file in spool.files)
         splitter.pace.note_reading(task.link.clock() - began)
         cuts, pace = splitter.cuts(end), splitter.pace.record_seconds

@@ -10,7 +10,7 @@ from cmr.execute.operators import Operator
 from cmr.execute.shuffle import Partitioning, Route, Shape, ShuffleReader, by_size, rebalanced
 from cmr.frames.batches import Frames
 from cmr.plan.joins import LEFT, RIGHT, SIDE_NAMES, JoinType
-from cmr.shuffle.reading import Slice
+from cmr.shuffle.reading import ShuffleSlice
 from cmr.shuffle.spills import WORTH_SPLITTING_BYTES
 from cmr.task.context import Part, Task
 from cmr.task.shared import share
@@ -161,7 +161,7 @@ class JoinInputs(Operator):
             for way in range(ways):
                 # Each takes its share of the large side's spills, and all of the other side.
                 slices = [whole._replace(way=way, ways=ways, alone=whole.alone and ways == 1)] * 2
-                slices[build] = Slice(whole.start, whole.stop, alone=whole.alone and not way)
+                slices[build] = ShuffleSlice(whole.start, whole.stop, alone=whole.alone and not way)
                 parts.append(
                     _paired([s.part(x, task) for s, x in zip(sides, slices, strict=True)], build)
                 )

@@ -14,7 +14,7 @@ from cmr.execute.shuffle import Partitioning, ShuffleReader
 from cmr.execute.sort import sorted_rows
 from cmr.frames.batches import Frames
 from cmr.frames.sorting import Order
-from cmr.shuffle.reading import Slice
+from cmr.shuffle.reading import ShuffleSlice
 from cmr.task.context import Part, Task
 from cmr.task.sizing import MAX_PARTITIONS
 
@@ -43,7 +43,7 @@ class Rejoined(Unary):
         count = min(len(parts), MAX_PARTITIONS)
         for number, part in enumerate(parts):
             own = number * count // len(parts)
-            columns = self.columns.part(Slice(own, own + 1, alone=count == len(parts)), task)
+            columns = self.columns.part(ShuffleSlice(own, own + 1, alone=count == len(parts)), task)
             rejoined.append(part._replace(detail=(part.detail, columns.detail, number, len(parts))))
         return rejoined
 

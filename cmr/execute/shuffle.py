@@ -16,7 +16,7 @@ from cmr.execute.operators import Operator, Step
 from cmr.frames.batches import Frames, batch_bytes, rebatch
 from cmr.protocol.records import HeavyPartition
 from cmr.protocol.segments import queue_count
-from cmr.shuffle.reading import ShuffleInput, Slice, Winners, read_slice
+from cmr.shuffle.reading import ShuffleInput, ShuffleSlice, Winners, read_slice
 from cmr.shuffle.skew import Keys, KeySample, heavy_partitions
 from cmr.shuffle.spills import FAN, WORTH_SPLITTING_BYTES, SpillWriter, Target, power_of_two
 from cmr.task.context import Part, Task
@@ -136,7 +136,7 @@ class SecondRound:
         # Tasks that run together take different bands, which spreads their reads over all spills.
         for group, band in product(range(groups), range(bands)):
             number, first = band * groups + group, group * width
-            part = self.input.part(Slice(number, number + 1), task)
+            part = self.input.part(ShuffleSlice(number, number + 1), task)
             target = Target(first, min(width, shape.partitions - first), shape.fan)
             parts.append(part._replace(detail=(part.detail, target, shape.partitions), heavy=()))
         return parts
@@ -202,9 +202,9 @@ class ShuffleReader(Operator):
     def whole(self, task: Task) -> Part:
         """For any number of tasks to read."""
         measured = self.measured(task)
-        return self.part(Slice(0, len(measured.sizes) * measured.fan, alone=False), task)
+        return self.part(ShuffleSlice(0, len(measured.sizes) * measured.fan, alone=False), task)
 
-    def part(self, slice: Slice, task: Task) -> Part:
+    def part(self, slice: ShuffleSlice, task: Task) -> Part:
         stage, measured = self._last_stage(task), self.measured(task)
         schemas, winners = task.once(("shuffled", stage), lambda: self._shared(measured, task))
         first, last = slice.start // measured.fan, (slice.stop - 1) // measured.fan
@@ -261,33 +261,33 @@ class ShuffleReader(Operator):
 
 def rebalanced(
     sides: Sequence[Measured], sizing: Sizing, task: Task, apart: Collection[int] = ()
-) -> list[Slice]:
+) -> list[ShuffleSlice]:
     """The reducers of one shuffle, or of a join's two: small neighbours join, large ones split.
 
     Those that are set `apart` are left as they are.
     """
     fan, sizes = sides[0].fan, list(map(sum, zip(*(side.sizes for side in sides), strict=True)))
     if fan == 1:
-        return [Slice(number, number + 1) for number in range(len(sizes))]
+        return [ShuffleSlice(number, number + 1) for number in range(len(sizes))]
     total_bytes, cuts = int(sum(sizes)), max(side.cuts for side in sides)
     even_bytes = total_bytes / sizing.partitions(total_bytes)
-    slices: list[Slice] = []
+    slices: list[ShuffleSlice] = []
     held_bytes = math.inf
     for number, size_bytes in enumerate(sizes):
         start, stop = number * fan, (number + 1) * fan
         ways = min(power_of_two(1.2 * size_bytes / max(even_bytes, WORTH_SPLITTING_BYTES)), cuts)
         if number in apart:
-            slices.append(Slice(start, stop))
+            slices.append(ShuffleSlice(start, stop))
             held_bytes = math.inf
         elif ways > 1:
             starts = range(start, stop, fan // ways)
-            slices += [Slice(at, at + fan // ways, alone=False) for at in starts]
+            slices += [ShuffleSlice(at, at + fan // ways, alone=False) for at in starts]
             held_bytes = math.inf
         elif held_bytes + size_bytes <= 1.2 * even_bytes:
             slices[-1] = slices[-1]._replace(stop=stop)
             held_bytes += size_bytes
         else:
-            slices.append(Slice(start, stop))
+            slices.append(ShuffleSlice(start, stop))
             held_bytes = size_bytes
     task.decisions.append(
         f"{size(total_bytes)} in {several(len(sizes), 'partition')}: "

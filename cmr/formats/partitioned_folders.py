@@ -21,7 +21,7 @@ _PENDING = re.compile(rf"{re.escape(LOG)}/({JOB_ID})_pending")
 _MARKER = re.compile(rf"{re.escape(LOG)}/({JOB_ID})_(all|partitions)_([\w-]*)")
 
 
-class Marker(NamedTuple):
+class CommitMarker(NamedTuple):
     job: str
     replaces_all: bool
     types: tuple[str, ...]
@@ -36,7 +36,7 @@ class Marker(NamedTuple):
 class CommitLog(NamedTuple):
     pending: frozenset[str]
     """The jobs that have begun to publish, and not finished."""
-    marker: Marker | None
+    marker: CommitMarker | None
     """The last commit."""
 
     @classmethod
@@ -45,7 +45,7 @@ class CommitLog(NamedTuple):
         names = [name for name in names if is_in_log(name)]
         pending = frozenset(found[1] for found in map(_PENDING.fullmatch, names) if found)
         markers = [
-            Marker(found[1], found[2] == "all", tuple(filter(None, found[3].split("-"))))
+            CommitMarker(found[1], found[2] == "all", tuple(filter(None, found[3].split("-"))))
             for found in map(_MARKER.fullmatch, names)
             if found
         ]
@@ -62,7 +62,7 @@ class CommitLog(NamedTuple):
         return void
 
 
-def replaced(names: Iterable[str], marker: Marker, new: Iterable[str]) -> set[str]:
+def replaced(names: Iterable[str], marker: CommitMarker, new: Iterable[str]) -> set[str]:
     """The files whose place a job's new ones take."""
     written = {partition_of(name, marker.types) for name in new}
 

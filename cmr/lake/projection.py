@@ -6,7 +6,7 @@ from typing import NamedTuple
 import polars as pl
 
 from cmr.errors import DataError
-from cmr.formats.parquet.schema import Node
+from cmr.formats.parquet.schema import SchemaNode
 from cmr.frames.nesting import SEQUENCES, inner_types, item_type, items_of, lists_of
 from cmr.frames.schemas import convert, side_by_side
 from cmr.lake.fields import Field, from_raw
@@ -22,7 +22,9 @@ class FieldProjection(NamedTuple):
     """Left out where the source has the right shape already."""
 
 
-def projections(fields: Sequence[Field], root: Node, schema: pl.Schema) -> list[FieldProjection]:
+def projections(
+    fields: Sequence[Field], root: SchemaNode, schema: pl.Schema
+) -> list[FieldProjection]:
     """For a Parquet file with that tree of columns, which Polars reads as that schema."""
     by_id = any(node.field_id is not None for node in root.children)
     has_names = any(field.stored_names for field in fields)
@@ -32,13 +34,13 @@ def projections(fields: Sequence[Field], root: Node, schema: pl.Schema) -> list[
 
 
 def _among(
-    fields: Sequence[Field], parent: Node, schema: pl.Schema, by_id: bool
+    fields: Sequence[Field], parent: SchemaNode, schema: pl.Schema, by_id: bool
 ) -> list[FieldProjection]:
     ids = {node.field_id: node for node in parent.children}
     exact = {node.name: node for node in parent.children}
     folded = {node.name.lower(): node for node in parent.children}
 
-    def find(field: Field) -> Node | None:
+    def find(field: Field) -> SchemaNode | None:
         if by_id and field.id is not None:
             return ids.get(field.id)
         found = [exact.get(name) for name in field.stored_names]
@@ -52,7 +54,7 @@ def _among(
     ]
 
 
-def _of(field: Field, node: Node, dtype: pl.DataType, by_id: bool) -> FieldProjection:
+def _of(field: Field, node: SchemaNode, dtype: pl.DataType, by_id: bool) -> FieldProjection:
     children = list[FieldProjection]()
     if isinstance(field.dtype, pl.Struct) and isinstance(dtype, pl.Struct):
         children = _among(field.children, node, pl.Schema(dtype.to_schema()), by_id)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cmr.connectors.bookmarks import Move
+from cmr.connectors.bookmarks import BookmarkMove
 from cmr.errors import UsageError
 from cmr.execute.writing import FinalStage
 from cmr.lowering.stages import Stages
@@ -35,7 +35,7 @@ def add_claims(stages: Stages) -> None:
         )
     for bookmark in moving:
         name, marks_url = bookmark.name, job.attach(partial(bookmark.new_marks, job.access.store))
-        move, line = Move(name, bookmark.since, marks_url), f"claim the bookmark {name}"
+        move, line = BookmarkMove(name, bookmark.since, marks_url), f"claim the bookmark {name}"
         stages.claims.append(
             stages.add("claim", FinalStage(move.claim), None, line, publishes=True)
         )

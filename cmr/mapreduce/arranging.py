@@ -43,7 +43,7 @@ def record_of(pair: tuple[Any, Any]) -> Any:
 
 
 @node
-class Pickled(Node):
+class PickledRecords(Node):
     """A table with a row for each record."""
 
     with_digests: bool
@@ -64,7 +64,7 @@ class Pickled(Node):
 
 
 @lower.register
-def _pickled(node: Pickled, inputs: list[Pipeline], stages: Stages) -> Pipeline:
+def _pickled(node: PickledRecords, inputs: list[Pipeline], stages: Stages) -> Pipeline:
     (rows,) = inputs
     return rows.as_table("", partial(_as_frames, node.schema), rereadable=rows.rereadable)
 
@@ -88,14 +88,14 @@ def _as_frames(schema: Schema, records: Iterator[Any], task: Task) -> Iterator["
 def sampled(records: Node, n: int | None, fraction: float | None, seed: int | None) -> Node:
     from cmr.plan import sampling  # It imports Polars.
 
-    rows = Pickled((records,), not sampling.has_fixed_order(records))
+    rows = PickledRecords((records,), not sampling.has_fixed_order(records))
     return Apply((sampling.sampled(rows, n, fraction, seed, DIGEST),), "", _as_records)
 
 
 def shuffled(records: Node, seed: int | None) -> Node:
     from cmr.plan import sampling
 
-    rows = Pickled((records,), not sampling.has_fixed_order(records))
+    rows = PickledRecords((records,), not sampling.has_fixed_order(records))
     return Apply((sampling.shuffled(rows, seed, DIGEST),), "", _as_records)
 
 

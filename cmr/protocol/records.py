@@ -323,7 +323,7 @@ class Skipped(Model):
     record: str
 
 
-class Spool(NamedTuple):
+class StoredSpool(NamedTuple):
     """A remainder's records in files, where input cannot be reread. `start` numbers the first."""
 
     start: int
@@ -336,7 +336,7 @@ class Remainder(Model):
     gate: int
     cuts: tuple[int, ...]
     """Child i takes those from cut i to cut i + 1."""
-    spool: Spool | None = None
+    spool: StoredSpool | None = None
     record_seconds: float = 0
     """The task's time for each record that it did itself."""
 

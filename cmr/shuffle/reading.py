@@ -19,7 +19,7 @@ Winners = list[tuple[str, list[Spill]]]
 """Attempts that wrote to one target, in the order of their tasks."""
 
 
-class Slice(NamedTuple):
+class ShuffleSlice(NamedTuple):
     """What one reducer takes of a shuffle: some buckets, from one in `ways` runs of the spills."""
 
     start: int
@@ -32,7 +32,7 @@ class Slice(NamedTuple):
 
 class ShuffleInput(NamedTuple):
     stage: int
-    slice: Slice
+    slice: ShuffleSlice
     winners: list[tuple[Target, Shared[Winners]]]
     job: str
     """The job whose spills these are. A later job may have adopted the plan."""
@@ -73,7 +73,7 @@ def read_slice(input: ShuffleInput, task: Task) -> Iterator[pl.DataFrame]:
             yield frame
 
 
-def _wanted(slice: Slice, target: Target, winners: Winners) -> Iterator[_Wanted]:
+def _wanted(slice: ShuffleSlice, target: Target, winners: Winners) -> Iterator[_Wanted]:
     first, partitions, fan = target
     start, stop = max(slice.start - first * fan, 0), min(slice.stop - first * fan, partitions * fan)
     numbers = range(start // fan, -(-stop // fan))

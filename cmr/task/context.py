@@ -118,11 +118,8 @@ class Task:
             message = failures.clip(failure.message, 300)
             self.skipped.append(Skipped(place=failure.place, error=message, record=failure.record))
             return
-        if self.may_skip:
-            limit = f"That is more than the {len(self.skipped):,} that max_bad_records allows."
-            failure = failure.changed(message=f"{failure.message}\n{limit}")
-        elif isinstance(error, DataError):
-            failure = failure.changed(message=f"{failure.message} Fix it, or set max_bad_records.")
+        if self.may_skip or isinstance(error, DataError):
+            failure = failures.over_the_limit(failure, self.request.max_bad_records)
         raise failures.RecordError(failure)
 
     def fail(self, record: object, error: BaseException) -> NoReturn:
@@ -181,14 +178,14 @@ def note_of(result: Result) -> Any:
     return pickle.loads(result.note) if result.note else None
 
 
-class Call(NamedTuple):
+class OverlappedCall(NamedTuple):
     """One try of a function that runs beside others, and so not for the record in hand."""
 
     file: str | None
     counters: Counter[str]
 
 
-in_a_call: ContextVar[Call | None] = ContextVar("call", default=None)
+in_a_call: ContextVar[OverlappedCall | None] = ContextVar("call", default=None)
 _task: ContextVar[Task] = ContextVar("task")
 _running: list[Task] = []  # For threads that a user's function starts, which have no context.
 _counting = Lock()

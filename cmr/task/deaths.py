@@ -23,9 +23,7 @@ def passes_over(record: Callable[[], object], task: Task) -> bool:
     )
     # Each is a task of its own, so without a count they might all be tried, one by one.
     if not task.may_skip or task.link.call(_count, task.id) > request.max_bad_records:
-        limit = f"That is more than the {request.max_bad_records:,} that max_bad_records allows."
-        advice = limit if task.may_skip else "Fix it, or set max_bad_records to skip the record."
-        raise failures.RecordError(failure.changed(message=f"{failure.message}\n{advice}"))
+        raise failures.RecordError(failures.over_the_limit(failure, request.max_bad_records))
     task.skipped.append(Skipped(place=failure.place, error=failure.message, record=failure.record))
     return True
 

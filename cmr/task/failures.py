@@ -48,6 +48,13 @@ def describe(error: BaseException, *, in_user_code: bool = False) -> Failure:
     return Failure(kind="error", message=clip(last.rstrip()), traceback=stack)
 
 
+def over_the_limit(failure: Failure, allowed: int) -> Failure:
+    """For a bad record that a higher `max_bad_records` would skip."""
+    limit = f"\nThat is more than the {allowed:,} that max_bad_records allows."
+    advice = limit if allowed else " Fix it, or set max_bad_records."
+    return failure.changed(message=failure.message + advice)
+
+
 def unskipped(failure: Failure, why: str) -> Failure:
     """For a job that may skip records, unless the failure speaks of that already."""
     if "max_bad_records" in failure.message:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from cmr.shipping.capture import is_async
 from cmr.task import forks
-from cmr.task.context import USER_ERRORS, Call, Task, in_a_call
+from cmr.task.context import USER_ERRORS, OverlappedCall, Task, in_a_call
 from cmr.task.options import MAX_CONCURRENCY, CallOptions
 from cmr.task.permits import Permits
 from cmr.task.retries import CallArguments, Copies, backoff_seconds, fresh_copies, note_outage
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
     """Where its record came from."""
 
 
-Started = Future[tuple[Outcome, Call]]
+Started = Future[tuple[Outcome, OverlappedCall]]
 
 
 class Overlapping:
@@ -110,10 +110,10 @@ class Overlapping:
         copies: Iterator[CallArguments],
         file: str | None,
         place: object,
-    ) -> tuple[Outcome, Call]:
+    ) -> tuple[Outcome, OverlappedCall]:
         """Only what the last try counts is kept."""
         for tries, given in enumerate(copies):
-            in_a_call.set(call := Call(file, Counter()))
+            in_a_call.set(call := OverlappedCall(file, Counter()))
             try:
                 return Outcome(arguments, await self._try(given), None, place), call
             except (*USER_ERRORS, asyncio.CancelledError) as error:

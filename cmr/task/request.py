@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from cmr.protocol.records import Environment, Failure, Resources, Result, Spool, TaskId
+from cmr.protocol.records import Environment, Failure, Resources, Result, StoredSpool, TaskId
 from cmr.protocol.segments import Segment
 from cmr.services.cache import CachingReader
 from cmr.services.interfaces import Store
@@ -22,7 +22,7 @@ class Share(NamedTuple):
     start: int
     stop: int
     record_seconds: float
-    spool: Spool | None
+    spool: StoredSpool | None
 
 
 class Grant(NamedTuple):

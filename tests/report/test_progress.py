@@ -13,7 +13,7 @@ import pytest
 
 import cmr
 import gridbatch_ops as gb
-from cmr.client.progress import Progress
+from cmr.client.progress import ProgressDisplay
 from cmr.client.session import in_background, session
 from cmr.protocol import attempts
 from cmr.protocol.records import Attempt, TaskId
@@ -131,7 +131,7 @@ def test_in_a_notebook_users_text_stays_text_and_our_frames_are_hidden(monkeypat
     shell = SimpleNamespace(get_ipython=lambda: SimpleNamespace(kernel=None))
     monkeypatch.setitem(sys.modules, "IPython", shell)
     monkeypatch.setitem(sys.modules, "IPython.display", display)
-    with Progress() as progress:
+    with ProgressDisplay() as progress:
         progress.show(cmr.last_job().status())
     assert shown[0]["text/html"] == cmr.last_job()._repr_html_()
     assert shown[1] == {"text/plain": ""}

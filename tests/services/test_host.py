@@ -95,7 +95,7 @@ def test_a_system_without_control_groups_has_no_limits(tmp_path):
 )
 def test_slots_and_their_threads_follow_the_limits(monkeypatch, limits, slots, threads):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(cgroups, "own_limits", lambda: cgroups.Limits(*limits))
+    monkeypatch.setattr(cgroups, "own_limits", lambda: cgroups.ContainerLimits(*limits))
     assert Settings().local_slots == slots
     assert Settings().budget_bytes <= limits[1] / slots
     (pool := Slots(slots)).close()

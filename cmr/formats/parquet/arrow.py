@@ -10,7 +10,15 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from cmr.formats.parquet.schema import BYTES, FIXED_BYTES, INT32, LENGTH, TYPE, Node, is_foreign
+from cmr.formats.parquet.schema import (
+    BYTES,
+    FIXED_BYTES,
+    INT32,
+    LENGTH,
+    TYPE,
+    SchemaNode,
+    is_foreign,
+)
 
 _HEADER, _FIELDS = 2, 1  # Of a message, and of a schema.
 _NAME, _KIND, _TYPE, _CHILDREN = 0, 2, 3, 5  # Of a field.
@@ -19,7 +27,7 @@ _LISTS_FOR_VIEWS = {25: 12, 26: 21}
 _PREFIX_BYTES = 8
 
 
-def rewritten_arrow(encoded: bytes, root: Node) -> bytes | None:
+def rewritten_arrow(encoded: bytes, root: SchemaNode) -> bytes | None:
     """`None` if it describes other columns, as when a program copies it from its input."""
     # Without its name, an extension type is the type that stores it.
     data = base64.b64decode(encoded).replace(b"ARROW:extension:name", b"ARROW:extension:none")

@@ -25,12 +25,12 @@ _CONVERTED_TIMES = {7: 1, _CONVERTED_MICROS: 2}  # With the numbers of their uni
 _TIME_UNITS = {1: "ms", 2: "us", 3: "ns"}
 
 
-class Node(NamedTuple):
+class SchemaNode(NamedTuple):
     """A column, or a group of them."""
 
     element: thrift.Struct
     encoded: bytes
-    children: list["Node"]
+    children: list["SchemaNode"]
 
     @property
     def name(self) -> str:
@@ -41,7 +41,7 @@ class Node(NamedTuple):
         return self.element.get(_ID)
 
     @property
-    def item(self) -> "Node":
+    def item(self) -> "SchemaNode":
         """Of a list, in any of the forms that writers have given one. Of a map, its entry."""
         if not (self.element.get(LOGICAL) or CONVERTED in self.element) or not self.children:
             return self
@@ -68,7 +68,7 @@ def day_length(element: thrift.Struct) -> int | None:
     return 86_400 * 1000**number if number in _TIME_UNITS else None
 
 
-def tree_of(schema: bytes) -> Node:
+def tree_of(schema: bytes) -> SchemaNode:
     nodes = _nodes(schema)
     root = next(_subtrees(nodes), None)
     if root is None or next(nodes, None):
@@ -76,14 +76,14 @@ def tree_of(schema: bytes) -> Node:
     return root
 
 
-def _nodes(schema: bytes) -> Iterator[Node]:
+def _nodes(schema: bytes) -> Iterator[SchemaNode]:
     count, _, at = thrift.read_list_header(schema, 0)
     for _ in range(count):
         element, end = thrift.read_struct(schema, at)
         name = element[NAME].decode()  # Polars' refusal of a garbled name would pass for a feature.
         if _has_two_types(element):
             raise ValueError(f"it gives {name!r} two types")
-        yield Node(element, schema[at:end], [])
+        yield SchemaNode(element, schema[at:end], [])
         at = end
 
 
@@ -96,7 +96,7 @@ def _has_two_types(element: thrift.Struct) -> bool:
     return known and converted >= _CONVERTED_INTERVAL
 
 
-def _subtrees(nodes: Iterator[Node]) -> Iterator[Node]:
+def _subtrees(nodes: Iterator[SchemaNode]) -> Iterator[SchemaNode]:
     for node in nodes:
         node.children.extend(islice(_subtrees(nodes), count := node.element.get(CHILDREN, 0)))
         if len(node.children) != count:
@@ -104,23 +104,23 @@ def _subtrees(nodes: Iterator[Node]) -> Iterator[Node]:
         yield node
 
 
-def without_durations(root: Node) -> list[str]:
+def without_durations(root: SchemaNode) -> list[str]:
     """fastparquet calls a duration a time of day. Such columns become integers, and are named."""
     names = []
     for number, node in enumerate(root.children):
         if node.element.get(CONVERTED) == _CONVERTED_MICROS:
             bare = _bare(node.element)
-            root.children[number] = Node(thrift.read_struct(bare, 0)[0], bare, [])
+            root.children[number] = SchemaNode(thrift.read_struct(bare, 0)[0], bare, [])
             names.append(node.name)
     return names
 
 
-def rewritten(root: Node, *, int96_as_bytes: bool, to_decode: bool) -> bytes:
+def rewritten(root: SchemaNode, *, int96_as_bytes: bool, to_decode: bool) -> bytes:
     """The encoded schema for Polars. Without `to_decode`, it serves only to learn the types."""
     return thrift.sequence(STRUCT, list(_elements(root, int96_as_bytes, to_decode)))
 
 
-def _elements(node: Node, int96_as_bytes: bool, to_decode: bool) -> Iterator[bytes]:
+def _elements(node: SchemaNode, int96_as_bytes: bool, to_decode: bool) -> Iterator[bytes]:
     element, children = node.element, node.children
     converted, logical = element.get(CONVERTED), next(iter(element.get(LOGICAL, {})), 0)
     # parquet-java also writes the null type where a converted type has no logical one.
@@ -164,12 +164,12 @@ def is_foreign(element: thrift.Struct) -> bool:
     return bool(converted >= _CONVERTED_INTERVAL or max(logical, default=0) > _LAST_KNOWN_LOGICAL)
 
 
-def _holds_entries(node: Node) -> bool:
+def _holds_entries(node: SchemaNode) -> bool:
     shapes = [(child.element[REPETITION], len(child.children)) for child in node.children]
     return shapes in ([(_REPEATED, 1)], [(_REPEATED, 2)])
 
 
-def _changed(node: Node, fields: thrift.Struct) -> Node:
+def _changed(node: SchemaNode, fields: thrift.Struct) -> SchemaNode:
     element = node.element | fields
     annotation, at, number = [], 0, 0
     while node.encoded[at]:
@@ -177,7 +177,7 @@ def _changed(node: Node, fields: thrift.Struct) -> Node:
         at = thrift.read_value(node.encoded, start, kind)[1]
         if number >= CONVERTED:
             annotation.append((number, kind, node.encoded[start:at]))
-    return Node(element, _bare(element, *annotation), node.children)
+    return SchemaNode(element, _bare(element, *annotation), node.children)
 
 
 def _bare(element: thrift.Struct, *annotation: tuple[int, int, bytes]) -> bytes:
