@@ -3,8 +3,11 @@
 import pickle
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from uuid import uuid4
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import ray
 import ray.data
 from ray.data.aggregate import Count, Max, Min, Sum
@@ -142,7 +145,14 @@ def skewed(data, out):
 
 
 def sort(data, out):
-    _read(f"{data}/records").sort("key").write_parquet(out)
+    """`write_parquet` uses threads that reorder a block's rows."""
+
+    def write(block):
+        pq.write_table(block, Path(out, f"{uuid4()}.parquet"))
+        return {"rows": [len(block)]}
+
+    Path(out).mkdir(parents=True, exist_ok=True)
+    _each_block(_read(f"{data}/records").sort("key"), write).materialize()
 
 
 spans = partial(in_shares.spans, _each_share)
