@@ -28,7 +28,7 @@ _MOST_FORK_SERVERS = 4
 _collected = {}  # Holding each module keeps its id from reuse.
 
 
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(wrapper=True, optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """One more than the cores, since tests spend a quarter of their time waiting."""
     return (yield) + 1
