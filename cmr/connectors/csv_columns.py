@@ -17,7 +17,6 @@ from cmr.formats.csv.options import CsvOptions
 from cmr.formats.csv.rows import RecordScanner
 from cmr.formats.csv.types import Candidates, CsvColumn, decide, decide_from_sample
 from cmr.formats.text_formats import INTEGER
-from cmr.frames.schemas import differing_in_case
 
 
 class CsvTable(NamedTuple):
@@ -105,15 +104,16 @@ class SampledSchema(NamedTuple):
 
 def check_headers(headers: dict[Header, str], wanted: Collection[str] | None) -> None:
     """Refuse files whose columns would not line up as their writers meant."""
-    paths: dict[str, str] = {}  # The first file that has each column.
+    spelt: dict[str, tuple[str, Header]] = {}
     for header, path in headers.items():
-        for name, twin in differing_in_case(paths.keys(), set(header.names)):
-            if wanted is None or name in wanted or twin in wanted:
+        for name in header.names:
+            other, its = spelt.setdefault(name.casefold(), (name, header))
+            used = wanted is None or name in wanted or other in wanted
+            if other != name and used and other not in header.names and name not in its.names:
                 raise DataError(
-                    f"{path} has the column {twin!r}, and {paths[name]} has {name!r}, which "
+                    f"{path} has the column {name!r}, and {headers[its]} has {other!r}, which "
                     "differs only in case. Read them apart and rename one, then use gb.concat."
                 )
-        paths = dict.fromkeys(header.names, path) | paths
         if set(header.names).isdisjoint((first := next(iter(headers))).names):
             numbered = "column_0" in (*header.names, *first.names)
             advice = (

@@ -374,3 +374,11 @@ def test_errors_advise_only_what_can_help():
     paths = [put("1.csv", "1,2\n"), put("2.csv", "1,2,3\n")]
     with pytest.raises(DataError, match="as many columns"):
         Direct().csv(paths, has_header=False, schema={"a": pl.Int8, "b": pl.Int8})
+
+
+def test_a_file_with_both_spellings_does_not_hide_a_clash_between_the_others():
+    put("in/a.csv", "k,id\n1,2\n")
+    put("in/b.csv", "k,id,ID\n1,2,3\n")
+    put("in/c.csv", "k,ID\n1,2\n")
+    with pytest.raises(DataError, match=r"'ID'.*'id', which differs only in case"):
+        Direct().csv("in")
