@@ -140,7 +140,9 @@ class Job:
             from cmr.fleet.watchdog import Watchdog  # It imports boto3.
 
             self._session.fleets.wake(fleets)
-            self._watchdog = Watchdog(self._session, self.id, fleets, say).check
+            self._watchdog = Watchdog(
+                self._session, self._session.fleets, self.id, fleets, say
+            ).check
         return self
 
     def follow(self, settings: Settings, *, as_owner: bool = True) -> Future[JobRow]:

@@ -20,10 +20,15 @@ _INTERVAL_SECONDS = 10
 
 class Watchdog:
     def __init__(
-        self, access: Access, job: str, expected: Sequence[FleetRow], say: Callable[[str], None]
+        self,
+        access: Access,
+        fleets: Fleets,
+        job: str,
+        expected: Sequence[FleetRow],
+        say: Callable[[str], None],
     ) -> None:
         self._access, self._job, self._expected, self._say = access, job, expected, say
-        self._fleets = Fleets(access, say)
+        self._fleets = fleets
         self._due = time.monotonic() + _INTERVAL_SECONDS
         self._reported: set[str] = set()
 

@@ -288,7 +288,7 @@ def test_launches_that_fail_are_explained(aws, on_aws, internet, launches, capsy
 
     cmr.configure(slots=0)
     job = cmr.from_items([1]).write_queue("unread", wait=False)
-    look = Watchdog(session(), job.id, [fleet], say).check
+    look = Watchdog(session(), session().fleets, job.id, [fleet], say).check
     look(), look()
     assert (
         capsys.readouterr().err.count(f"waiting for instances. EC2 says: {launches.message}") == 1
@@ -355,7 +355,7 @@ def test_a_script_waits_for_a_fleet_that_replaces_its_own(on_aws, internet, laun
     (old,) = session().fleets.live()
     cmr.configure(slots=0)
     job = cmr.from_items([1]).write_queue("unread", wait=False)
-    check = Watchdog(session(), job.id, [old], say).check
+    check = Watchdog(session(), session().fleets, job.id, [old], say).check
     cli("fleet", "add", "--ec2", 1, "--spot")
     cli("fleet", "stop", old.id)
     check()

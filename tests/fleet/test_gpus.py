@@ -143,7 +143,7 @@ def test_nobody_waits_or_is_billed_for_a_stage_that_nobody_can_run(on_aws, inter
 
     call = session().call
     view = call(JobView.open, job.id)
-    look = Watchdog(session(), job.id, session().fleets.live(), say).check
+    look = Watchdog(session(), session().fleets, job.id, session().fleets.live(), say).check
     now = session().workspace.now()
     other = presence.WorkerRow(id="w", slots=1, joined=now, until=now + 99, has=Resources(gpus=1))
     call(presence.announce, other)
